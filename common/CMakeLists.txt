@@ -1,0 +1,12 @@
+thresher_library(common
+  address.cc elias_fano.cc framing.cc index_messages.cc job_spec.cc log.cc message.cc plan.cc
+  sockets.cc stripes.cc)
+target_link_libraries(thresher_common
+  PUBLIC thresher::proto cppzmq absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor
+         absl::str_format absl::strings absl::time
+  PRIVATE spdlog::spdlog)
+
+configure_file(include/thresher/version.h.in include/thresher/version.h)
+target_include_directories(thresher_common PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/include>)
+install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/include/ TYPE INCLUDE COMPONENT development)

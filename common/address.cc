@@ -1,0 +1,66 @@
+#include "common/address.h"
+
+#include <netdb.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/status.h"
+
+namespace thresher {
+
+absl::StatusOr<Address> Address::Parse(absl::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  const absl::string_view rest = absl::StripPrefix(lower, "tcp://");
+  const size_t colon = rest.rfind(':');
+  if (colon == absl::string_view::npos || rest.back() == ']') {
+    return Invalid("%s has no port; expected host:port", Quote(text));
+  }
+  const absl::string_view digits = rest.substr(colon + 1);
+  uint32_t port = 0;
+  if (!std::all_of(digits.begin(), digits.end(), absl::ascii_isdigit) ||
+      !absl::SimpleAtoi(digits, &port) || port > UINT16_MAX) {
+    return Invalid("the port of %s is not a number from 0 to 65535", Quote(text));
+  }
+  absl::string_view host = rest.substr(0, colon);
+  const bool bracketed = absl::StartsWith(host, "[") && absl::EndsWith(host, "]");
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  const auto allowed = [&](char c) {
+    return absl::ascii_isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_' ||
+           (bracketed && (c == ':' || c == '%'));
+  };
+  if (host.empty() || !std::all_of(host.begin(), host.end(), allowed)) {
+    return Invalid("the host of %s is not a name, an IPv4 address or an IPv6 address in brackets",
+                   Quote(text));
+  }
+  return Address{std::string(host), static_cast<uint16_t>(port)};
+}
+
+absl::StatusOr<Address> Address::Resolve() const {
+  addrinfo hints{};
+  hints.ai_family = IsIpv6() ? AF_INET6 : AF_INET;  // Workers look names up as IPv4 too.
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  std::array<char, NI_MAXHOST> numeric{};
+  if (error == 0) {
+    error = getnameinfo(found->ai_addr, found->ai_addrlen, numeric.data(), numeric.size(), nullptr,
+                        0, NI_NUMERICHOST);
+  }
+  if (error != 0) return Invalid("cannot resolve %s: %s", Quote(host), gai_strerror(error));
+  return Address{numeric.data(), port};
+}
+
+bool Address::IsLoopback() const { return host == "::1" || absl::StartsWith(host, "127."); }
+
+std::string Address::ToString() const {
+  return IsIpv6() ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
+}
+
+}  // namespace thresher

@@ -1,0 +1,28 @@
+// Network addresses as people write them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace thresher {
+
+struct Address {
+  // Accepts host:port and [IPv6]:port, with or without "tcp://" and surrounding space.
+  static absl::StatusOr<Address> Parse(absl::string_view text);
+
+  // The same address with its host as a numeric IP address, as binding needs it.
+  absl::StatusOr<Address> Resolve() const;
+
+  bool IsIpv6() const { return host.find(':') != std::string::npos; }
+  // For a numeric host.
+  bool IsLoopback() const;
+  std::string ToString() const;
+
+  std::string host;  // In lower case, without brackets.
+  uint16_t port = 0;
+};
+
+}  // namespace thresher

@@ -1,0 +1,170 @@
+#include "common/job_spec.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "common/hash.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+absl::Status ValidateServers(const wire::JobSpec& spec) {
+  if (spec.servers().empty() || spec.servers_size() > int{kMaxShards}) {
+    return Invalid("servers lists %d shards; expected 1 to %d", spec.servers_size(), kMaxShards);
+  }
+  absl::flat_hash_set<absl::string_view> seen;
+  for (const std::string& server : spec.servers()) {
+    if (!seen.insert(server).second) return Invalid("servers lists %s twice", Quote(server));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateTensors(const wire::JobSpec& spec) {
+  if (spec.tensors_size() > int{kMaxTensors}) {
+    return Invalid("there are %d tensors; the limit is %d", spec.tensors_size(), kMaxTensors);
+  }
+  absl::flat_hash_set<absl::string_view> seen;
+  uint64_t total = 0;
+  for (const wire::Tensor& tensor : spec.tensors()) {
+    if (tensor.name().empty() || tensor.name().size() > kMaxTensorNameBytes) {
+      return Invalid("the name of tensor %d has %d bytes; expected 1 to %d", seen.size(),
+                     tensor.name().size(), kMaxTensorNameBytes);
+    }
+    if (!seen.insert(tensor.name()).second) {
+      return Invalid("two tensors are named %s", Quote(tensor.name()));
+    }
+    if (tensor.size() > kMaxVectorSize - total) {
+      return Invalid("tensor %s, of %d values, takes the vector past the limit of %d",
+                     Quote(tensor.name()), tensor.size(), kMaxVectorSize);
+    }
+    total += tensor.size();
+  }
+  if (total == 0) return Invalid("tensors hold no values; expected at least one");
+  return absl::OkStatus();
+}
+
+// The fewest digits that tell `value` from every other double.
+std::string Shortest(double value) {
+  std::string text(32, '\0');
+  const char* end = std::to_chars(text.data(), text.data() + text.size(), value).ptr;
+  text.resize(static_cast<size_t>(end - text.data()));
+  return text;
+}
+
+absl::Status ValidateDensity(absl::string_view field, double density) {
+  if (density > 0 && density <= 1) return absl::OkStatus();
+  return Invalid("%s is %s; expected a fraction above 0 and at most 1", field, Shortest(density));
+}
+
+// Every field but the tensors, as a user would write it.
+std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& spec) {
+  const std::map<std::string, std::string> options(spec.method_options().begin(),
+                                                   spec.method_options().end());
+  return {
+      {"world_size", absl::StrCat(spec.world_size())},
+      {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
+      {"method", Quote(spec.method())},
+      {"method_options", Quote(absl::StrJoin(options, ",", absl::PairFormatter("=")))},
+      {"density", Shortest(spec.density())},
+      {"wire", spec.wire() == wire::VALUE_TYPE_BF16 ? "bf16" : "fp32"},
+      {"warmup_steps", absl::StrCat(spec.warmup_steps())},
+      {"warmup_density", Shortest(spec.warmup_density())},
+  };
+}
+
+std::string DescribeTensor(const wire::JobSpec& spec, int i) {
+  if (i >= spec.tensors_size()) return absl::StrFormat("none (it has %d)", spec.tensors_size());
+  return absl::StrFormat("%s of %d values", Quote(spec.tensors(i).name()), spec.tensors(i).size());
+}
+
+uint64_t VectorSize(const wire::JobSpec& spec) {
+  uint64_t total = 0;
+  for (const wire::Tensor& tensor : spec.tensors()) total += tensor.size();
+  return total;
+}
+
+// base^exponent for an exponent in [0, 1]. Every machine must get the same k, and std::pow is not
+// exactly specified, while square roots and products are.
+double Power(double base, double exponent) {
+  double result = 1;
+  for (int bit = 0; bit <= 32; ++bit) {
+    if (exponent >= 1) {
+      result *= base;
+      exponent -= 1;
+    }
+    base = std::sqrt(base);
+    exponent *= 2;
+  }
+  return result;
+}
+
+}  // namespace
+
+absl::Status Validate(const wire::JobSpec& spec) {
+  if (spec.world_size() < 1 || spec.world_size() > kMaxWorkers) {
+    return Invalid("world_size is %d; expected 1 to %d", spec.world_size(), kMaxWorkers);
+  }
+  if (spec.wire() != wire::VALUE_TYPE_BF16 && spec.wire() != wire::VALUE_TYPE_FP32) {
+    return Invalid("wire is type %d; expected bf16 or fp32", spec.wire());
+  }
+  THRESHER_RETURN_IF_ERROR(ValidateDensity("density", spec.density()));
+  THRESHER_RETURN_IF_ERROR(ValidateDensity("warmup_density", spec.warmup_density()));
+  THRESHER_RETURN_IF_ERROR(ValidateServers(spec));
+  return ValidateTensors(spec);
+}
+
+absl::Status ValidateName(absl::string_view field, const std::string& name) {
+  if (name.size() > kMaxJobNameBytes) {
+    return Invalid("%s has %d bytes; the limit is %d", field, name.size(), kMaxJobNameBytes);
+  }
+  if (!std::all_of(name.begin(), name.end(), absl::ascii_isprint)) {
+    return Invalid("%s is %s; expected printable ASCII", field, Quote(name));
+  }
+  return absl::OkStatus();
+}
+
+std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire::JobSpec& second) {
+  const auto firsts = Describe(first);
+  const auto seconds = Describe(second);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    if (firsts[i] != seconds[i]) {
+      return Difference{firsts[i].first, firsts[i].second, seconds[i].second};
+    }
+  }
+  const int shared = std::min(first.tensors_size(), second.tensors_size());
+  int i = 0;
+  while (i < shared && first.tensors(i).name() == second.tensors(i).name() &&
+         first.tensors(i).size() == second.tensors(i).size()) {
+    ++i;
+  }
+  if (i == first.tensors_size() && i == second.tensors_size()) return std::nullopt;
+  return Difference{absl::StrFormat("tensors[%d]", i), DescribeTensor(first, i),
+                    DescribeTensor(second, i)};
+}
+
+JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
+    : world_size_(spec.world_size()),
+      stripes_(VectorSize(spec), static_cast<uint32_t>(spec.servers_size())),
+      lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),
+      wire_(spec.wire() == wire::VALUE_TYPE_BF16 ? WireType::kBFloat16 : WireType::kFloat32),
+      density_(spec.density()),
+      warmup_density_(spec.warmup_density()),
+      warmup_steps_(spec.warmup_steps()) {}
+
+uint64_t JobShape::TargetCount(uint64_t step) const {
+  double density = density_;
+  if (step < warmup_steps_ && warmup_density_ > density_) {
+    const double done = static_cast<double>(step) / static_cast<double>(warmup_steps_);
+    density = warmup_density_ * Power(density_ / warmup_density_, done);
+  }
+  return std::max<uint64_t>(1, static_cast<uint64_t>(density * static_cast<double>(vector_size())));
+}
+
+}  // namespace thresher

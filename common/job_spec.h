@@ -1,0 +1,57 @@
+// What the ranks of a job agree on, and what follows from it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/stripes.h"
+#include "proto/wire.pb.h"
+#include "thresher/buffer.h"
+
+namespace thresher {
+
+// Checks everything that does not depend on the method. Messages use the client's option names.
+absl::Status Validate(const wire::JobSpec& spec);
+
+// Checks a job name or a run id, which may be empty. `field` names it in the message.
+absl::Status ValidateName(absl::string_view field, const std::string& name);
+
+struct Difference {
+  std::string field;
+  std::string first;
+  std::string second;
+};
+std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire::JobSpec& second);
+
+// The figures of a job whose spec is valid.
+class JobShape {
+ public:
+  JobShape(const std::string& name, const wire::JobSpec& spec);
+
+  uint32_t world_size() const { return world_size_; }
+  uint64_t vector_size() const { return stripes_.vector_size(); }
+  const Stripes& stripes() const { return stripes_; }
+  uint32_t num_shards() const { return stripes_.num_shards(); }
+  uint32_t lead_shard() const { return lead_shard_; }
+  WireType wire() const { return wire_; }
+
+  // Whether every value is sent, with no picking round and no plan.
+  bool dense() const { return density_ == 1; }
+
+  // k at `step`. Over the warm-up the density falls geometrically to the job's own.
+  uint64_t TargetCount(uint64_t step) const;
+
+ private:
+  uint32_t world_size_;
+  Stripes stripes_;
+  uint32_t lead_shard_;
+  WireType wire_;
+  double density_;
+  double warmup_density_;
+  uint64_t warmup_steps_;
+};
+
+}  // namespace thresher

@@ -1,0 +1,35 @@
+// Every bound that thresher enforces, with its reason.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace thresher {
+
+// A shard sizes tables by these before it has seen any values.
+inline constexpr uint32_t kMaxWorkers = 1U << 14;
+inline constexpr uint32_t kMaxShards = 1U << 10;
+inline constexpr uint32_t kMaxTensors = 1U << 20;
+
+// Keeps the product of a count and a rank within 64 bits.
+inline constexpr uint64_t kMaxVectorSize = uint64_t{1} << 40;
+
+// Job and run names are in every header and in metric labels.
+inline constexpr size_t kMaxJobNameBytes = 128;
+inline constexpr size_t kMaxTensorNameBytes = 1024;
+
+// Reasons and notes are cut to this, so that a header always fits one frame.
+inline constexpr size_t kMaxReasonBytes = 4096;
+
+// Keeps a load report, and the lead shard's work on it, small.
+inline constexpr uint32_t kMaxReportQuantiles = 256;
+
+// ZeroMQ allocates a whole frame on reading its length, and sees progress only frame by frame.
+inline constexpr size_t kMaxFrameBytes = size_t{256} << 10;
+
+// A worker that follows the protocol has a handful of replies outstanding.
+inline constexpr int kMaxQueuedReplies = 1024;
+
+inline constexpr int kMaxThreads = 256;
+
+}  // namespace thresher
