@@ -1,0 +1,65 @@
+// A gradient as the kernels see it: pieces of the flat vector, each somewhere in memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "common/range.h"
+#include "common/values.h"
+#include "kernels/arithmetic.h"
+
+namespace thresher {
+
+struct Piece {
+  // The address of the value at `index` of the vector.
+  template <typename G>
+  G* At(uint64_t index) const {
+    return static_cast<G*>(data) + (index - range.begin);
+  }
+
+  // The part that lies in `window`, which may be empty.
+  Piece Clip(Range window) const {
+    Piece part = *this;
+    part.range = Intersect(range, window);
+    part.data = static_cast<char*>(data) + (part.range.begin - range.begin) * SizeOf(dtype);
+    return part;
+  }
+
+  Range range;
+  void* data = nullptr;  // In the back end's memory, which the host may be unable to read.
+  DType dtype = DType::kFloat32;
+};
+
+struct Gradient {
+  // Calls visit(part) for the part of each piece that lies in `window`, in order.
+  template <typename Visitor>
+  void ForEachPart(Range window, Visitor&& visit) const {
+    if (window.empty()) return;
+    auto piece = std::partition_point(pieces.begin(), pieces.end(),
+                                      [&](const Piece& p) { return p.range.end <= window.begin; });
+    for (; piece != pieces.end() && piece->range.begin < window.end; ++piece) {
+      visit(piece->Clip(window));
+    }
+  }
+
+  std::span<const Piece> pieces;  // Ascending, disjoint and not empty ones.
+  Scaling scaling;
+};
+
+// Ascending positions in the vector: `length` of them from each start. Only a run that would pass
+// the end of the vector is shorter.
+struct Runs {
+  Range Run(size_t i, uint64_t vector_size) const {
+    return {starts[i], std::min(starts[i] + length, vector_size)};
+  }
+  uint64_t Count(uint64_t vector_size) const {
+    if (starts.empty()) return 0;
+    return (starts.size() - 1) * length + Run(starts.size() - 1, vector_size).size();
+  }
+
+  std::span<const uint64_t> starts;
+  uint32_t length = 1;
+};
+
+}  // namespace thresher

@@ -1,0 +1,64 @@
+#include "kernels/mean.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/mean.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/highway.h>
+
+#include "kernels/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace thresher::HWY_NAMESPACE {
+
+// Sums a block at a time, so that each input is read as one stream however many there are.
+template <typename W>
+bool VectorMean(std::span<const void* const> inputs, uint64_t count, W* out) {
+  constexpr uint64_t kBlock = 2048;
+  const size_t lanes = hn::Lanes(Floats());
+  const FloatVec divisor = Splat(static_cast<float>(inputs.size()));
+  const uint64_t whole = count - count % lanes;
+  HWY_ALIGN float sums[kBlock];
+  for (uint64_t begin = 0; begin < whole; begin += kBlock) {
+    const uint64_t size = std::min(kBlock, whole - begin);
+    const W* first = static_cast<const W*>(inputs[0]) + begin;
+    for (uint64_t i = 0; i < size; i += lanes) StoreRounded(LoadFloats(first + i), sums + i);
+    for (const void* input : inputs.subspan(1)) {
+      const W* values = static_cast<const W*>(input) + begin;
+      for (uint64_t i = 0; i < size; i += lanes) {
+        StoreRounded(hn::Add(LoadFloats(sums + i), LoadFloats(values + i)), sums + i);
+      }
+    }
+    FloatVec zero_if_finite = Splat(0);
+    for (uint64_t i = 0; i < size; i += lanes) {
+      const FloatVec mean = hn::Div(LoadFloats(sums + i), divisor);
+      zero_if_finite = hn::Add(zero_if_finite, hn::Sub(mean, mean));
+      StoreRounded(mean, out + begin + i);
+    }
+    if (!hn::AllTrue(Floats(), hn::Eq(zero_if_finite, Splat(0))) &&
+        !ScalarMean(inputs, {begin, begin + size}, out)) {
+      return false;
+    }
+  }
+  return ScalarMean(inputs, {whole, count}, out);
+}
+
+bool MeanOfWire(std::span<const void* const> inputs, uint64_t count, WireType wire, void* out) {
+  return wire == WireType::kFloat32 ? VectorMean(inputs, count, static_cast<float*>(out))
+                                    : VectorMean(inputs, count, static_cast<BFloat16*>(out));
+}
+
+}  // namespace thresher::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace thresher {
+
+HWY_EXPORT(MeanOfWire);
+
+bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, void* out) {
+  return HWY_DYNAMIC_DISPATCH(MeanOfWire)(inputs, count, wire, out);
+}
+
+}  // namespace thresher
+#endif

@@ -1,0 +1,34 @@
+// The shard's sum.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/range.h"
+#include "common/values.h"
+
+namespace thresher {
+
+// Adds `count` values of each input in fp32, in the order given, divides by the number of inputs
+// and rounds to the wire type. A sum that overflows is redone in double, so finite inputs give a
+// finite mean. Returns false, with `out` unspecified, if an input holds Inf or NaN.
+bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, void* out);
+
+// The same for the positions in `range`, one value at a time.
+template <typename W>
+bool ScalarMean(std::span<const void* const> inputs, Range range, W* out) {
+  for (uint64_t i = range.begin; i < range.end; ++i) {
+    const auto mean_as = [&]<typename Sum>(Sum) {
+      Sum sum = ToFloat(static_cast<const W*>(inputs[0])[i]);
+      for (const void* input : inputs.subspan(1)) sum += ToFloat(static_cast<const W*>(input)[i]);
+      return static_cast<float>(sum / static_cast<Sum>(inputs.size()));
+    };
+    float mean = mean_as(float{});
+    if (!IsFinite(mean)) mean = mean_as(double{});
+    if (!IsFinite(mean)) return false;
+    out[i] = RoundTo<W>(mean);
+  }
+  return true;
+}
+
+}  // namespace thresher

@@ -1,0 +1,23 @@
+// Exact top-x. Ties go to the lowest index, and zeros count like any other value.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "kernels/backend.h"
+
+namespace thresher {
+
+// A scan in one call, which reads nothing of the gradient outside the rule's range.
+absl::Status ScanRange(Backend& backend, const Gradient& gradient, const ScanRule& rule,
+                       ScanResult& result);
+
+// Keeps the `count` largest of `candidates`, in their order.
+void KeepLargest(uint64_t count, Candidates& candidates);
+
+// Sets `top` to the `count` largest of |a| in `range`, or to all of a shorter range. The gradient
+// is whole and finite. Uses O(count) memory and, unless the data is very unusual, one pass.
+absl::Status Top(Backend& backend, const Gradient& gradient, Range range, uint64_t count,
+                 Candidates& top);
+
+}  // namespace thresher
