@@ -1,0 +1,28 @@
+// A worker that has said Hello.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/message.h"
+#include "server/shard_events.h"
+
+namespace thresher {
+
+struct Applicant {
+  // Checks all that can be checked without the other ranks.
+  static absl::StatusOr<Applicant> FromHello(PeerId peer, const Message& hello, absl::Time now);
+
+  PeerId peer;
+  uint32_t rank = 0;
+  uint32_t shard = 0;
+  uint64_t incarnation = 0;
+  uint64_t cohort = 0;
+  uint64_t round = 0;
+  std::shared_ptr<const wire::JobSpec> spec;
+  absl::Time arrived;
+};
+
+}  // namespace thresher

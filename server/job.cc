@@ -1,0 +1,177 @@
+#include "server/job.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace thresher {
+
+Job::Job(std::string name, const Cohort& cohort, ShardEvents events)
+    : name_(std::move(name)),
+      cohort_(cohort.id),
+      events_(events),
+      // Applicant::FromHello has seen that there is a controller.
+      context_{JobShape(name_, *cohort.members[0].spec), cohort.members[0].shard,
+               *MakeController(*cohort.members[0].spec)} {
+  events_.observer->OnJobStarted(name_, context_.shape.world_size());
+  for (const Applicant& applicant : cohort.members) {
+    Member& member = members_.emplace_back();
+    member.incarnation = applicant.incarnation;
+    member.round = applicant.round;
+    ++members_by_round_[member.round];
+    Admit(applicant);
+  }
+}
+
+Job::~Job() { events_.observer->OnJobEnded(name_); }
+
+bool Job::Readmit(const Applicant& applicant) {
+  if (applicant.rank >= members_.size() || applicant.shard != context_.shard) return false;
+  const Member& member = members_[applicant.rank];
+  if (member.incarnation != applicant.incarnation) return false;
+  member.departure.ok() ? Admit(applicant) : events_.Refuse(applicant.peer, member.departure);
+  return true;
+}
+
+void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
+  const uint32_t rank = ranks_.at(peer);
+  if (message.header.has_query()) return AnswerQuery(rank, message.header.round());
+  if (message.header.has_bye()) {
+    Leave(rank, CleanReason(message.header.bye().error()));
+  } else if (const absl::Status error = Contribute(rank, message, now); !error.ok()) {
+    for (Member& member : members_) Dismiss(member, error);
+  }
+  DismissStranded();
+}
+
+bool Job::Probe(uint32_t rank) {
+  if (rank >= members_.size()) return false;
+  Member& member = members_[rank];
+  if (member.peer && !events_.outbox->IsConnected(*member.peer)) Detach(member);
+  return member.peer.has_value();
+}
+
+void Job::ProbeAll() {
+  for (uint32_t rank = 0; rank < members_.size(); ++rank) Probe(rank);
+}
+
+void Job::ProbeAwaited() {
+  for (const auto& [number, round] : rounds_) {
+    for (uint32_t rank = 0; rank < members_.size(); ++rank) {
+      if (round.WaitsFor(rank)) Probe(rank);
+    }
+  }
+}
+
+void Job::Admit(const Applicant& applicant) {
+  Member& member = members_[applicant.rank];
+  Detach(member);
+  member.peer = applicant.peer;
+  member.num_replies = 0;
+  ranks_[applicant.peer] = applicant.rank;
+  Message welcome;
+  welcome.header.mutable_welcome()->set_cohort(cohort_);
+  events_.outbox->Send(applicant.peer, welcome);
+}
+
+void Job::Detach(Member& member) {
+  if (member.peer) ranks_.erase(*member.peer);
+  member.peer.reset();
+}
+
+void Job::Dismiss(Member& member, const absl::Status& reason) {
+  if (member.peer) events_.Refuse(*member.peer, reason);
+  member.departure.Update(reason);
+  Detach(member);
+}
+
+void Job::Leave(uint32_t rank, const std::string& error) {
+  Member& member = members_[rank];
+  member.departure = absl::AbortedError(
+      error.empty() ? absl::StrFormat("rank %d has closed its client; every rank must take the "
+                                      "same number of steps",
+                                      rank)
+                    : absl::StrFormat("rank %d has failed (%s)", rank, error));
+  departed_.push_back(rank);
+  Detach(member);
+}
+
+absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time now) {
+  Member& member = members_[rank];
+  const uint64_t number = message.header.round();
+  if (number > member.round) {
+    if (--members_by_round_[member.round] == 0) members_by_round_.erase(member.round);
+    ++members_by_round_[number];
+    member.round = number;
+    member.num_replies = 0;
+  }
+  const uint64_t oldest = members_by_round_.begin()->first;
+  rounds_.erase(rounds_.begin(), rounds_.lower_bound(oldest));
+  if (number < oldest) return absl::OkStatus();
+  if (number - oldest > 1) {
+    return Precondition("rank %d is in round %d while another rank is still in round %d", rank,
+                        number, oldest);
+  }
+
+  const uint64_t step = message.header.step();
+  Round& round = rounds_.try_emplace(number, context_, step, now).first->second;
+  if (round.step() != step) {
+    uint32_t other = 0;
+    while (other + 1 < members_.size() && round.WaitsFor(other)) ++other;
+    return Precondition(
+        "ranks disagree on the step: rank %d is at %d and rank %d at %d; load every rank's state "
+        "from the same checkpoint",
+        other, round.step(), rank, step);
+  }
+  const size_t replies_before = round.num_replies();
+  THRESHER_RETURN_IF_ERROR(round.Add(rank, message, now));
+  if (round.num_replies() == replies_before) {
+    SendReplies(rank);
+    return absl::OkStatus();
+  }
+  // Before the replies, so that a worker that has its result also finds it in the metrics.
+  if (round.complete()) events_.observer->OnRoundCompleted(name_, round.summary());
+  for (uint32_t each = 0; each < members_.size(); ++each) SendReplies(each);
+  return absl::OkStatus();
+}
+
+void Job::SendReplies(uint32_t rank) {
+  Member& member = members_[rank];
+  const auto found = rounds_.find(member.round);
+  if (found == rounds_.end()) return;
+  const Round& round = found->second;
+  while (member.peer && member.num_replies < round.num_replies()) {
+    Message reply = round.Reply(member.num_replies++, rank);
+    reply.header.set_round(member.round);
+    reply.header.set_step(round.step());
+    if (!events_.outbox->Send(*member.peer, reply)) Detach(member);
+  }
+}
+
+// Only those in a round that can no longer complete: a slower rank may still finish the one before.
+void Job::DismissStranded() {
+  for (const auto& [number, round] : rounds_) {
+    const auto missing =
+        std::ranges::find_if(departed_, [&open = round](uint32_t r) { return open.WaitsFor(r); });
+    if (missing == departed_.end()) continue;
+    const absl::Status reason = members_[*missing].departure;
+    for (Member& member : members_) {
+      if (member.round == number) Dismiss(member, reason);
+    }
+  }
+}
+
+void Job::AnswerQuery(uint32_t rank, uint64_t number) {
+  Message reply;
+  reply.header.set_round(number);
+  wire::Waiting& waiting = *reply.header.mutable_waiting();
+  if (const auto found = rounds_.find(number); found != rounds_.end()) {
+    for (uint32_t other = 0; other < members_.size(); ++other) {
+      if (!found->second.WaitsFor(other)) continue;
+      members_[other].peer ? waiting.add_late(other) : waiting.add_disconnected(other);
+    }
+  }
+  events_.outbox->Send(*members_[rank].peer, reply);
+}
+
+}  // namespace thresher

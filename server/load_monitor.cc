@@ -1,0 +1,66 @@
+#include "server/load_monitor.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/values.h"
+
+namespace thresher {
+namespace {
+
+bool IsConsistent(const wire::LoadReport& report, uint64_t partition_size) {
+  const auto& keys = report.magnitudes();
+  const auto& positions = report.positions();
+  return report.load() <= partition_size && report.candidates() <= partition_size &&
+         report.nonzero_candidates() <= report.candidates() &&
+         keys.size() <= int{kMaxReportQuantiles} && positions.size() <= int{kMaxReportQuantiles} &&
+         static_cast<uint64_t>(keys.size()) <= report.candidates() &&
+         std::all_of(keys.begin(), keys.end(), [](uint32_t key) { return key <= kLargestKey; }) &&
+         positions.empty() == (report.nonzero_candidates() == 0) &&
+         std::is_sorted(positions.begin(), positions.end()) &&
+         (positions.empty() || *positions.rbegin() < partition_size);
+}
+
+}  // namespace
+
+LoadMonitor::LoadMonitor(const JobShape& shape, uint64_t step)
+    : vector_size_(shape.vector_size()), world_size_(shape.world_size()), step_(step) {
+  loads_.reports.resize(world_size_);
+  loads_.target = shape.TargetCount(step);
+  loads_.next_target = shape.TargetCount(step + 1);
+}
+
+absl::Status LoadMonitor::Add(uint32_t rank, const wire::LoadReport& report) {
+  const Assignment assignment = FromWire(report.assignment());
+  THRESHER_RETURN_IF_ERROR(Validate(assignment, vector_size_));
+  if (!IsConsistent(report, assignment.partition.size())) {
+    return Invalid("its load report does not fit a partition of %d values",
+                   assignment.partition.size());
+  }
+  loads_.reports[OwnedPartition(rank, step_, world_size_)] = report;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Loads> LoadMonitor::Finish() && {
+  Plan& plan = loads_.plan;
+  plan = {loads_.reports[0].assignment().threshold(), {0}};
+  for (uint32_t p = 0; p < world_size_; ++p) {
+    const Assignment echoed = FromWire(loads_.reports[p].assignment());
+    const Assignment expected = {
+        plan.threshold,
+        {plan.bounds.back(), p + 1 == world_size_ ? vector_size_ : echoed.partition.end}};
+    if (echoed != expected) {
+      return Precondition(
+          "ranks disagree on the plan: rank %d has threshold %g and partition [%d, %d), where the "
+          "others imply %g and [%d, %d); load every rank's state from the same checkpoint",
+          (p + world_size_ - OwnedPartition(0, step_, world_size_)) % world_size_, echoed.threshold,
+          echoed.partition.begin, echoed.partition.end, expected.threshold,
+          expected.partition.begin, expected.partition.end);
+    }
+    plan.bounds.push_back(echoed.partition.end);
+  }
+  return std::move(loads_);
+}
+
+}  // namespace thresher

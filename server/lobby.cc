@@ -1,0 +1,155 @@
+#include "server/lobby.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/hash.h"
+#include "common/job_spec.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+constexpr absl::Duration kFailureMemory = absl::Minutes(1);
+
+absl::Status Compare(const Applicant& first, const Applicant& other) {
+  if (first.spec != other.spec) {
+    if (const std::optional<Difference> difference = FirstDifference(*first.spec, *other.spec)) {
+      return Precondition(
+          "ranks disagree on %s: rank %d has %s and rank %d has %s; give every rank the same "
+          "options and tensors",
+          difference->field, first.rank, difference->first, other.rank, difference->second);
+    }
+  }
+  if (first.shard != other.shard) {
+    return Precondition("servers lists one shard twice, as %s and as %s",
+                        Quote(first.spec->servers(static_cast<int>(first.shard))),
+                        Quote(other.spec->servers(static_cast<int>(other.shard))));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Lobby::Add(Applicant applicant) {
+  // A worker that has reconnected takes its own place.
+  std::erase_if(applicants_, [&](const Applicant& other) {
+    return other.incarnation == applicant.incarnation && other.shard == applicant.shard;
+  });
+  const auto same = std::ranges::find_if(applicants_, [&](const Applicant& other) {
+    return !FirstDifference(*other.spec, *applicant.spec);
+  });
+  if (same != applicants_.end()) applicant.spec = same->spec;
+  applicants_.push_back(std::move(applicant));
+}
+
+void Lobby::Remove(const PeerId& peer, const std::string& error, absl::Time now) {
+  const auto leaver = std::ranges::find(applicants_, peer, &Applicant::peer);
+  if (leaver == applicants_.end()) return;
+  if (!error.empty()) {
+    last_failure_ = absl::StrFormat("rank %d gave up earlier (%s)", leaver->rank, error);
+    failed_at_ = now;
+  }
+  applicants_.erase(leaver);
+}
+
+void Lobby::DropDisconnected() {
+  std::erase_if(applicants_,
+                [&](const Applicant& other) { return !events_.outbox->IsConnected(other.peer); });
+}
+
+std::optional<Cohort> Lobby::Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now) {
+  const auto whole = [&] {
+    return !applicants_.empty() && applicants_.size() >= applicants_[0].spec->world_size();
+  };
+  if (whole() || !Disagreement().ok()) DropDisconnected();
+  if (RefuseDuplicates(is_taken, now)) return std::nullopt;
+  if (const absl::Status disagreement = Disagreement(); !disagreement.ok()) {
+    if (now >= applicants_.back().arrived + kConflictGrace) {
+      last_failure_ = absl::StrCat("an earlier start failed (", disagreement.message(), ")");
+      failed_at_ = now;
+      RefuseWhere([&](const Applicant&) { return disagreement; });
+    }
+    return std::nullopt;
+  }
+  return whole() ? FormCohort() : std::nullopt;
+}
+
+bool Lobby::Has(const PeerId& peer) const {
+  return std::ranges::find(applicants_, peer, &Applicant::peer) != applicants_.end();
+}
+
+wire::Waiting Lobby::WaitingFor(const PeerId& peer) const {
+  const auto asker = std::ranges::find(applicants_, peer, &Applicant::peer);
+  std::vector<bool> present(asker->spec->world_size());
+  for (const Applicant& other : applicants_) {
+    if (other.rank < present.size()) present[other.rank] = true;
+  }
+  wire::Waiting waiting;
+  for (uint32_t rank = 0; rank < present.size(); ++rank) {
+    if (!present[rank]) waiting.add_absent(rank);
+  }
+  const absl::Status disagreement = Disagreement();
+  waiting.set_note(CleanReason(disagreement.ok() ? last_failure_ : disagreement.message()));
+  return waiting;
+}
+
+bool Lobby::Expired(absl::Time now) const {
+  return applicants_.empty() && now >= failed_at_ + kFailureMemory;
+}
+
+absl::Status Lobby::Disagreement() const {
+  for (const Applicant& other : applicants_) {
+    THRESHER_RETURN_IF_ERROR(Compare(applicants_[0], other));
+  }
+  return absl::OkStatus();
+}
+
+bool Lobby::RefuseDuplicates(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now) {
+  // One worker that reaches this shard under two names is a disagreement, not a duplicate.
+  absl::flat_hash_set<std::pair<uint32_t, uint32_t>> seen;
+  bool unjudged = false;
+  RefuseWhere([&](const Applicant& other) {
+    if (seen.emplace(other.rank, other.shard).second && !is_taken(other.rank)) {
+      return absl::OkStatus();
+    }
+    if (now < other.arrived + kConflictGrace) {
+      unjudged = true;
+      return absl::OkStatus();
+    }
+    return absl::AlreadyExistsError(absl::StrFormat(
+        "rank %d is held by another live process; give each worker its own rank, and each job its "
+        "own name or run id",
+        other.rank));
+  });
+  return unjudged;
+}
+
+std::optional<Cohort> Lobby::FormCohort() {
+  Cohort cohort = {0, applicants_};
+  std::ranges::sort(cohort.members, {}, &Applicant::rank);
+  for (const Applicant& member : cohort.members) cohort.id = Mix(cohort.id ^ member.incarnation);
+  cohort.id |= 1;  // 0 stands for none.
+  RefuseWhere([&](const Applicant& other) {
+    if (other.cohort == 0 || other.cohort == cohort.id) return absl::OkStatus();
+    return absl::AbortedError(
+        "another rank has been restarted since this run began; restart every rank from the last "
+        "checkpoint");
+  });
+  if (applicants_.size() < cohort.members.size()) return std::nullopt;
+  applicants_.clear();
+  last_failure_.clear();
+  failed_at_ = absl::InfinitePast();
+  return cohort;
+}
+
+void Lobby::RefuseWhere(absl::FunctionRef<absl::Status(const Applicant&)> verdict) {
+  std::vector<Applicant> kept;
+  for (Applicant& other : applicants_) {
+    const absl::Status reason = verdict(other);
+    reason.ok() ? kept.push_back(std::move(other)) : events_.Refuse(other.peer, reason);
+  }
+  applicants_ = std::move(kept);
+}
+
+}  // namespace thresher

@@ -1,0 +1,58 @@
+// Where the workers of a job wait until all ranks are present and agree.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "server/applicant.h"
+#include "server/shard_events.h"
+
+namespace thresher {
+
+// A conflict is judged only after this long. By then the connections of an earlier launch are seen
+// to be dead, and ranks launched together have arrived, so that all of them hear the reason.
+inline constexpr absl::Duration kConflictGrace = absl::Milliseconds(500);
+
+// Every rank of one run, in rank order.
+struct Cohort {
+  uint64_t id = 0;
+  std::vector<Applicant> members;
+};
+
+// Does no I/O and reads no clock.
+class Lobby {
+ public:
+  explicit Lobby(ShardEvents events) : events_(events) {}
+
+  void Add(Applicant applicant);
+  // `error` is why the worker left, if it failed.
+  void Remove(const PeerId& peer, const std::string& error, absl::Time now);
+  void DropDisconnected();
+
+  // Refuses those who cannot start, and hands over the cohort once it is whole.
+  // is_taken(rank) says whether a live worker of a running job of this name has that rank.
+  std::optional<Cohort> Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now);
+
+  bool Has(const PeerId& peer) const;
+  wire::Waiting WaitingFor(const PeerId& peer) const;
+
+  // An empty lobby is kept for a while after a failure, to tell latecomers of it.
+  bool Expired(absl::Time now) const;
+
+ private:
+  absl::Status Disagreement() const;
+  // Returns whether a duplicate remains, not yet judged.
+  bool RefuseDuplicates(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now);
+  std::optional<Cohort> FormCohort();
+  void RefuseWhere(absl::FunctionRef<absl::Status(const Applicant&)> verdict);
+
+  ShardEvents events_;
+  std::vector<Applicant> applicants_;  // In order of arrival. Equal specs are one object.
+  std::string last_failure_;
+  absl::Time failed_at_ = absl::InfinitePast();
+};
+
+}  // namespace thresher

@@ -1,0 +1,78 @@
+#include "thresher/server.h"
+
+#include <thread>
+
+#include "common/process.h"
+#include "common/status.h"
+#include "server/metrics.h"
+#include "server/shard_loop.h"
+
+namespace thresher {
+namespace {
+
+absl::StatusOr<Address> BindAddress(absl::string_view field, const std::string& text) {
+  absl::StatusOr<Address> address = Address::Parse(text);
+  if (address.ok()) address = address->Resolve();
+  if (!address.ok()) return WithContext(address.status(), field);
+  return address;
+}
+
+}  // namespace
+
+class Server::Impl {
+ public:
+  explicit Impl(const ServerOptions& options) : loop_(Log(options.logger), metrics_) {}
+  ~Impl() {
+    loop_.Stop();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  absl::Status Start(const ServerOptions& options) {
+    THRESHER_ASSIGN_OR_RETURN(Address listen, BindAddress("listen", options.listen));
+    if (!listen.IsLoopback() && !options.insecure) {
+      return Invalid(
+          "listen is %s, which other hosts can reach, and traffic is not encrypted; set insecure "
+          "to accept that on a network that you trust",
+          listen.ToString());
+    }
+    THRESHER_ASSIGN_OR_RETURN(listen.port, loop_.Listen(listen));
+    address = listen.ToString();
+    if (!options.metrics_listen.empty()) {
+      THRESHER_ASSIGN_OR_RETURN(Address http,
+                                BindAddress("metrics_listen", options.metrics_listen));
+      THRESHER_ASSIGN_OR_RETURN(http.port, metrics_.Expose(http));
+      metrics_address = http.ToString();
+    }
+    thread_ = std::thread([this] { loop_.Run(); });
+    return absl::OkStatus();
+  }
+
+  const OwningProcess owner;
+  std::string address;
+  std::string metrics_address;
+
+ private:
+  Metrics metrics_;
+  ShardLoop loop_;
+  std::thread thread_;
+};
+
+void Server::Deleter::operator()(Impl* impl) const {
+  if (impl->owner.IsThisOne()) delete impl;
+}
+
+absl::StatusOr<Server> Server::Start(const ServerOptions& options) {
+  std::unique_ptr<Impl, Deleter> impl(new Impl(options));
+  THRESHER_RETURN_IF_ERROR(impl->Start(options));
+  return Server(std::move(impl));
+}
+
+Server::Server(std::unique_ptr<Impl, Deleter> impl) : impl_(std::move(impl)) {}
+Server::Server(Server&& other) noexcept = default;
+Server& Server::operator=(Server&& other) noexcept = default;
+Server::~Server() = default;
+
+const std::string& Server::address() const { return impl_->address; }
+const std::string& Server::metrics_address() const { return impl_->metrics_address; }
+
+}  // namespace thresher

@@ -1,0 +1,68 @@
+// What a shard's logic needs from the world, and what it tells it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/message.h"
+#include "common/plan.h"
+
+namespace thresher {
+
+// One connection. A worker that reconnects is a new peer.
+using PeerId = std::string;
+
+// Neither call blocks, or calls back into the shard.
+class Outbox {
+ public:
+  virtual ~Outbox() = default;
+  // Queues `message`. False if the connection is gone.
+  virtual bool Send(const PeerId& peer, const Message& message) = 0;
+
+  bool IsConnected(const PeerId& peer) {
+    Message ping;
+    ping.header.mutable_ping();
+    return Send(peer, ping);
+  }
+};
+
+struct RoundSummary {
+  uint64_t step = 0;
+  bool skipped = false;
+  bool leads = false;
+  uint64_t vector_size = 0;
+  uint64_t target = 0;
+  uint64_t shard_size = 0;
+  uint64_t selected = 0;    // At this shard.
+  absl::Duration duration;  // From the first rank's first message to the last rank's values.
+  // At the lead shard of a job that picks.
+  std::optional<Plan> plan;
+  std::vector<uint64_t> loads;
+};
+
+// Several runs of one job name may overlap. Each starts and ends once.
+class ShardObserver {
+ public:
+  virtual ~ShardObserver() = default;
+  virtual void OnJobStarted(const std::string& job, uint32_t world_size) = 0;
+  virtual void OnRoundCompleted(const std::string& job, const RoundSummary& summary) = 0;
+  virtual void OnJobEnded(const std::string& job) = 0;
+  virtual void OnRefused(const absl::Status& reason) = 0;
+};
+
+// Both outlive whatever holds them.
+struct ShardEvents {
+  void Refuse(const PeerId& peer, const absl::Status& reason) const {
+    observer->OnRefused(reason);
+    outbox->Send(peer, MakeRefusal(reason));
+  }
+
+  Outbox* outbox = nullptr;
+  ShardObserver* observer = nullptr;
+};
+
+}  // namespace thresher

@@ -1,0 +1,91 @@
+#include "server/shard_loop.h"
+
+#include <array>
+#include <vector>
+
+#include "common/framing.h"
+#include "common/limits.h"
+#include "common/sockets.h"
+#include "common/status.h"
+
+namespace thresher {
+
+ShardLoop::ShardLoop(Log log, Metrics& metrics)
+    : log_(std::move(log)), metrics_(metrics), shard_({this, this}) {}
+
+absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address) {
+  try {
+    socket_ = MakeSocket(context_, zmq::socket_type::router, address);
+    socket_.set(zmq::sockopt::router_mandatory, true);  // Makes sending to a dead peer fail.
+    socket_.set(zmq::sockopt::sndhwm, kMaxQueuedReplies);
+    socket_.set(zmq::sockopt::backlog, int{kMaxWorkers});
+    socket_.bind("tcp://" + address.ToString());
+  } catch (const zmq::error_t& error) {
+    return absl::UnavailableError(
+        absl::StrFormat("cannot listen on %s: %s", address.ToString(), error.what()));
+  }
+  THRESHER_ASSIGN_OR_RETURN(const Address bound,
+                            Address::Parse(socket_.get(zmq::sockopt::last_endpoint)));
+  return bound.port;
+}
+
+void ShardLoop::Run() {
+  std::array<zmq::pollitem_t, 1> items = {{{socket_.handle(), 0, ZMQ_POLLIN, 0}}};
+  std::vector<zmq::message_t> frames;
+  while (!stopping_) {
+    if (TryReceive(socket_, frames)) {
+      Dispatch(frames);
+    } else {
+      Poll(items, shard_.next_tick() - MonotonicNow());
+    }
+    if (const absl::Time now = MonotonicNow(); now >= shard_.next_tick()) shard_.Tick(now);
+  }
+}
+
+void ShardLoop::Stop() {
+  stopping_ = true;
+  context_.shutdown();  // Wakes the poll.
+}
+
+void ShardLoop::Dispatch(std::span<const zmq::message_t> frames) {
+  const PeerId peer = frames[0].to_string();
+  const absl::StatusOr<Message> message = FromFrames(frames.subspan(1));
+  if (message.ok()) current_job_ = message->header.job();
+  metrics_.RecordReceived(current_job_, WireBytes(frames.subspan(1)));
+  message.ok() ? shard_.Handle(peer, *message, MonotonicNow())
+               : ShardEvents{this, this}.Refuse(peer, message.status());
+  current_job_.clear();
+}
+
+bool ShardLoop::Send(const PeerId& peer, const Message& message) {
+  std::vector<zmq::message_t> frames = ToFrames(message);
+  const uint64_t size_bytes = WireBytes(frames);
+  frames.emplace(frames.begin(), peer.data(), peer.size());
+  if (!TrySend(socket_, frames)) return false;
+  metrics_.RecordSent(current_job_, size_bytes);
+  return true;
+}
+
+void ShardLoop::OnJobStarted(const std::string& job, uint32_t world_size) {
+  log_.Info(absl::StrFormat("job %s started with %d workers", Quote(job), world_size));
+  metrics_.StartJob(job, world_size);
+}
+
+void ShardLoop::OnRoundCompleted(const std::string& job, const RoundSummary& summary) {
+  metrics_.RecordRound(job, summary);
+}
+
+void ShardLoop::OnJobEnded(const std::string& job) {
+  log_.Info(absl::StrFormat("job %s ended", Quote(job)));
+  metrics_.EndJob(job);
+}
+
+void ShardLoop::OnRefused(const absl::Status& reason) {
+  metrics_.RecordRefusal();
+  // One cause often goes to every rank.
+  if (reason.message() == last_refusal_) return;
+  last_refusal_ = CleanReason(reason.message());
+  log_.Warn(absl::StrCat("refused: ", last_refusal_));
+}
+
+}  // namespace thresher

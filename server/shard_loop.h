@@ -1,0 +1,50 @@
+// The socket, the clock, the log and the metrics around a Shard.
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <string>
+
+#include <zmq.hpp>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+#include "common/log.h"
+#include "server/metrics.h"
+#include "server/shard.h"
+
+namespace thresher {
+
+// Only Stop may be called while Run is running.
+class ShardLoop final : private Outbox, private ShardObserver {
+ public:
+  // `metrics` outlives the loop.
+  ShardLoop(Log log, Metrics& metrics);
+
+  // Binds a numeric address, once. Returns the port.
+  absl::StatusOr<uint16_t> Listen(const Address& address);
+
+  // Serves until Stop.
+  void Run();
+  void Stop();
+
+ private:
+  void Dispatch(std::span<const zmq::message_t> frames);
+
+  bool Send(const PeerId& peer, const Message& message) override;
+  void OnJobStarted(const std::string& job, uint32_t world_size) override;
+  void OnRoundCompleted(const std::string& job, const RoundSummary& summary) override;
+  void OnJobEnded(const std::string& job) override;
+  void OnRefused(const absl::Status& reason) override;
+
+  Log log_;
+  Metrics& metrics_;
+  zmq::context_t context_;
+  zmq::socket_t socket_;
+  std::atomic<bool> stopping_ = false;
+  std::string current_job_;  // What is sent while handling a message counts towards its job.
+  std::string last_refusal_;
+  Shard shard_;
+};
+
+}  // namespace thresher
