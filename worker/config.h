@@ -1,0 +1,32 @@
+// A client's options and tensors, checked and in the form that the rest of the worker uses.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+#include "common/job_spec.h"
+#include "thresher/options.h"
+#include "worker/layout.h"
+#include "worker/methods/method.h"
+
+namespace thresher {
+
+struct Config {
+  static absl::StatusOr<Config> Create(const ClientOptions& options, std::vector<Tensor> tensors);
+
+  std::string job;
+  std::string run;
+  uint32_t rank;
+  absl::Duration timeout;
+  int threads;
+  std::vector<Address> servers;
+  wire::JobSpec spec;
+  JobShape shape;
+  Layout layout;
+  const Method* method;  // Null in a dense job.
+};
+
+}  // namespace thresher

@@ -1,0 +1,79 @@
+// The worker's side of thresher: averages this rank's gradient with those of the other ranks.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "thresher/buffer.h"
+#include "thresher/options.h"
+#include "thresher/state.h"
+#include "thresher/stats.h"
+
+namespace thresher {
+
+// In each step, push every tensor once, in any order, and then call Wait. The client borrows a
+// buffer from its Push until Wait or CancelStep returns; leave it alone meanwhile.
+//
+// A call that is refused for its arguments or its timing changes nothing. If Wait fails in the
+// exchange, the client is ended and later steps return the same error, since other ranks may
+// already have committed the step. Its state can still be read.
+//
+// Not thread-safe, and of no use in a forked child.
+class Client {
+ public:
+  // `tensors` are in vector order. Does not wait for the shards or for other ranks.
+  static absl::StatusOr<Client> Create(const ClientOptions& options, std::vector<Tensor> tensors);
+
+  Client(Client&& other) noexcept;
+  Client& operator=(Client&& other) noexcept;
+  // Tells the shards that this rank has left. Takes at most a second.
+  ~Client();
+
+  // Hands over one tensor's gradient, by its name or its place in `tensors`, and scans it.
+  absl::Status Push(const std::string& tensor, const Buffer& buffer);
+  absl::Status Push(size_t tensor, const Buffer& buffer);
+  // Hands over several tensors that lie end to end in `buffer`, in the order given.
+  absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
+
+  // Finishes the step. Each buffer then holds the mean over the ranks at the selected indices and
+  // zero elsewhere; what was not sent is kept for later steps. If the exchange fails, the buffers
+  // are as they were pushed.
+  absl::StatusOr<StepStats> Wait();
+
+  // Push and Wait for a buffer that holds the whole vector.
+  absl::StatusOr<StepStats> AllReduce(const Buffer& buffer);
+
+  // Forgets what has been pushed since the last Wait.
+  void CancelStep();
+
+  // The calls below are for use between steps.
+
+  // Says that gradients are `scale` times their true size from now on, as under a loss scaler.
+  // Results keep that scale. The residual does not, so it stays right when the scale changes.
+  absl::Status SetLossScale(double scale);
+
+  // A copy of what this rank has not yet sent of `tensor`.
+  absl::StatusOr<std::vector<float>> Residual(const std::string& tensor);
+
+  // A copy of the state. LoadState takes one of the same rank, world size, method and tensors.
+  absl::StatusOr<ClientState> SaveState();
+  absl::Status LoadState(const ClientState& state);
+
+  const std::vector<Tensor>& tensors() const;
+
+ private:
+  class Impl;
+  // Leaves alone, in a forked child, what belongs to the parent.
+  struct Deleter {
+    void operator()(Impl* impl) const;
+  };
+  explicit Client(std::unique_ptr<Impl, Deleter> impl);
+
+  std::unique_ptr<Impl, Deleter> impl_;
+};
+
+}  // namespace thresher

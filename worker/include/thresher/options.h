@@ -1,0 +1,69 @@
+// The settings of a client.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "thresher/buffer.h"
+
+namespace spdlog {
+class logger;
+}
+
+namespace thresher {
+
+// A named part of the flat vector.
+struct Tensor {
+  std::string name;
+  uint64_t size = 0;  // In values.
+};
+
+struct ClientOptions {
+  // The defaults, with `servers` from THRESHER_SERVERS, `rank` from THRESHER_RANK or RANK, and
+  // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job` and `run` come from THRESHER_JOB and
+  // THRESHER_RUN if those are set.
+  static absl::StatusOr<ClientOptions> FromEnv();
+
+  // ---- The same on every rank.
+
+  // Each shard as host:port.
+  std::vector<std::string> servers;
+  // Printable ASCII. Names the job in errors and metrics.
+  std::string job = "default";
+  // Optional. Runs with different ids never meet, even under one job name.
+  std::string run;
+  int world_size = 1;
+
+  // The fraction of the values sent in a step, above 0 and at most 1.
+  double density = 0.01;
+  // trim, exdyna, micro or dense; see docs/methods.md.
+  std::string method = "trim";
+  std::map<std::string, std::string> method_options;
+  WireType wire = WireType::kBFloat16;
+  // Over this many steps the density falls geometrically from `warmup_density` to `density`.
+  uint64_t warmup_steps = 0;
+  double warmup_density = 0.25;
+
+  // ---- This rank's own.
+
+  int rank = 0;
+  // How long one Wait may take. The first also has to find the shards and the other ranks.
+  absl::Duration timeout = absl::Seconds(300);
+  // Threads for passes over a large gradient in host memory, the caller's included.
+  int threads = 1;
+  // Null logs to standard error.
+  std::shared_ptr<spdlog::logger> logger;
+};
+
+// Splits "a:1, b:2" at its commas.
+std::vector<std::string> SplitServers(const std::string& list);
+
+// From "bf16" or "fp32".
+absl::StatusOr<WireType> ParseWireType(const std::string& name);
+
+}  // namespace thresher

@@ -1,0 +1,34 @@
+// What one step did.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+namespace thresher {
+
+struct StepStats {
+  // ---- The same on every rank.
+
+  // Steps committed before this one. Skipped steps do not count.
+  uint64_t step = 0;
+  // Some rank's gradient held Inf or NaN. Every gradient is now NaN, and nothing else has changed.
+  bool skipped = false;
+  uint64_t selected = 0;  // Values averaged.
+  uint64_t target = 0;    // The count aimed at.
+  double density = 0;     // `selected` as a fraction of the vector.
+  double threshold = 0;
+
+  // ---- This rank's own.
+
+  // Values at or above the threshold in the partition that this rank owned.
+  uint64_t load = 0;
+  // Since the previous step, with headers and ZeroMQ's framing.
+  uint64_t sent_bytes = 0;
+  uint64_t received_bytes = 0;
+  // The time in Push and Wait, split into blocking on the network or on other ranks, and the rest.
+  absl::Duration blocked_time;
+  absl::Duration busy_time;
+};
+
+}  // namespace thresher

@@ -1,0 +1,99 @@
+#include "worker/ledger.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+Assignment AssignmentOf(const ClientState& state) {
+  return {state.threshold, {state.partition_begin, state.partition_end}};
+}
+
+// The method as it runs: at density 1 every method is `dense`, and has no plan.
+std::string EffectiveMethod(const Config& config) {
+  return config.shape.dense() ? "dense" : config.spec.method();
+}
+
+absl::Status CheckResiduals(const Layout& layout, const ClientState& state) {
+  std::vector<bool> seen(layout.tensors().size());
+  for (const ClientState::Residual& residual : state.residuals) {
+    THRESHER_ASSIGN_OR_RETURN(const size_t tensor, layout.Find(residual.name));
+    const std::string name = Quote(residual.name);
+    if (seen[tensor]) return Invalid("it has tensor %s twice", name);
+    seen[tensor] = true;
+    if (residual.values.size() != layout.tensors()[tensor].size) {
+      return Invalid("its tensor %s has %d values and this client's has %d", name,
+                     residual.values.size(), layout.tensors()[tensor].size);
+    }
+    if (!std::ranges::all_of(residual.values, IsFinite)) {
+      return Invalid("its tensor %s holds Inf or NaN", name);
+    }
+  }
+  for (size_t tensor = 0; tensor < seen.size(); ++tensor) {
+    if (!seen[tensor]) return Invalid("it lacks tensor %s", Quote(layout.tensors()[tensor].name));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend)
+    : config_(config), backend_(std::move(backend)) {
+  if (config.method != nullptr) {
+    progress_.assignment = config.method->FirstPlan(config.shape).ForPartition(config.rank);
+  }
+}
+
+absl::StatusOr<std::vector<float>> Ledger::Residual(size_t tensor) {
+  const Range range = config_.layout.RangeOf(tensor);
+  std::vector<float> values(range.size());
+  THRESHER_RETURN_IF_ERROR(backend_->ReadResidual(range.begin, values));
+  return values;
+}
+
+absl::StatusOr<ClientState> Ledger::Save() {
+  ClientState state = {.rank = static_cast<int>(config_.rank),
+                       .world_size = static_cast<int>(config_.shape.world_size()),
+                       .method = EffectiveMethod(config_),
+                       .step = progress_.step,
+                       .threshold = progress_.assignment.threshold,
+                       .partition_begin = progress_.assignment.partition.begin,
+                       .partition_end = progress_.assignment.partition.end,
+                       .residuals = {}};
+  for (const Tensor& tensor : config_.layout.tensors()) {
+    THRESHER_ASSIGN_OR_RETURN(std::vector<float> values, Residual(state.residuals.size()));
+    state.residuals.push_back({tensor.name, std::move(values)});
+  }
+  return state;
+}
+
+absl::Status Ledger::Load(const ClientState& state) {
+  THRESHER_RETURN_IF_ERROR(WithContext(Check(state), "cannot load the state"));
+  for (const ClientState::Residual& residual : state.residuals) {
+    const Range range = config_.layout.RangeOf(*config_.layout.Find(residual.name));
+    THRESHER_RETURN_IF_ERROR(backend_->WriteResidual(range.begin, residual.values));
+  }
+  progress_ = {state.step, AssignmentOf(state)};
+  return absl::OkStatus();
+}
+
+absl::Status Ledger::Check(const ClientState& state) const {
+  if (int64_t{state.world_size} != config_.shape.world_size()) {
+    return Invalid("its world_size is %d and this client's is %d", state.world_size,
+                   config_.shape.world_size());
+  }
+  if (int64_t{state.rank} != config_.rank) {
+    return Invalid("its rank is %d and this client's is %d; each rank saves and loads its own",
+                   state.rank, config_.rank);
+  }
+  if (state.method != EffectiveMethod(config_)) {
+    return Invalid("its method is %s and this client's is %s", Quote(state.method),
+                   Quote(EffectiveMethod(config_)));
+  }
+  THRESHER_RETURN_IF_ERROR(CheckResiduals(config_.layout, state));
+  return Validate(AssignmentOf(state), config_.shape.vector_size());
+}
+
+}  // namespace thresher

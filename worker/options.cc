@@ -1,0 +1,60 @@
+#include "thresher/options.h"
+
+#include <cstdlib>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+std::optional<std::string> Variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+// THRESHER_`name`, or else `name` as launchers such as torchrun set it.
+absl::StatusOr<int> LauncherNumber(const std::string& name) {
+  for (const std::string& variable : {"THRESHER_" + name, name}) {
+    const std::optional<std::string> text = Variable(variable);
+    if (!text) continue;
+    if (int number = 0; absl::SimpleAtoi(*text, &number)) return number;
+    return Invalid("%s is %s; expected a whole number", variable, Quote(*text));
+  }
+  return Invalid("neither THRESHER_%s nor %s is set", name, name);
+}
+
+}  // namespace
+
+absl::StatusOr<ClientOptions> ClientOptions::FromEnv() {
+  ClientOptions options;
+  options.servers = SplitServers(Variable("THRESHER_SERVERS").value_or(""));
+  if (options.servers.empty()) {
+    return Invalid("THRESHER_SERVERS is not set; expected host:port for each shard, with commas");
+  }
+  THRESHER_ASSIGN_OR_RETURN(options.rank, LauncherNumber("RANK"));
+  THRESHER_ASSIGN_OR_RETURN(options.world_size, LauncherNumber("WORLD_SIZE"));
+  options.job = Variable("THRESHER_JOB").value_or(options.job);
+  options.run = Variable("THRESHER_RUN").value_or(options.run);
+  return options;
+}
+
+std::vector<std::string> SplitServers(const std::string& list) {
+  std::vector<std::string> servers;
+  for (const absl::string_view item : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+    servers.emplace_back(absl::StripAsciiWhitespace(item));
+  }
+  return servers;
+}
+
+absl::StatusOr<WireType> ParseWireType(const std::string& name) {
+  if (name == "bf16") return WireType::kBFloat16;
+  if (name == "fp32") return WireType::kFloat32;
+  return Invalid("wire is %s; expected bf16 or fp32", Quote(name));
+}
+
+}  // namespace thresher

@@ -1,0 +1,46 @@
+// The buffers that have been pushed in the open step.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/status/statusor.h"
+#include "kernels/gradient.h"
+#include "worker/layout.h"
+
+namespace thresher {
+
+class Pushes {
+ public:
+  // `layout` outlives this.
+  explicit Pushes(const Layout& layout) : layout_(layout), pushed_(layout.tensors().size()) {}
+
+  // Returns the new pieces, ascending, valid until the next call. On error, changes nothing.
+  absl::StatusOr<std::span<const Piece>> Add(std::span<const size_t> tensors, const Buffer& buffer);
+
+  // All the pieces, ascending, valid until Clear; or an error that names a missing tensor.
+  absl::StatusOr<std::span<const Piece>> Whole();
+
+  bool empty() const { return order_.empty(); }
+  void Clear();
+
+ private:
+  struct Borrowed {
+    uintptr_t end;
+    size_t tensor;
+  };
+
+  absl::Status Mark(std::span<const size_t> tensors);
+  absl::Status Borrow(std::span<const size_t> tensors, const Buffer& buffer);
+  void UnmarkFrom(size_t count);
+
+  const Layout& layout_;
+  std::vector<bool> pushed_;
+  std::vector<size_t> order_;
+  std::vector<Piece> pieces_;
+  absl::btree_map<uintptr_t, Borrowed> memory_;  // By first address.
+};
+
+}  // namespace thresher

@@ -1,0 +1,149 @@
+#include "worker/session.h"
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+std::string DescribeWaiting(const wire::Waiting& waiting) {
+  std::vector<std::string> groups;
+  const auto add = [&](const auto& ranks, absl::string_view state) {
+    if (ranks.empty()) return;
+    const std::span<const uint32_t> all(ranks.data(), static_cast<size_t>(ranks.size()));
+    groups.push_back(absl::StrCat(DescribeRanks(all), " (", state, ")"));
+  };
+  add(waiting.absent(), "not joined");
+  add(waiting.late(), "connected, nothing sent");
+  add(waiting.disconnected(), "disconnected");
+  std::string text = groups.empty() ? "has not finished the round"
+                                    : absl::StrCat("is waiting for ", absl::StrJoin(groups, ", "));
+  if (!waiting.note().empty()) absl::StrAppend(&text, ", and notes: ", CleanReason(waiting.note()));
+  return text;
+}
+
+}  // namespace
+
+Session::Session(const Config& config, uint64_t incarnation)
+    : config_(config), incarnation_(incarnation), links_(config.servers.size()) {
+  std::vector<uint8_t> spec(config.spec.ByteSizeLong());
+  config.spec.SerializeWithCachedSizesToArray(spec.data());
+  spec_ = Payload(std::move(spec));
+  for (uint32_t shard = 0; shard < links_.size(); ++shard) SayHello(shard);
+}
+
+void Session::BeginRound(uint64_t step) {
+  step_ = step;
+  for (Link& link : links_) {
+    std::erase_if(link.kept, [&](const Message& old) { return old.header.round() + 1 < round_; });
+    link.waiting.Clear();
+  }
+}
+
+void Session::Send(Outgoing outgoing) {
+  Link& link = links_[outgoing.shard];
+  Stamp(outgoing.message);
+  if (link.welcomed) Emit(outgoing.shard, outgoing.message);
+  link.kept.push_back(std::move(outgoing.message));
+}
+
+absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, absl::Time now) {
+  const wire::Header& header = message.header;
+  Link& link = links_[shard];
+  link.heard = now;
+  if (header.has_refusal()) return RefusalError(header.refusal());
+  if (header.version() != kProtocolVersion) {
+    return Precondition("it has protocol version %d and this rank has version %d", header.version(),
+                        kProtocolVersion);
+  }
+  switch (header.body_case()) {
+    case wire::Header::kSelection:
+    case wire::Header::kResult:
+      if (header.round() != round_) return false;
+      link.waiting.Clear();
+      return true;
+    case wire::Header::kWelcome:
+      THRESHER_RETURN_IF_ERROR(AcceptWelcome(shard, header.welcome().cohort()));
+      return false;
+    case wire::Header::kWaiting:
+      if (header.round() == round_) link.waiting = header.waiting();
+      return false;
+    case wire::Header::kRejoin:
+      // Every message sent before the new Hello draws a Rejoin of its own.
+      if (header.attempt() == link.attempt) {
+        ++link.attempt;
+        SayHello(shard);
+      }
+      return false;
+    case wire::Header::kPing: return false;
+    default: return Invalid("a worker does not take messages of kind %d", header.body_case());
+  }
+}
+
+void Session::Query(uint32_t shard) {
+  Message query;
+  Stamp(query);
+  query.header.mutable_query();
+  Emit(shard, std::move(query));
+}
+
+std::string Session::Explain(uint32_t shard, absl::Time recently) const {
+  const Link& link = links_[shard];
+  if (link.heard == absl::InfinitePast()) {
+    return Name(shard) + " has never answered: is `thresher serve` listening there?";
+  }
+  if (link.heard < recently) return Name(shard) + " has stopped answering";
+  return absl::StrCat(Name(shard), " ", DescribeWaiting(link.waiting));
+}
+
+std::string Session::Name(uint32_t shard) const {
+  return absl::StrFormat("shard %d (%s)", shard, config_.servers[shard].ToString());
+}
+
+void Session::Leave(const absl::Status& reason) {
+  Message bye;
+  Stamp(bye);
+  bye.header.mutable_bye()->set_error(CleanReason(reason.message()));
+  for (uint32_t shard = 0; shard < links_.size(); ++shard) Emit(shard, bye);
+}
+
+void Session::Stamp(Message& message) const {
+  message.header.set_job(config_.job);
+  message.header.set_run(config_.run);
+  message.header.set_rank(config_.rank);
+  message.header.set_round(round_);
+  message.header.set_step(step_);
+}
+
+void Session::Emit(uint32_t shard, Message message) {
+  message.header.set_attempt(links_[shard].attempt);
+  outbox_.push_back({shard, std::move(message)});
+}
+
+void Session::SayHello(uint32_t shard) {
+  links_[shard].welcomed = false;
+  Message message;
+  Stamp(message);
+  wire::Hello& hello = *message.header.mutable_hello();
+  hello.set_incarnation(incarnation_);
+  hello.set_cohort(cohort_);
+  hello.set_shard(shard);
+  message.SetPayload(spec_);
+  Emit(shard, std::move(message));
+}
+
+absl::Status Session::AcceptWelcome(uint32_t shard, uint64_t cohort) {
+  if (cohort_ != 0 && cohort != cohort_) {
+    return absl::AbortedError(
+        "it has grouped this rank with other processes than before; a rank was restarted, or two "
+        "launches share this job name");
+  }
+  cohort_ = cohort;
+  Link& link = links_[shard];
+  link.welcomed = true;
+  link.waiting.Clear();
+  for (const Message& message : link.kept) Emit(shard, message);
+  return absl::OkStatus();
+}
+
+}  // namespace thresher

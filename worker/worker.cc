@@ -1,0 +1,150 @@
+#include "worker/worker.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "kernels/cpu_backend.h"
+
+namespace thresher {
+namespace {
+
+// Bounds how long a restarted shard goes unnoticed.
+constexpr absl::Duration kQueryInterval = absl::Milliseconds(250);
+constexpr absl::Duration kFirstWarning = absl::Seconds(5);
+constexpr size_t kShardsExplained = 8;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t incarnation,
+                                                       Log log) {
+  THRESHER_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
+                            MakeCpuBackend(config.shape.vector_size(), config.threads));
+  return std::unique_ptr<Worker>(
+      new Worker(std::move(config), std::move(backend), incarnation, std::move(log)));
+}
+
+Worker::Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarnation, Log log)
+    : config_(std::move(config)),
+      log_(std::move(log)),
+      query_interval_(std::min(kQueryInterval, config_.timeout / 8)),
+      ledger_(config_, std::move(backend)),
+      session_(config_, incarnation) {}
+
+absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
+  THRESHER_RETURN_IF_ERROR(failure_);
+  const bool first = pushes_.empty();
+  THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes_.Add(tensors, buffer));
+  Backend& backend = ledger_.backend();
+  if (first) THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(exchange_.Rule(ledger_.progress()))));
+  return Check(backend.Scan({pieces, scaling_}));
+}
+
+absl::Status Worker::Start(absl::Time now) {
+  THRESHER_RETURN_IF_ERROR(failure_);
+  THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes_.Whole());
+  exchanging_ = true;
+  started_ = now;
+  next_query_ = now + query_interval_;
+  next_warning_ = now + std::min(kFirstWarning, config_.timeout / 2);
+  session_.BeginRound(ledger_.progress().step);
+  THRESHER_RETURN_IF_ERROR(
+      Check(exchange_.Start(ledger_.progress(), ledger_.backend(), {pieces, scaling_}, pending_)));
+  SendPending();
+  return absl::OkStatus();
+}
+
+void Worker::Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now) {
+  if (!failure_.ok()) return;
+  if (const absl::Status error = Dispatch(shard, message, now); !error.ok()) {
+    End(WithContext(error, session_.Name(shard)));
+  }
+}
+
+void Worker::Tick(absl::Time now) {
+  if (!exchanging()) return;
+  if (now >= started_ + config_.timeout) {
+    return End(absl::DeadlineExceededError(absl::StrCat(
+        "timed out after ", absl::FormatDuration(config_.timeout), ": ", ExplainDelay(now))));
+  }
+  if (now >= next_warning_) {
+    const absl::Duration waited = now - started_;
+    log_.Warn(absl::StrFormat("%s: rank %d has waited %.1fs: %s", Where(), config_.rank,
+                              absl::ToDoubleSeconds(waited), ExplainDelay(now)));
+    next_warning_ = now + 2 * waited;
+  }
+  if (now < next_query_) return;
+  next_query_ = now + query_interval_;
+  // Also shards that are done: one that has restarted since may be needed by a slower rank.
+  for (uint32_t shard = 0; shard < config_.servers.size(); ++shard) session_.Query(shard);
+}
+
+absl::StatusOr<StepStats> Worker::Finish() {
+  THRESHER_RETURN_IF_ERROR(failure_);
+  absl::StatusOr<StepStats> stats = exchange_.Commit(ledger_.progress());
+  THRESHER_RETURN_IF_ERROR(Check(stats.status()));
+  exchanging_ = false;
+  session_.EndRound();
+  pushes_.Clear();
+  return stats;
+}
+
+void Worker::End(const absl::Status& reason) {
+  if (!failure_.ok()) return;
+  session_.Leave(reason);
+  failure_ = reason.ok() ? Precondition("the client is closed") : WithContext(reason, Where());
+  pushes_.Clear();
+}
+
+absl::Status Worker::SetLossScale(double scale) {
+  if (!(scale >= 0x1p-126 && scale <= 0x1p126)) {
+    return Invalid("the loss scale is %g; expected 2^-126 to 2^126", scale);
+  }
+  THRESHER_RETURN_IF_ERROR(LedgerBetweenSteps().status());
+  scaling_ = {static_cast<float>(1 / scale), static_cast<float>(scale)};
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Ledger*> Worker::LedgerBetweenSteps() {
+  if (pushes_.empty()) return &ledger_;
+  return Precondition("a step is open; finish or cancel it first");
+}
+
+absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& message,
+                              absl::Time now) {
+  THRESHER_RETURN_IF_ERROR(message.status());
+  THRESHER_ASSIGN_OR_RETURN(const bool for_exchange, session_.Handle(shard, *message, now));
+  if (!for_exchange || !exchanging_) return absl::OkStatus();
+  THRESHER_RETURN_IF_ERROR(exchange_.Handle(shard, *message, pending_));
+  SendPending();
+  return absl::OkStatus();
+}
+
+void Worker::SendPending() {
+  for (Outgoing& outgoing : pending_) session_.Send(std::move(outgoing));
+  pending_.clear();
+}
+
+std::string Worker::Where() {
+  return absl::StrFormat("job %s, step %d", Quote(config_.job), ledger_.progress().step);
+}
+
+std::string Worker::ExplainDelay(absl::Time now) const {
+  std::vector<std::string> reasons;
+  size_t num_late = 0;
+  for (uint32_t shard = 0; shard < config_.servers.size(); ++shard) {
+    if (!exchange_.WaitsFor(shard) || ++num_late > kShardsExplained) continue;
+    reasons.push_back(session_.Explain(shard, now - 4 * query_interval_));
+  }
+  if (num_late > reasons.size()) {
+    reasons.push_back(absl::StrFormat("%d more shards are late", num_late - reasons.size()));
+  }
+  return absl::StrJoin(reasons, "; ");
+}
+
+absl::Status Worker::Check(const absl::Status& status) {
+  if (!status.ok()) End(status);
+  return failure_;
+}
+
+}  // namespace thresher

@@ -1,0 +1,77 @@
+// A worker's whole logic: pushes, the exchange, its deadline and the commit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/log.h"
+#include "worker/config.h"
+#include "worker/exchange.h"
+#include "worker/ledger.h"
+#include "worker/pushes.h"
+#include "worker/session.h"
+
+namespace thresher {
+
+// A step is: Push for each buffer, Start, then Handle and Tick while exchanging(), then Finish.
+// After each call, the caller sends what is in outbox(). Does no I/O and reads no clock.
+class Worker {
+ public:
+  // `incarnation` is random.
+  static absl::StatusOr<std::unique_ptr<Worker>> Create(Config config, uint64_t incarnation,
+                                                        Log log);
+
+  const Config& config() const { return config_; }
+  std::vector<Outgoing>& outbox() { return session_.outbox(); }
+
+  absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
+  void CancelStep() { pushes_.Clear(); }
+
+  // If a tensor is missing, the step stays open.
+  absl::Status Start(absl::Time now);
+  bool exchanging() const { return exchanging_ && failure_.ok() && !exchange_.complete(); }
+  void Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
+  void Tick(absl::Time now);
+  absl::Time next_tick() const { return std::min(next_query_, started_ + config_.timeout); }
+  // Commits, or returns why the worker has ended.
+  absl::StatusOr<StepStats> Finish();
+
+  // Ends the worker, if it has not ended yet, and tells the shards. OK means an orderly close.
+  void End(const absl::Status& reason);
+
+  absl::Status SetLossScale(double scale);
+  // Fails while a step is open.
+  absl::StatusOr<Ledger*> LedgerBetweenSteps();
+
+ private:
+  Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarnation, Log log);
+
+  absl::Status Dispatch(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
+  void SendPending();
+  std::string Where();
+  std::string ExplainDelay(absl::Time now) const;
+  // Ends the worker if `status` is an error. Returns the failure, if there is one.
+  absl::Status Check(const absl::Status& status);
+
+  const Config config_;
+  const Log log_;
+  const absl::Duration query_interval_;
+  Ledger ledger_;
+  Pushes pushes_{config_.layout};
+  Exchange exchange_{config_};
+  Session session_;
+  Scaling scaling_;
+  std::vector<Outgoing> pending_;
+  bool exchanging_ = false;
+  absl::Status failure_;
+  absl::Time started_;
+  absl::Time next_query_;
+  absl::Time next_warning_;
+};
+
+}  // namespace thresher
