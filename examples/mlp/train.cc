@@ -1,0 +1,99 @@
+// One rank of a data-parallel training run. Start it once for each rank, with THRESHER_SERVERS,
+// RANK and WORLD_SIZE set. Rank 0 reports progress on stderr and the outcome, as JSON, on stdout.
+#include <thresher/client.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "fashion_mnist.h"
+#include "mlp.h"
+
+namespace example {
+namespace {
+
+struct Settings {
+  std::string data = kDebianDataDirectory;
+  std::string method = "trim";
+  std::string wire = "bf16";
+  double density = 0.01;
+  int steps = 1400;
+  size_t batch_size = 64;
+  // The residual already acts as momentum, and more of it after the exchange harms the model.
+  // Leave it out, and raise the rate instead.
+  float learning_rate = 0.2F;
+  float momentum = 0;
+  uint32_t seed = 1;
+};
+
+template <typename T>
+T OrThrow(absl::StatusOr<T> result) {
+  if (!result.ok()) throw std::runtime_error(std::string(result.status().message()));
+  return *std::move(result);
+}
+
+void Train(const Settings& settings) {
+  thresher::ClientOptions options = OrThrow(thresher::ClientOptions::FromEnv());
+  options.method = settings.method;
+  options.density = settings.density;
+  options.wire = OrThrow(thresher::ParseWireType(settings.wire));
+  thresher::Client client = OrThrow(thresher::Client::Create(options, Mlp::Tensors()));
+
+  const Images images = OrThrow(Images::Load(settings.data, "train"));
+  if (settings.batch_size > images.labels.size() / static_cast<size_t>(options.world_size)) {
+    throw std::runtime_error("--batch-size is more than one rank's share of the images");
+  }
+  Sampler sampler(images.labels.size(), options.rank, options.world_size, settings.batch_size,
+                  settings.seed);
+  Mlp model(settings.seed);
+  double density = 0;
+  double bytes = 0;
+  double on_target = 0;
+  for (int step = 0; step < settings.steps; ++step) {
+    const float loss = model.Backward(images, sampler.NextBatch());
+    const thresher::StepStats stats =
+        OrThrow(client.AllReduce(thresher::Buffer::Of(model.gradient())));
+    const float decay = 1 - static_cast<float>(step) / static_cast<float>(settings.steps);
+    if (!stats.skipped) model.Update(settings.learning_rate * decay, settings.momentum);
+
+    density += stats.density;
+    bytes += static_cast<double>(stats.sent_bytes + stats.received_bytes);
+    on_target +=
+        stats.selected <= stats.target && 100 * stats.selected >= 99 * stats.target ? 1 : 0;
+    if (options.rank == 0 && (step + 1) % 200 == 0) {
+      absl::FPrintF(stderr, "  step %4d/%d  loss %.3f  density %.2f%%\n", step + 1, settings.steps,
+                    loss, 100 * stats.density);
+    }
+  }
+  if (options.rank != 0) return;
+  absl::PrintF(
+      R"({"accuracy": %.4f, "density": %.6f, "bytes_per_worker_step": %.0f, "on_target": %.4f})"
+      "\n",
+      model.Accuracy(OrThrow(Images::Load(settings.data, "t10k"))), density / settings.steps,
+      bytes / settings.steps, on_target / settings.steps);
+}
+
+}  // namespace
+}  // namespace example
+
+int main(int argc, char** argv) try {
+  example::Settings settings;
+  CLI::App app("Trains a perceptron on Fashion-MNIST through thresher");
+  app.option_defaults()->always_capture_default();
+  app.add_option("--data", settings.data, "The directory of the data set");
+  app.add_option("--method", settings.method);
+  app.add_option("--wire", settings.wire);
+  app.add_option("--density", settings.density);
+  app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);
+  app.add_option("--batch-size", settings.batch_size, "For each rank")->check(CLI::PositiveNumber);
+  app.add_option("--learning-rate", settings.learning_rate, "Falls linearly to 0");
+  app.add_option("--momentum", settings.momentum);
+  app.add_option("--seed", settings.seed);
+  CLI11_PARSE(app, argc, argv);
+  example::Train(settings);
+  return EXIT_SUCCESS;
+} catch (const std::exception& error) {
+  std::cerr << "train_mlp: " << error.what() << '\n';
+  return EXIT_FAILURE;
+}
