@@ -25,11 +25,6 @@ Layout LayoutOf(uint64_t count, Range range) {
 
 }  // namespace
 
-uint64_t EliasFanoBytes(uint64_t count, Range range) {
-  const Layout layout = LayoutOf(count, range);
-  return layout.low_bytes + layout.high_bytes;
-}
-
 void EliasFanoEncode(std::span<const uint64_t> indices, Range range, std::vector<uint8_t>& out) {
   const Layout layout = LayoutOf(indices.size(), range);
   const size_t start = out.size();

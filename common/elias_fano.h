@@ -10,9 +10,6 @@
 
 namespace thresher {
 
-// The exact length of the code. `count` is at most range.size(), which is at most kMaxVectorSize.
-uint64_t EliasFanoBytes(uint64_t count, Range range);
-
 // Appends the code of `indices`, which ascend strictly and lie in `range`.
 void EliasFanoEncode(std::span<const uint64_t> indices, Range range, std::vector<uint8_t>& out);
 

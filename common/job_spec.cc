@@ -90,6 +90,10 @@ uint64_t VectorSize(const wire::JobSpec& spec) {
   return total;
 }
 
+uint64_t CountAt(double density, uint64_t vector_size) {
+  return std::max<uint64_t>(1, static_cast<uint64_t>(density * static_cast<double>(vector_size)));
+}
+
 // base^exponent for an exponent in [0, 1]. Every machine must get the same k, and std::pow is not
 // exactly specified, while square roots and products are.
 double Power(double base, double exponent) {
@@ -151,7 +155,8 @@ std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire
 
 JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
     : world_size_(spec.world_size()),
-      stripes_(VectorSize(spec), static_cast<uint32_t>(spec.servers_size())),
+      stripes_(VectorSize(spec), static_cast<uint32_t>(spec.servers_size()),
+               CountAt(spec.density(), VectorSize(spec))),
       lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),
       wire_(spec.wire() == wire::VALUE_TYPE_BF16 ? WireType::kBFloat16 : WireType::kFloat32),
       density_(spec.density()),
@@ -164,7 +169,7 @@ uint64_t JobShape::TargetCount(uint64_t step) const {
     const double done = static_cast<double>(step) / static_cast<double>(warmup_steps_);
     density = warmup_density_ * Power(density_ / warmup_density_, done);
   }
-  return std::max<uint64_t>(1, static_cast<uint64_t>(density * static_cast<double>(vector_size())));
+  return CountAt(density, vector_size());
 }
 
 }  // namespace thresher

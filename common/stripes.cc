@@ -7,21 +7,22 @@ namespace thresher {
 namespace {
 
 constexpr uint64_t kWidestStripe = 256;
-// Stripes of a short vector narrow until each shard has about this many, to keep shards even.
-constexpr uint64_t kWantedRows = 256;
+// Large values come in clusters. Stripes narrow until a shard's part of even a solid cluster spans
+// this many of them, so that no shard is left short of candidates.
+constexpr uint64_t kFewestRows = 256;
 
-uint32_t StripeBits(uint64_t vector_size, uint32_t num_shards) {
+uint32_t StripeBits(uint64_t num_selected, uint32_t num_shards) {
   const uint64_t width =
-      std::clamp<uint64_t>(vector_size / num_shards / kWantedRows, 1, kWidestStripe);
+      std::clamp<uint64_t>(num_selected / num_shards / kFewestRows, 1, kWidestStripe);
   return static_cast<uint32_t>(std::bit_width(width >> 1));
 }
 
 }  // namespace
 
-Stripes::Stripes(uint64_t vector_size, uint32_t num_shards)
+Stripes::Stripes(uint64_t vector_size, uint32_t num_shards, uint64_t num_selected)
     : vector_size_(vector_size),
       num_shards_(num_shards),
-      stripe_bits_(StripeBits(vector_size, num_shards)) {}
+      stripe_bits_(StripeBits(num_selected, num_shards)) {}
 
 void Stripes::ToGlobal(uint32_t shard, std::span<uint64_t> indices) const {
   if (num_shards_ == 1) return;

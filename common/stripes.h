@@ -15,7 +15,8 @@ namespace thresher {
 // values from 0 in vector order; indices travel in this local numbering.
 class Stripes {
  public:
-  Stripes(uint64_t vector_size, uint32_t num_shards);
+  // `num_selected` is how many values a step usually selects.
+  Stripes(uint64_t vector_size, uint32_t num_shards, uint64_t num_selected);
 
   uint64_t vector_size() const { return vector_size_; }
   uint32_t num_shards() const { return num_shards_; }

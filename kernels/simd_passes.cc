@@ -25,11 +25,16 @@ bool AllFinite(const G* g, size_t size) {
   const size_t lanes = hn::Lanes(tag);
   const auto* bits = reinterpret_cast<const Bits*>(g);
   auto carries = hn::Zero(tag);
-  size_t i = 0;
-  HWY_UNROLL(4)
-  for (; i + lanes <= size; i += lanes) {
-    carries = hn::Or(carries, hn::Add(hn::And(hn::LoadU(tag, bits + i), exponent), one));
+  // One core reads memory faster from several places at once than from one.
+  constexpr size_t kStreams = 4;
+  const size_t stride = size / (kStreams * lanes) * lanes;
+  for (size_t at = 0; at < stride; at += lanes) {
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      const auto loaded = hn::LoadU(tag, bits + stream * stride + at);
+      carries = hn::Or(carries, hn::Add(hn::And(loaded, exponent), one));
+    }
   }
+  size_t i = kStreams * stride;
   bool finite = hn::AllFalse(tag, hn::TestBit(carries, hn::Set(tag, kSign)));
   for (; i < size; ++i) finite &= IsFinite(ToFloat(g[i]));
   return finite;

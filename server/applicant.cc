@@ -37,4 +37,14 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
                    .arrived = now};
 }
 
+absl::Status Applicant::CheckShard(uint32_t known_as) const {
+  if (known_as == shard) return absl::OkStatus();
+  const auto name = [&](uint32_t place) {
+    const auto i = static_cast<int>(place);
+    return i < spec->servers_size() ? Quote(spec->servers(i)) : absl::StrCat("shard ", i);
+  };
+  return Precondition("servers lists one shard twice, as %s and as %s", name(known_as),
+                      name(shard));
+}
+
 }  // namespace thresher

@@ -15,6 +15,9 @@ struct Applicant {
   // Checks all that can be checked without the other ranks.
   static absl::StatusOr<Applicant> FromHello(PeerId peer, const Message& hello, absl::Time now);
 
+  // Fails if this shard is also known to the job by another place in its list.
+  absl::Status CheckShard(uint32_t known_as) const;
+
   PeerId peer;
   uint32_t rank = 0;
   uint32_t shard = 0;

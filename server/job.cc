@@ -26,10 +26,12 @@ Job::Job(std::string name, const Cohort& cohort, ShardEvents events)
 Job::~Job() { events_.observer->OnJobEnded(name_); }
 
 bool Job::Readmit(const Applicant& applicant) {
-  if (applicant.rank >= members_.size() || applicant.shard != context_.shard) return false;
+  if (applicant.rank >= members_.size()) return false;
   const Member& member = members_[applicant.rank];
   if (member.incarnation != applicant.incarnation) return false;
-  member.departure.ok() ? Admit(applicant) : events_.Refuse(applicant.peer, member.departure);
+  absl::Status obstacle = member.departure;
+  obstacle.Update(applicant.CheckShard(context_.shard));
+  obstacle.ok() ? Admit(applicant) : events_.Refuse(applicant.peer, obstacle);
   return true;
 }
 

@@ -21,12 +21,7 @@ absl::Status Compare(const Applicant& first, const Applicant& other) {
           difference->field, first.rank, difference->first, other.rank, difference->second);
     }
   }
-  if (first.shard != other.shard) {
-    return Precondition("servers lists one shard twice, as %s and as %s",
-                        Quote(first.spec->servers(static_cast<int>(first.shard))),
-                        Quote(other.spec->servers(static_cast<int>(other.shard))));
-  }
-  return absl::OkStatus();
+  return other.CheckShard(first.shard);
 }
 
 }  // namespace

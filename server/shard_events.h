@@ -48,10 +48,10 @@ struct RoundSummary {
 class ShardObserver {
  public:
   virtual ~ShardObserver() = default;
-  virtual void OnJobStarted(const std::string& job, uint32_t world_size) = 0;
-  virtual void OnRoundCompleted(const std::string& job, const RoundSummary& summary) = 0;
-  virtual void OnJobEnded(const std::string& job) = 0;
-  virtual void OnRefused(const absl::Status& reason) = 0;
+  virtual void OnJobStarted(const std::string& /*job*/, uint32_t /*world_size*/) {}
+  virtual void OnRoundCompleted(const std::string& /*job*/, const RoundSummary& /*summary*/) {}
+  virtual void OnJobEnded(const std::string& /*job*/) {}
+  virtual void OnRefused(const absl::Status& /*reason*/) {}
 };
 
 // Both outlive whatever holds them.
