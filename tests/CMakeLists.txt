@@ -1,0 +1,48 @@
+find_package(CURL REQUIRED)
+find_package(Eigen3 CONFIG REQUIRED)
+find_package(GTest CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+include(GoogleTest)
+
+# Test code is quick to run and slow to optimise.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
+add_library(test_support STATIC support/cluster.cc support/data.cc support/simulation.cc)
+target_compile_definitions(test_support PRIVATE
+  THRESHER_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(test_support
+  PUBLIC thresher_internal thresher::kernels thresher::server thresher::worker GTest::gmock_main
+  PRIVATE CURL::libcurl spdlog::spdlog)
+
+# The label `threads` marks the tests that are worth running under ThreadSanitizer.
+function(thresher_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "LABEL" "SOURCES;LIBRARIES")
+  add_executable(${name}_test ${test_SOURCES})
+  target_link_libraries(${name}_test PRIVATE test_support ${test_LIBRARIES})
+  gtest_discover_tests(${name}_test TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST
+    DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600 LABELS "${test_LABEL}")
+endfunction()
+
+add_library(backend_suite OBJECT kernels/backend_test.cc)
+target_link_libraries(backend_suite PUBLIC test_support thresher_reference)
+
+thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
+  SOURCES common/address_test.cc common/codec_test.cc common/stripes_test.cc common/values_test.cc)
+thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
+  SOURCES kernels/cpu_subjects.cc kernels/mean_test.cc)
+thresher_test(logic LABEL logic
+  SOURCES server/shard_test.cc server/trim_controller_test.cc worker/property_test.cc
+          worker/trim_test.cc)
+thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
+  SOURCES server/server_test.cc worker/client_test.cc worker/failure_test.cc worker/golden_test.cc
+          worker/options_test.cc worker/state_test.cc)
+
+if(TARGET train_mlp)
+  add_test(NAME cli COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cli/cli_test.sh $<TARGET_FILE_DIR:thresher>)
+  set_tests_properties(cli PROPERTIES TIMEOUT 600)
+endif()
+if(NOT THRESHER_SANITIZE)
+  add_test(NAME package
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/package_test.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(package PROPERTIES TIMEOUT 600)
+endif()

@@ -1,0 +1,302 @@
+// One suite for every back end: each must give the reference's bits.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "common/hash.h"
+#include "kernels/reference.h"
+#include "kernels/top.h"
+#include "tests/kernels/subjects.h"
+#include "tests/support/data.h"
+#include "tests/support/matchers.h"
+
+namespace thresher::test {
+namespace {
+
+using testing::ElementsAre;
+
+constexpr std::array kDTypes = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+// Around the widths of a vector, a word of marks and a block, and long enough for three threads.
+constexpr std::array<uint64_t, 9> kSizes = {1, 7, 16, 17, 63, 64, 65, 4099, 400'009};
+
+std::vector<uint8_t> Encode(std::span<const float> values, DType dtype) {
+  std::vector<uint8_t> bytes(values.size() * SizeOf(dtype));
+  Dispatch(dtype, [&]<typename G>(G) {
+    std::ranges::transform(values, reinterpret_cast<G*>(bytes.data()), [](float value) {
+      if (std::isnan(value)) return NotANumber<G>();
+      if constexpr (std::is_same_v<G, Float16>) {
+        if (std::isinf(value)) return G{static_cast<uint16_t>(value > 0 ? 0x7c00 : 0xfc00)};
+      }
+      return RoundTo<G>(std::isinf(value) ? value : Saturate(value, kLargest<G>));
+    });
+  });
+  return bytes;
+}
+
+struct Input {
+  std::vector<float> gradient;
+  std::vector<float> residual;
+  std::vector<Piece> layout;  // Without data.
+  Scaling scaling;
+};
+
+Input PlainInput(std::vector<float> gradient, DType dtype = DType::kFloat32) {
+  const uint64_t size = gradient.size();
+  return {std::move(gradient), std::vector<float>(size), {{{0, size}, nullptr, dtype}}, {}};
+}
+
+// Pieces of mixed types, and values that include ties, zeros, subnormals and the largest floats.
+Input AwkwardInput(uint64_t size, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  Input input = {Noise(size, seed), Noise(size, seed + 1), {}, {}};
+  if (seed % 2 == 1) input.scaling = {1 / 3.0F, 3};
+  constexpr std::array kSpecial = {0.0F,   -0.0F,    1.0F,    -1.0F,   1e-7F,
+                                   1e-40F, 65504.0F, 3.4e38F, -3.4e38F};
+  for (uint64_t i = random() % 5; i < size; i += 1 + random() % 40) {
+    input.gradient[i] = kSpecial[random() % kSpecial.size()];
+    input.residual[i] = kSpecial[random() % kSpecial.size()];
+  }
+  for (uint64_t begin = 0; begin < size; begin = input.layout.back().range.end) {
+    const uint64_t longest = random() % 3 == 0 ? 9 : size;
+    input.layout.push_back({{begin, std::min(size, begin + 1 + random() % longest)},
+                            nullptr,
+                            kDTypes[random() % kDTypes.size()]});
+  }
+  return input;
+}
+
+// An input, loaded into a back end.
+struct Loaded {
+  Loaded(const Subject& subject, const Input& input)
+      : backend(subject.make(input.gradient.size())),
+        pieces(input.layout),
+        gradient{pieces, input.scaling} {
+    EXPECT_OK(backend->WriteResidual(0, input.residual));
+    for (Piece& piece : pieces) {
+      const std::span values =
+          std::span(input.gradient).subspan(piece.range.begin, piece.range.size());
+      piece.data = memory.emplace_back(subject.upload(Encode(values, piece.dtype)))->data();
+    }
+  }
+
+  // Feeds the odd pieces first, as a backward pass might.
+  ScanResult Scan(const ScanRule& rule) {
+    EXPECT_OK(backend->BeginScan(rule));
+    for (const size_t first : {1U, 0U}) {
+      std::vector<Piece> part;
+      for (size_t i = first; i < pieces.size(); i += 2) part.push_back(pieces[i]);
+      EXPECT_OK(backend->Scan({part, gradient.scaling}));
+    }
+    ScanResult result;
+    EXPECT_OK(backend->FinishScan(result));
+    return result;
+  }
+
+  std::vector<uint8_t> Gather(Runs runs, WireType wire) const {
+    std::vector<uint8_t> values(runs.Count(pieces.back().range.end) * SizeOf(wire));
+    EXPECT_OK(backend->Gather(gradient, runs, wire, values.data()));
+    return values;
+  }
+
+  std::vector<float> Residual() const {
+    std::vector<float> values(pieces.back().range.end);
+    EXPECT_OK(backend->ReadResidual(0, values));
+    return values;
+  }
+
+  std::vector<uint8_t> GradientBytes() const {
+    std::vector<uint8_t> bytes;
+    for (const auto& piece : memory) std::ranges::copy(piece->Read(), std::back_inserter(bytes));
+    return bytes;
+  }
+
+  std::unique_ptr<Backend> backend;
+  std::vector<std::unique_ptr<Memory>> memory;
+  std::vector<Piece> pieces;
+  Gradient gradient;
+};
+
+Subject Reference() {
+  return {.name = "Reference", .activate = {}, .make = reference::MakeBackend};
+}
+
+class BackendTest : public testing::TestWithParam<Subject> {
+ protected:
+  void SetUp() override {
+    if (const std::string obstacle = GetParam().activate(); !obstacle.empty()) {
+      GTEST_SKIP() << obstacle;
+    }
+  }
+
+  static void ExpectTop(const Input& input, Range range, uint64_t count) {
+    const Loaded expected(Reference(), input);
+    const Candidates wanted = reference::Top(expected.gradient, input.residual, range, count);
+    const Loaded actual(GetParam(), input);
+    Candidates top;
+    ASSERT_OK(Top(*actual.backend, actual.gradient, range, count, top));
+    ASSERT_EQ(top.indices, wanted.indices) << count << " of " << range.size();
+    ASSERT_EQ(top.magnitudes, wanted.magnitudes);
+  }
+
+  // Commits every `one_in`-th run, dealt to two shards.
+  static void ExpectStep(const Input& input, WireType wire, uint32_t length, uint64_t one_in) {
+    Loaded expected(Reference(), input);
+    Loaded actual(GetParam(), input);
+    std::mt19937_64 random(length);
+    std::array<std::vector<uint64_t>, 2> starts;
+    for (uint64_t start = 0; start < input.gradient.size(); start += length) {
+      if (random() % one_in == 0) starts[random() % 2].push_back(start);
+    }
+    std::array<std::vector<uint8_t>, 2> means;
+    std::vector<Update> updates;
+    for (const size_t shard : {0U, 1U}) {
+      const Runs runs = {starts[shard], length};
+      means[shard] = expected.Gather(runs, wire);
+      ASSERT_EQ(actual.Gather(runs, wire), means[shard]);
+      const std::vector<float> others =
+          AwkwardInput(means[shard].size() / SizeOf(wire), 9).residual;
+      means[shard] = Encode(others, wire == WireType::kFloat32 ? kDTypes[0] : kDTypes[1]);
+      updates.push_back({runs, means[shard].data()});
+    }
+    ASSERT_EQ(Bits(actual.Residual()), Bits(input.residual));
+    ASSERT_OK(expected.backend->Commit(expected.gradient, updates, wire));
+    ASSERT_OK(actual.backend->Commit(actual.gradient, updates, wire));
+    ASSERT_EQ(Bits(actual.Residual()), Bits(expected.Residual()));
+    ASSERT_EQ(actual.GradientBytes(), expected.GradientBytes());
+  }
+};
+
+TEST_P(BackendTest, ScanMatchesReference) {
+  for (const uint64_t size : kSizes) {
+    const Input input = AwkwardInput(size, size);
+    Loaded expected(Reference(), input);
+    Loaded actual(GetParam(), input);
+    for (const ScanRule& rule :
+         {ScanRule{{0, size}, 3, size}, ScanRule{{size / 3, size - size / 5}, 2, size},
+          ScanRule{{size - size / 9, size}, 0, size}, ScanRule{{0, size}, 3, size / 500},
+          ScanRule{{0, size}, kLargest<float>, size}, ScanRule{{size / 2, size / 2}, 0, 0}}) {
+      const ScanResult wanted = expected.Scan(rule);
+      const ScanResult found = actual.Scan(rule);
+      ASSERT_TRUE(found.finite);
+      ASSERT_EQ(found.count, wanted.count) << size;
+      ASSERT_EQ(found.candidates.indices, wanted.candidates.indices) << size;
+      ASSERT_EQ(found.candidates.magnitudes, wanted.candidates.magnitudes) << size;
+    }
+  }
+}
+
+TEST_P(BackendTest, ScanHoldsExactlyItsCapacity) {
+  Loaded loaded(GetParam(), PlainInput({1, -2, 0.5, 3}));
+  EXPECT_THAT(loaded.Scan({{0, 4}, 1, 3}).candidates.indices, ElementsAre(0, 1, 3));
+  const ScanResult overflowed = loaded.Scan({{0, 4}, 1, 2});
+  EXPECT_EQ(overflowed.count, 3U);
+  EXPECT_EQ(overflowed.candidates.size(), 0U);
+}
+
+TEST_P(BackendTest, AbandonedScanLeavesNoTrace) {
+  Loaded loaded(GetParam(), PlainInput({5, NAN}));
+  ASSERT_OK(loaded.backend->BeginScan({{0, 2}, 1, 2}));
+  ASSERT_OK(loaded.backend->Scan(loaded.gradient));
+  ScanResult result;
+  ASSERT_OK(ScanRange(*loaded.backend, loaded.gradient, {{0, 1}, 1, 2}, result));
+  EXPECT_TRUE(result.finite);
+  EXPECT_THAT(result.candidates.indices, ElementsAre(0));
+}
+
+TEST_P(BackendTest, ScanFindsInfAndNanAtEveryPosition) {
+  constexpr uint64_t kSize = 203;
+  for (const DType dtype : kDTypes) {
+    for (uint64_t position = 0; position < kSize; ++position) {
+      std::vector<float> gradient(kSize, kLargest<float>);
+      gradient[position] = std::array{NAN, INFINITY, -INFINITY}[position % 3];
+      Loaded loaded(GetParam(), PlainInput(gradient, dtype));
+      ASSERT_FALSE(loaded.Scan({{70, 140}, 1, kSize}).finite) << position;
+    }
+  }
+}
+
+TEST_P(BackendTest, GatherAndCommitMatchReference) {
+  for (const uint64_t size : kSizes) {
+    for (const WireType wire : {WireType::kBFloat16, WireType::kFloat32}) {
+      SCOPED_TRACE(size);
+      const Input input = AwkwardInput(size, size + SizeOf(wire) / 2);
+      ExpectStep(input, wire, 1, size < 100 ? 2 : 7);
+      ExpectStep(input, wire, size < 100 ? 4 : 256, 1);
+    }
+  }
+}
+
+TEST_P(BackendTest, RoundsEveryKindOfMeanToEveryType) {
+  // All finite fp16 values, and the ties between them.
+  std::vector<float> means;
+  for (uint16_t bits = 0; bits < 0x7bff; ++bits) {
+    const float value = ToFloat(Float16{bits});
+    means.insert(means.end(),
+                 {value, -(value + ToFloat(Float16{static_cast<uint16_t>(bits + 1)})) / 2});
+  }
+  const std::vector<uint64_t> starts = {0};
+  const Update update = {{starts, static_cast<uint32_t>(means.size())}, means.data()};
+  for (const DType dtype : kDTypes) {
+    const Loaded loaded(GetParam(), PlainInput(means, dtype));
+    ASSERT_OK(loaded.backend->Commit(loaded.gradient, {&update, 1}, WireType::kFloat32));
+    EXPECT_EQ(loaded.GradientBytes(), Encode(means, dtype));
+  }
+}
+
+TEST_P(BackendTest, ExcessAndRoundingStayInTheResidual) {
+  Input input = PlainInput({60000, 1, 2}, DType::kFloat16);
+  input.residual = {60000, 0x1p-9F, 0.5};
+  const Loaded loaded(GetParam(), input);
+  const std::vector<uint64_t> indices = {0, 1};
+  const std::vector<uint8_t> sent = loaded.Gather({indices}, WireType::kBFloat16);
+  EXPECT_EQ(sent, Encode(std::vector<float>{65280, 1}, DType::kBFloat16));
+  const Update update = {{indices}, sent.data()};
+  ASSERT_OK(loaded.backend->Commit(loaded.gradient, {&update, 1}, WireType::kBFloat16));
+  EXPECT_THAT(loaded.Residual(), ElementsAre(120000 - 65280, 0x1p-9F, 2.5));
+  EXPECT_EQ(loaded.GradientBytes(), Encode(std::vector<float>{65280, 1, 0}, DType::kFloat16));
+}
+
+TEST_P(BackendTest, FillWithNanLeavesTheResidual) {
+  for (const uint64_t size : kSizes) {
+    Input input = AwkwardInput(size, size);
+    const Loaded loaded(GetParam(), input);
+    ASSERT_OK(loaded.backend->FillWithNan(loaded.gradient));
+    std::ranges::fill(input.gradient, NAN);
+    EXPECT_EQ(loaded.GradientBytes(), Loaded(Reference(), input).GradientBytes());
+    EXPECT_EQ(Bits(loaded.Residual()), Bits(input.residual));
+  }
+}
+
+TEST_P(BackendTest, TopMatchesReference) {
+  for (const uint64_t size : kSizes) {
+    const Input input = AwkwardInput(size, size);
+    ExpectTop(input, {0, size}, 1 + size / 50);
+    for (const uint64_t count : {uint64_t{0}, uint64_t{1}, size}) {
+      ExpectTop(input, {size / 2, size - size / 3}, count);
+    }
+  }
+}
+
+TEST_P(BackendTest, TopIsExactWhereASampleMisleads) {
+  constexpr uint64_t kSize = 60'000;
+  std::vector<float> ramp(kSize);
+  std::iota(ramp.begin(), ramp.end(), 0.0F);
+  std::vector<float> few(kSize);
+  few[kSize - 1] = few[777] = 1;
+  std::vector<float> late_plateau(kSize);
+  std::fill(late_plateau.begin() + kSize / 2, late_plateau.end(), 2);
+  // Large only where the sample looks, so that its threshold is too high.
+  std::vector<float> sampled = Noise(kSize, 1);
+  for (uint64_t cell = 0; cell < kSize / 16; ++cell) sampled[16 * cell + Mix(cell) % 16] *= 1e6F;
+  for (const std::vector<float>& values :
+       {std::vector<float>(kSize), ramp, few, late_plateau, sampled}) {
+    for (const uint64_t count : {5U, 1000U}) ExpectTop(PlainInput(values), {0, kSize}, count);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, BackendTest, testing::ValuesIn(Subjects()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace thresher::test

@@ -1,0 +1,75 @@
+#include "kernels/mean.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/reference.h"
+#include "tests/kernels/subjects.h"
+#include "tests/support/data.h"
+
+namespace thresher::test {
+namespace {
+
+class MeanTest : public testing::TestWithParam<Subject> {
+ protected:
+  void SetUp() override { ASSERT_EQ(GetParam().activate(), ""); }
+};
+
+// The mean as floats, or nothing if it is refused.
+template <typename W>
+std::vector<float> MeanBy(decltype(Mean) kernel, const Vectors& ranks) {
+  std::vector<std::vector<W>> values;
+  std::vector<const void*> inputs;
+  for (const std::vector<float>& rank : ranks) {
+    std::ranges::transform(rank, std::back_inserter(values.emplace_back()), RoundTo<W>);
+    inputs.push_back(values.back().data());
+  }
+  std::vector<W> out(ranks[0].size());
+  const WireType wire = sizeof(W) == 4 ? WireType::kFloat32 : WireType::kBFloat16;
+  if (!kernel(inputs, out.size(), wire, out.data())) return {};
+  std::vector<float> means(out.size());
+  std::ranges::transform(out, means.begin(), [](W mean) { return ToFloat(mean); });
+  return means;
+}
+
+TEST_P(MeanTest, MatchesReference) {
+  for (const uint64_t size : {0U, 1U, 15U, 16U, 17U, 5003U}) {
+    for (int n = 1; n <= 9; ++n) {
+      const Vectors ranks = NoiseForRanks(n, size, size);
+      EXPECT_EQ(Bits(MeanBy<float>(Mean, ranks)), Bits(MeanBy<float>(reference::Mean, ranks)));
+      EXPECT_EQ(Bits(MeanBy<BFloat16>(Mean, ranks)),
+                Bits(MeanBy<BFloat16>(reference::Mean, ranks)));
+    }
+  }
+}
+
+TEST_P(MeanTest, AddsInRankOrderAndDividesAfter) {
+  const Vectors ranks = {std::vector(33, 0x1p24F), std::vector(33, 1.0F), std::vector(33, -0x1p24F),
+                         std::vector(33, 2.0F)};
+  EXPECT_EQ(MeanBy<float>(Mean, ranks), std::vector(33, 0.5F));
+  EXPECT_EQ(MeanBy<float>(Mean, Vectors(8, std::vector(33, 0x1p-149F))),
+            std::vector(33, 0x1p-149F));
+}
+
+TEST_P(MeanTest, FiniteInputsGiveAFiniteMean) {
+  const std::vector<float> largest(33, kLargest<BFloat16>);
+  EXPECT_EQ(MeanBy<float>(Mean, Vectors(7, largest)), largest);
+  EXPECT_EQ(MeanBy<BFloat16>(Mean, Vectors(7, largest)), largest);
+}
+
+TEST_P(MeanTest, RefusesInfAnywhere) {
+  for (size_t position = 0; position < 33; ++position) {
+    Vectors ranks = NoiseForRanks(3, 33, 1);
+    ranks[position % 3][position] = INFINITY;
+    EXPECT_TRUE(MeanBy<float>(Mean, ranks).empty());
+    EXPECT_TRUE(MeanBy<BFloat16>(Mean, ranks).empty());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, MeanTest, testing::ValuesIn(Subjects()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace thresher::test

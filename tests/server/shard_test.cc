@@ -1,0 +1,188 @@
+// A shard's logic, fed by hand with what a correct worker would never send.
+#include "server/shard.h"
+
+#include <cmath>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "tests/support/matchers.h"
+
+namespace thresher::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+class ShardTest : public testing::Test, private Outbox, private ShardObserver {
+ protected:
+  static Message From(uint32_t rank, uint64_t round = 0) {
+    Message message;
+    message.header.set_job("job");
+    message.header.set_rank(rank);
+    message.header.set_round(round);
+    message.header.set_step(round);
+    return message;
+  }
+
+  // For a dense job of two ranks and one value.
+  static Message Hello(uint32_t rank, uint64_t incarnation, uint64_t cohort = 0) {
+    wire::JobSpec spec;
+    spec.set_world_size(2);
+    spec.add_servers("shard:1");
+    spec.add_tensors()->set_name("v");
+    spec.mutable_tensors(0)->set_size(1);
+    spec.set_density(1);
+    spec.set_warmup_density(1);
+    spec.set_wire(wire::VALUE_TYPE_FP32);
+    const std::string bytes = spec.SerializeAsString();
+    Message message = From(rank);
+    message.header.mutable_hello()->set_incarnation(incarnation);
+    message.header.mutable_hello()->set_cohort(cohort);
+    message.SetPayload(Payload({bytes.begin(), bytes.end()}));
+    return message;
+  }
+
+  static Message Values(uint32_t rank, uint64_t round, const std::vector<float>& values) {
+    Message message = From(rank, round);
+    message.header.mutable_values();
+    const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+    message.SetPayload(Payload({bytes, bytes + values.size() * sizeof(float)}));
+    return message;
+  }
+
+  // What the shard sends in answer, one line for each message.
+  std::vector<std::string> Deliver(const PeerId& peer, const Message& message) {
+    shard_.Handle(peer, message, now_);
+    return std::exchange(sent_, {});
+  }
+
+  std::vector<std::string> Wait(absl::Duration time) {
+    shard_.Tick(now_ += time);
+    return std::exchange(sent_, {});
+  }
+
+  void StartJob() {
+    Deliver("a", Hello(0, 10));
+    ASSERT_THAT(Deliver("b", Hello(1, 11)), ElementsAre("a: welcome", "b: welcome"));
+  }
+
+  std::set<PeerId> dead_;
+  int num_jobs_ = 0;
+
+ private:
+  bool Send(const PeerId& peer, const Message& message) override {
+    if (dead_.contains(peer)) return false;
+    const wire::Header& header = message.header;
+    const auto note = [&](const std::string& text) { sent_.push_back(peer + ": " + text); };
+    if (header.has_welcome()) note("welcome");
+    if (header.has_rejoin()) note("rejoin");
+    if (header.has_refusal()) note(header.refusal().reason());
+    if (header.has_result()) {
+      note(absl::StrCat("round ", header.round(), " = ",
+                        *reinterpret_cast<const float*>(message.payload.bytes().data())));
+    }
+    return true;
+  }
+  void OnJobStarted(const std::string& /*job*/, uint32_t /*world_size*/) override { ++num_jobs_; }
+  void OnJobEnded(const std::string& /*job*/) override { --num_jobs_; }
+
+  std::vector<std::string> sent_;
+  absl::Time now_ = absl::UnixEpoch();
+  Shard shard_{{this, this}};
+};
+
+// hang-5
+TEST_F(ShardTest, RepeatedValuesCountOnceAndNeverInALaterRound) {
+  StartJob();
+  EXPECT_THAT(Deliver("a", Values(0, 0, {1})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Values(0, 0, {100})), IsEmpty());
+  EXPECT_THAT(Deliver("b", Values(1, 0, {3})), ElementsAre("a: round 0 = 2", "b: round 0 = 2"));
+  EXPECT_THAT(Deliver("b", Values(1, 1, {10})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Values(0, 0, {1})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Values(0, 1, {20})), ElementsAre("a: round 1 = 15", "b: round 1 = 15"));
+}
+
+TEST_F(ShardTest, WorkerThatReconnectsGetsTheResultItMissed) {
+  StartJob();
+  Deliver("a", Values(0, 0, {1}));
+  dead_ = {"a"};
+  EXPECT_THAT(Deliver("b", Values(1, 0, {3})), ElementsAre("b: round 0 = 2"));
+  EXPECT_THAT(Deliver("a2", Values(0, 0, {1})), ElementsAre("a2: rejoin"));
+  EXPECT_THAT(Deliver("a2", Hello(0, 10)), ElementsAre("a2: welcome"));
+  EXPECT_THAT(Deliver("a2", Values(0, 0, {1})), ElementsAre("a2: round 0 = 2"));
+}
+
+TEST_F(ShardTest, RelaunchStartsCleanBesideWhatAKilledRunLeft) {
+  StartJob();
+  Deliver("a", Values(0, 0, {1000}));
+  dead_ = {"a", "b"};
+  Deliver("d", Hello(1, 21));
+  EXPECT_THAT(Deliver("c", Hello(0, 20)), ElementsAre("c: welcome", "d: welcome"));
+  EXPECT_THAT(Deliver("d", Values(1, 0, {4})), IsEmpty());
+  EXPECT_THAT(Deliver("c", Values(0, 0, {2})), ElementsAre("c: round 0 = 3", "d: round 0 = 3"));
+  EXPECT_EQ(num_jobs_, 1);
+}
+
+TEST_F(ShardTest, DeadApplicantDoesNotEnterACohort) {
+  Deliver("old", Hello(0, 1));
+  dead_ = {"old"};
+  EXPECT_THAT(Deliver("b", Hello(1, 11)), IsEmpty());
+  EXPECT_THAT(Deliver("a", Hello(0, 10)), ElementsAre("a: welcome", "b: welcome"));
+}
+
+TEST_F(ShardTest, SurvivorOfAnOldRunDoesNotMixWithANewRank) {
+  Deliver("survivor", Hello(0, 10, /*cohort=*/12345));
+  EXPECT_THAT(Deliver("new", Hello(1, 21)),
+              ElementsAre(HasSubstr("survivor: another rank has been restarted")));
+  EXPECT_EQ(num_jobs_, 0);
+}
+
+TEST_F(ShardTest, KilledJobIsForgotten) {
+  StartJob();
+  Wait(absl::Minutes(1));
+  EXPECT_EQ(num_jobs_, 1);
+  dead_ = {"a", "b"};
+  Wait(absl::Minutes(1));
+  EXPECT_EQ(num_jobs_, 0);
+}
+
+// cfg-1
+TEST_F(ShardTest, OtherProtocolVersionIsRefusedWithBoth) {
+  Message hello = Hello(1, 10);
+  hello.header.set_version(7);
+  EXPECT_THAT(Deliver("a", hello),
+              ElementsAre(HasSubstr("rank 1 has protocol version 7 and this shard has version 1")));
+}
+
+TEST_F(ShardTest, BadHellosAreRefused) {
+  EXPECT_THAT(Deliver("a", Hello(2, 10)), ElementsAre(HasSubstr("rank is 2, but world_size is 2")));
+  Message hello = Hello(0, 10);
+  hello.SetPayload(Payload({0xff, 0xff}));
+  EXPECT_THAT(Deliver("a", hello), ElementsAre(HasSubstr("not a job description")));
+  EXPECT_THAT(Deliver("a", From(0)), ElementsAre(HasSubstr("does not take messages of kind 0")));
+}
+
+TEST_F(ShardTest, ValuesOfTheWrongSizeEndTheJobWithoutASum) {
+  StartJob();
+  Deliver("a", Values(0, 0, {1}));
+  const auto reason = HasSubstr("rank 1 sent 8 bytes of values, where the selection takes 4");
+  EXPECT_THAT(Deliver("b", Values(1, 0, {1, 2})), ElementsAre(reason, reason));
+  EXPECT_EQ(num_jobs_, 0);
+}
+
+TEST_F(ShardTest, UndeclaredNanIsNotPassedOn) {
+  StartJob();
+  Deliver("a", Values(0, 0, {1}));
+  EXPECT_THAT(Deliver("b", Values(1, 0, {NAN})), testing::Each(HasSubstr("Inf or NaN")));
+  EXPECT_EQ(num_jobs_, 0);
+}
+
+TEST_F(ShardTest, RoundsCannotPileUp) {
+  StartJob();
+  const auto reason = HasSubstr("rank 0 is in round 2 while another rank is still in round 0");
+  EXPECT_THAT(Deliver("a", Values(0, 2, {1})), ElementsAre(reason, reason));
+}
+
+}  // namespace
+}  // namespace thresher::test

@@ -1,0 +1,78 @@
+#include <cmath>
+#include <cstdlib>
+#include <functional>
+
+#include "tests/support/cluster.h"
+#include "tests/support/matchers.h"
+
+namespace thresher::test {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+TEST(Options, BadOnesAreNamedWithTheirValue) {
+  const ReservedPort port;
+  const std::vector<std::pair<std::function<void(ClientOptions&, Tensors&)>, std::string>> cases = {
+      {[](auto& o, auto&) { o.servers = {}; }, "servers lists 0 shards"},
+      {[](auto& o, auto&) { o.servers = {"localhost"}; }, "servers: 'localhost' has no port"},
+      {[](auto& o, auto&) { o.servers = {"localhost:0"}; }, "has port 0"},
+      {[](auto& o, auto&) { o.servers.push_back("tcp://" + o.servers[0]); }, "twice"},
+      {[](auto& o, auto&) { o.job = ""; }, "job is empty"},
+      {[](auto& o, auto&) { o.job = "a\nb"; }, "job is 'a\\nb'"},
+      {[](auto& o, auto&) { o.run = std::string(129, 'x'); }, "run has 129 bytes"},
+      {[](auto& o, auto&) { o.world_size = 0; }, "world_size is 0"},
+      {[](auto& o, auto&) { o.world_size = 1 << 20; }, "world_size is 1048576"},
+      {[](auto& o, auto&) { o.rank = 1; }, "rank is 1; expected 0 to 0"},
+      {[](auto& o, auto&) { o.rank = -1; }, "rank is -1"},
+      {[](auto& o, auto&) { o.density = 0; }, "density is 0;"},
+      {[](auto& o, auto&) { o.density = 1.5; }, "density is 1.5;"},
+      {[](auto& o, auto&) { o.density = NAN; }, "density is nan"},
+      {[](auto& o, auto&) { o.warmup_density = -1; }, "warmup_density is -1"},
+      {[](auto& o, auto&) { o.timeout = absl::InfiniteDuration(); }, "timeout is inf"},
+      {[](auto& o, auto&) { o.timeout = {}; }, "timeout is 0"},
+      {[](auto& o, auto&) { o.threads = 0; }, "threads is 0"},
+      {[](auto& o, auto&) { o.method = "top"; }, "'top'; expected one of dense, exdyna, micro"},
+      {[](auto& o, auto&) { o.method_options["balance"] = "prefix"; }, "options of trim are: none"},
+      {[](auto& o, auto&) {
+         o.method = "exdyna";
+         o.method_options["balance"] = "even";
+       },
+       "balance is 'even'; expected neighbour or prefix"},
+      {[](auto&, auto& t) { t.clear(); }, "tensors hold no values"},
+      {[](auto&, auto& t) { t.push_back(t[0]); }, "two tensors are named 'w'"},
+      {[](auto&, auto& t) { t[0].name = ""; }, "name of tensor 0 has 0 bytes"},
+      {[](auto&, auto& t) { t[0].size = UINT64_MAX; }, "past the limit"},
+  };
+  for (const auto& [spoil, message] : cases) {
+    ClientOptions options;
+    options.servers = {port.address()};
+    Tensors tensors = {{"w", 10}};
+    spoil(options, tensors);
+    const absl::StatusOr<Client> client = Client::Create(options, tensors);
+    EXPECT_TRUE(FailsWith(client, {message}));
+    EXPECT_TRUE(absl::IsInvalidArgument(client.status())) << message;
+  }
+}
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
+TEST(Options, ComeFromTheEnvironmentOnRequest) {
+  for (const char* name :
+       {"THRESHER_SERVERS", "THRESHER_RANK", "THRESHER_WORLD_SIZE", "RANK", "WORLD_SIZE"}) {
+    unsetenv(name);
+  }
+  EXPECT_TRUE(FailsWith(ClientOptions::FromEnv(), {"THRESHER_SERVERS is not set"}));
+  setenv("THRESHER_SERVERS", " a:1 , b:2,", 1);
+  setenv("RANK", "2", 1);
+  EXPECT_TRUE(FailsWith(ClientOptions::FromEnv(), {"nor WORLD_SIZE"}));
+  setenv("WORLD_SIZE", "four", 1);
+  EXPECT_TRUE(FailsWith(ClientOptions::FromEnv(), {"WORLD_SIZE is 'four'"}));
+  setenv("THRESHER_WORLD_SIZE", "4", 1);
+  const ClientOptions options = ClientOptions::FromEnv().value();
+  EXPECT_THAT(options.servers, testing::ElementsAre("a:1", "b:2"));
+  EXPECT_EQ(options.rank, 2);
+  EXPECT_EQ(options.world_size, 4);
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace
+}  // namespace thresher::test

@@ -1,0 +1,182 @@
+// What holds for every method, on the simulated network.
+#include <cmath>
+
+#include "tests/support/matchers.h"
+#include "tests/support/simulation.h"
+
+namespace thresher::test {
+namespace {
+
+using testing::Each;
+
+ClientOptions Options(const std::string& method, int n, double density, WireType wire) {
+  ClientOptions options;
+  options.method = method;
+  options.world_size = n;
+  options.density = density;
+  options.wire = wire;
+  return options;
+}
+
+class MethodTest : public testing::TestWithParam<std::string> {
+ protected:
+  // Runs two schedules side by side, and balances what went in against what came out.
+  static void CheckRun(const ClientOptions& options, uint32_t shards, uint64_t size,
+                       uint64_t seed) {
+    const std::vector<Tensor> tensors = {{"a", size / 3}, {"b", size - size / 3}};
+    Simulation first(options, shards, tensors, seed);
+    Simulation second(options, shards, tensors, seed + 1);
+    std::vector<double> balance(size);
+    std::vector<double> tolerance(size, 1e-4);
+    for (uint64_t step = 0; step < 6; ++step) {
+      Vectors gradients = NoiseForRanks(options.world_size, size, seed + step);
+      for (const std::vector<float>& gradient : gradients) {
+        for (uint64_t i = 0; i < size; ++i) balance[i] += gradient[i];
+      }
+      Vectors again = gradients;
+      first.Step(gradients);
+      second.Step(again);
+      for (size_t rank = 0; rank < gradients.size(); ++rank) {
+        ASSERT_EQ(Bits(gradients[rank]), Bits(gradients[0]));
+        ASSERT_EQ(Bits(again[rank]), Bits(gradients[0]));
+      }
+      for (uint64_t i = 0; i < size; ++i) {
+        const double applied = options.world_size * double{gradients[0][i]};
+        balance[i] -= applied;
+        // Only the rounding of the mean is not fed back.
+        if (options.wire == WireType::kBFloat16) tolerance[i] += 0x1p-8 * std::abs(applied);
+      }
+    }
+    const Vectors residuals = first.Residuals();
+    ASSERT_EQ(second.Residuals(), residuals);
+    for (uint64_t i = 0; i < size; ++i) {
+      for (const std::vector<float>& residual : residuals) balance[i] -= residual[i];
+      ASSERT_NEAR(balance[i], 0, tolerance[i]) << "index " << i;
+    }
+  }
+};
+
+// num-5
+TEST_P(MethodTest, ConservesAndGivesTheSameBitsInAnyOrder) {
+  std::mt19937_64 random(1);
+  for (int n = 1; n <= 9; ++n) {
+    for (uint32_t shards = 1; shards <= 5; ++shards) {
+      for (const uint64_t size : {uint64_t{1}, 2 + random() % 8, 10 + random() % 3000}) {
+        ClientOptions options = Options(GetParam(), n, std::array{0.01, 0.1, 0.6}[random() % 3],
+                                        static_cast<WireType>(random() % 2));
+        options.warmup_steps = random() % 2 * 3;
+        SCOPED_TRACE(absl::StrFormat("n=%d S=%d N=%d", n, shards, size));
+        ASSERT_NO_FATAL_FAILURE(CheckRun(options, shards, size, random() % 1000));
+      }
+    }
+  }
+}
+
+// hang-5
+TEST_P(MethodTest, RepeatsDisconnectsAndShardRestartsChangeNoBit) {
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    const ClientOptions options =
+        Options(GetParam(), 1 + static_cast<int>(seed % 4), 0.05, WireType::kBFloat16);
+    const auto shards = static_cast<uint32_t>(1 + seed % 3);
+    std::vector<Vectors> calm;
+    while (calm.size() < 8) calm.push_back(NoiseForRanks(options.world_size, 500, calm.size()));
+    std::vector<Vectors> stormy = calm;
+    Simulation(options, shards, {{"v", 500}}, seed).RunFreely(calm);
+    Simulation simulation(options, shards, {{"v", 500}}, seed);
+    simulation.SetFaults({.repeat = 0.1, .disconnect = 0.02, .shard_restart = 0.01});
+    ASSERT_NO_THROW(simulation.RunFreely(stormy)) << "seed " << seed;
+    ASSERT_EQ(stormy, calm) << "seed " << seed;
+  }
+}
+
+// num-1
+TEST_P(MethodTest, OneNanSkipsTheStepEverywhereAndLeavesNoTrace) {
+  ClientOptions options = Options(GetParam(), 3, 0.02, WireType::kBFloat16);
+  options.warmup_steps = 5;
+  Simulation disturbed(options, 2, {{"v", 2000}}, 1);
+  Simulation clean(options, 2, {{"v", 2000}}, 2);
+  for (uint64_t step = 0; step < 6; ++step) {
+    Vectors bad = NoiseForRanks(3, 2000, 100 + step);
+    bad[step % 3][step * 399] = step % 2 == 0 ? NAN : -INFINITY;
+    for (const StepStats& stats : disturbed.Step(bad)) {
+      EXPECT_TRUE(stats.skipped);
+      EXPECT_EQ(stats.step, step);
+    }
+    ASSERT_THAT(bad, Each(Each(testing::IsNan())));
+    for (size_t rank = 0; rank < 3; ++rank) ASSERT_EQ(disturbed.State(rank), clean.State(rank));
+    Vectors good = NoiseForRanks(3, 2000, step);
+    Vectors expected = good;
+    EXPECT_FALSE(disturbed.Step(good)[0].skipped);
+    clean.Step(expected);
+    ASSERT_EQ(good, expected);
+  }
+}
+
+TEST_P(MethodTest, LossScaleDoesNotReachTheResidual) {
+  const ClientOptions options = Options(GetParam(), 2, 0.05, WireType::kBFloat16);
+  Simulation scaled(options, 2, {{"v", 1000}}, 1);
+  Simulation plain(options, 2, {{"v", 1000}}, 1);
+  for (uint64_t step = 0; const float scale : {65536.0F, 32768.0F, 1.0F, 4096.0F}) {
+    Vectors expected = NoiseForRanks(2, 1000, ++step);
+    Vectors actual = NoiseForRanks(2, 1000, step, scale);
+    for (const size_t rank : {0U, 1U}) ASSERT_OK(scaled.worker(rank).SetLossScale(scale));
+    scaled.Step(actual);
+    plain.Step(expected);
+    for (float& value : expected[0]) value *= scale;
+    ASSERT_EQ(actual[0], expected[0]);
+    ASSERT_EQ(scaled.Residuals(), plain.Residuals());
+  }
+}
+
+TEST_P(MethodTest, ResumedRunEqualsTheUnbrokenOne) {
+  ClientOptions options = Options(GetParam(), 3, 0.02, WireType::kBFloat16);
+  options.warmup_steps = 8;
+  const std::vector<Tensor> tensors = {{"w", 3000}, {"empty", 0}, {"b", 10}};
+  Simulation unbroken(options, 2, tensors, 1);
+  std::optional<Simulation> resumed;
+  for (uint64_t step = 0; step < 12; ++step) {
+    if (step == 5) resumed.emplace(options, 2, tensors, 2);
+    for (size_t rank = 0; step == 5 && rank < 3; ++rank) {
+      ASSERT_OK(resumed->worker(rank).LedgerBetweenSteps().value()->Load(unbroken.State(rank)));
+    }
+    Vectors expected = NoiseForRanks(3, 3010, step);
+    Vectors actual = expected;
+    unbroken.Step(expected);
+    if (!resumed) continue;
+    EXPECT_EQ(resumed->Step(actual)[0].step, step);
+    ASSERT_EQ(actual, expected);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, MethodTest, testing::Values("trim", "exdyna", "micro", "dense"),
+                         [](const auto& test) { return test.param; });
+
+// num-3
+TEST(Numbers, HalfPrecisionMeansNeitherOverflowNorVanish) {
+  for (const WireType wire : {WireType::kBFloat16, WireType::kFloat32}) {
+    for (const float value : {60000.0F, 1e-7F}) {
+      Simulation simulation(Options("dense", 8, 1, wire), 2, {{"v", 40}}, 1);
+      std::vector gradients(8, std::vector(40, RoundTo<Float16>(value)));
+      const float sent = ToFloat(gradients[0][0]);
+      for (size_t rank = 0; rank < 8; ++rank) {
+        ASSERT_OK(simulation.worker(rank).Push(std::array{size_t{0}},
+                                               {gradients[rank].data(), 40, DType::kFloat16}));
+      }
+      simulation.Exchange();
+      for (const Float16 mean : gradients[7]) EXPECT_NEAR(ToFloat(mean) / sent, 1, 0x1p-8);
+    }
+  }
+}
+
+// num-3
+TEST(Numbers, TheLargestFloatIsSaturatedAndItsExcessKept) {
+  Simulation simulation(Options("trim", 3, 0.5, WireType::kBFloat16), 1, {{"v", 2}}, 1);
+  Vectors gradients(3, {kLargest<float>, 0});
+  EXPECT_FALSE(simulation.Step(gradients)[0].skipped);
+  EXPECT_THAT(gradients, Each(std::vector<float>{kLargest<BFloat16>, 0}));
+  EXPECT_THAT(simulation.Residuals(),
+              Each(std::vector<float>{kLargest<float> - kLargest<BFloat16>, 0}));
+}
+
+}  // namespace
+}  // namespace thresher::test

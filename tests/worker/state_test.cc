@@ -1,0 +1,91 @@
+#include <cmath>
+#include <fstream>
+#include <functional>
+
+#include "tests/support/cluster.h"
+#include "tests/support/matchers.h"
+
+namespace thresher::test {
+namespace {
+
+// What tests/data/state_v1.bin holds.
+ClientState Sample() {
+  return {.rank = 1,
+          .world_size = 2,
+          .method = "trim",
+          .step = 7,
+          .threshold = 0.375,
+          .partition_begin = 0,
+          .partition_end = 2,
+          .residuals = {{"w", {1.5, -2, 0.25}}, {"b", {1e-30F}}}};
+}
+
+class StateFile : public testing::Test {
+ protected:
+  absl::StatusOr<ClientState> ReadBytes(const std::string& bytes) const {
+    std::ofstream(path_, std::ios::binary) << bytes;
+    return ClientState::ReadFile(path_);
+  }
+
+  const TemporaryDirectory directory_;
+  const std::string path_ = directory_.path() / "state";
+  const std::string sample_ = ReadAll(DataPath("state_v1.bin"));
+};
+
+TEST_F(StateFile, Version1Opens) { EXPECT_EQ(ReadBytes(sample_).value(), Sample()); }
+
+TEST_F(StateFile, WritingReplacesTheFileAndLeavesNoOther) {
+  ASSERT_OK(ClientState().WriteFile(path_));
+  ASSERT_OK(Sample().WriteFile(path_));
+  EXPECT_EQ(ReadAll(path_), sample_);
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(directory_.path()), {}), 1);
+}
+
+TEST_F(StateFile, EveryTruncationAndEveryFlippedBitIsRefused) {
+  for (size_t i = 0; i < sample_.size(); ++i) {
+    EXPECT_TRUE(FailsWith(ReadBytes(sample_.substr(0, i)), {path_, "cut short"}));
+    for (int bit = 0; bit < 8; ++bit) {
+      std::string damaged = sample_;
+      damaged[i] = static_cast<char>(damaged[i] ^ (1 << bit));
+      EXPECT_FALSE(ReadBytes(damaged).ok()) << "byte " << i;
+    }
+  }
+}
+
+TEST_F(StateFile, ErrorsNameTheCause) {
+  EXPECT_TRUE(FailsWith(ClientState::ReadFile(path_), {path_, "No such file"}));
+  EXPECT_TRUE(FailsWith(Sample().WriteFile(path_ + "/below"), {"cannot write", "No such file"}));
+  EXPECT_TRUE(FailsWith(ReadBytes(std::string(100, 'x')), {"not a thresher state file"}));
+  EXPECT_TRUE(FailsWith(ReadBytes(sample_ + "x"), {"longer than its header says"}));
+  std::string newer = sample_;
+  newer[8] = 2;
+  EXPECT_TRUE(FailsWith(ReadBytes(newer), {"format version is 2", "reads version 1"}));
+}
+
+TEST(LoadState, RefusesAnotherClientsStateAndStaysAsItWas) {
+  const Cluster cluster(1, 2);
+  Client client = cluster.Connect(1, {{"w", 3}, {"b", 1}});
+  ASSERT_OK(client.LoadState(Sample()));
+  const std::vector<std::pair<std::function<void(ClientState&)>, std::string>> cases = {
+      {[](auto& s) { s.rank = 0; }, "its rank is 0 and this client's is 1"},
+      {[](auto& s) { s.world_size = 4; }, "its world_size is 4 and this client's is 2"},
+      {[](auto& s) { s.method = "micro"; }, "its method is 'micro' and this client's is 'trim'"},
+      {[](auto& s) { s.threshold = -1; }, "threshold is -1"},
+      {[](auto& s) { s.partition_end = 5; }, "partition is [0, 5)"},
+      {[](auto& s) { s.residuals.pop_back(); }, "lacks tensor 'b'"},
+      {[](auto& s) { s.residuals[1] = s.residuals[0]; }, "tensor 'w' twice"},
+      {[](auto& s) { s.residuals[1].name = "c"; }, "no tensor named 'c'"},
+      {[](auto& s) { s.residuals[1].values.clear(); }, "'b' has 0 values and this client's has 1"},
+      {[](auto& s) { s.residuals[1].values[0] = NAN; }, "'b' holds Inf or NaN"},
+  };
+  for (const auto& [spoil, message] : cases) {
+    ClientState state = Sample();
+    state.residuals[0].values[0] = 99;
+    spoil(state);
+    EXPECT_TRUE(FailsWith(client.LoadState(state), {message}));
+    EXPECT_EQ(client.SaveState().value(), Sample());
+  }
+}
+
+}  // namespace
+}  // namespace thresher::test
