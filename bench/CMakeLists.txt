@@ -9,4 +9,8 @@ thresher_benchmark(kernels thresher::kernels benchmark::benchmark_main)
 target_sources(kernels_bench PRIVATE floor.cc)
 target_link_libraries(kernels_bench PRIVATE hwy::hwy)
 thresher_benchmark(density thresher::server mlp)
+if(THRESHER_HAS_CUDA)
+  thresher_benchmark(gpu thresher::cuda thresher::kernels thresher::server thresher::worker
+    CUDA::cudart_static)
+endif()
 thresher_benchmark(memory thresher::server thresher::worker)

@@ -33,7 +33,7 @@ std::vector<StepStats> Train(ClientOptions options, const example::Images& image
     for (float& value : model.gradient()) value *= scale;
     stats.push_back(client.AllReduce(Buffer::Of(model.gradient())).value());
     const float decay = 1 - static_cast<float>(step) / kSteps;
-    model.Update(0.2F * decay / std::max(scale, 1.0F), 0);
+    model.Update(0.4F * decay / std::max(scale, 1.0F), 0);
   }
   return stats;
 }

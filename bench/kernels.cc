@@ -3,11 +3,11 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <random>
+#include <map>
 
 #include "bench/floor.h"
+#include "bench/measure.h"
 #include "common/elias_fano.h"
-#include "common/hash.h"
 #include "common/sockets.h"
 #include "kernels/cpu_backend.h"
 #include "kernels/mean.h"
@@ -26,29 +26,6 @@ std::span<float> HugeVector() {
   return {static_cast<float*>(memory), kSize};
 }
 
-const std::vector<float>& Noise() {
-  static const std::vector<float> kNoise = [] {
-    std::mt19937 random(1);
-    std::normal_distribution<float> normal;
-    std::vector<float> noise(kSize);
-    std::ranges::generate(noise, [&] { return normal(random); });
-    return noise;
-  }();
-  return kNoise;
-}
-
-std::vector<uint64_t> RandomIndices(uint64_t one_in) {
-  std::vector<uint64_t> indices;
-  for (uint64_t i = 0; i < kSize; ++i) {
-    if (Mix(i) % one_in == 0) indices.push_back(i);
-  }
-  return indices;
-}
-
-void Check(const absl::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.ToString());
-}
-
 template <typename Work>
 double Seconds(Work work) {
   const absl::Time start = MonotonicNow();
@@ -56,17 +33,13 @@ double Seconds(Work work) {
   return absl::ToDoubleSeconds(MonotonicNow() - start);
 }
 
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 // Scan, finite check, gather and commit, for the owner of a quarter of the vector. The threshold
 // passes twice the density, as under `trim`. Each step is paired with one run of the floor.
 void WorkerPasses(benchmark::State& state) {
   const auto one_in = static_cast<uint64_t>(state.range(0));
   static const std::span<float> kFloorResidual = HugeVector();
-  std::vector<float> values = Noise();
+  const std::vector<float> noise = Noise(kSize);
+  std::vector<float> values = noise;
   const std::vector<float> zeros(kSize);
   const std::unique_ptr<Backend> backend =
       MakeCpuBackend(kSize, static_cast<int>(state.range(1))).value();
@@ -77,16 +50,16 @@ void WorkerPasses(benchmark::State& state) {
   Check(Top(*backend, gradient, partition, 2 * partition.size() / one_in, scan.candidates));
   const size_t expected = scan.candidates.size();
   const ScanRule rule = {partition, std::ranges::min(scan.candidates.magnitudes), kSize / one_in};
-  const std::vector<uint64_t> selection = RandomIndices(one_in);
+  const std::vector<uint64_t> selection = RandomIndices(kSize, one_in);
   std::vector<BFloat16> means(selection.size());
   const Update update = {{selection}, means.data()};
 
   std::map<std::string, std::vector<double>> samples;
   for ([[maybe_unused]] auto iteration : state) {
     Check(backend->WriteResidual(0, zeros));
-    values = Noise();
+    values = noise;
     const double floor = Seconds([&] { Floor(values, kFloorResidual); });
-    values = Noise();
+    values = noise;
     const double scanning = Seconds([&] {
       Check(backend->BeginScan(rule));
       Check(backend->Scan(gradient));
@@ -116,9 +89,10 @@ BENCHMARK(WorkerPasses)
 
 // What an owner of a quarter pays on a step where its threshold has missed.
 void TopOfQuarter(benchmark::State& state) {
-  std::vector<float> values = Noise();
+  const std::vector<float> noise = Noise(kSize);
+  std::vector<float> values = noise;
   const std::unique_ptr<Backend> backend = MakeCpuBackend(kSize, 1).value();
-  Check(backend->WriteResidual(0, Noise()));
+  Check(backend->WriteResidual(0, noise));
   const Piece piece = {{0, kSize}, values.data()};
   const uint64_t count = 5 * kSize / static_cast<uint64_t>(state.range(0)) / 16;
   Candidates top;
@@ -143,7 +117,7 @@ void ShardMean(benchmark::State& state) {
 BENCHMARK(ShardMean)->ArgName("workers")->Arg(4)->Arg(64)->Unit(benchmark::kMicrosecond);
 
 void IndexCodec(benchmark::State& state, bool decode) {
-  std::vector<uint64_t> indices = RandomIndices(100);
+  std::vector<uint64_t> indices = RandomIndices(kSize, 100);
   const size_t count = indices.size();
   std::vector<uint8_t> code;
   EliasFanoEncode(indices, {0, kSize}, code);

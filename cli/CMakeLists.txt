@@ -1,6 +1,10 @@
 find_package(CLI11 CONFIG REQUIRED)
 
-add_executable(thresher bench.cc bench_run.cc main.cc serve.cc)
-target_link_libraries(thresher PRIVATE
-  thresher_internal thresher::server thresher::worker CLI11::CLI11 spdlog::spdlog)
+add_library(thresher_cli STATIC bench.cc bench_run.cc flags.cc serve.cc)
+target_link_libraries(thresher_cli
+  PUBLIC thresher_internal
+  PRIVATE thresher::kernels thresher::server thresher::worker CLI11::CLI11)
+
+add_executable(thresher main.cc)
+target_link_libraries(thresher PRIVATE thresher_cli)
 install(TARGETS thresher COMPONENT runtime)

@@ -1,11 +1,9 @@
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
-
 #include <cstdio>
 #include <random>
 
 #include "cli/bench_run.h"
 #include "cli/commands.h"
+#include "common/log.h"
 #include "common/status.h"
 
 namespace thresher::cli {
@@ -14,9 +12,7 @@ namespace {
 absl::StatusOr<std::vector<Server>> StartShards(int count) {
   ServerOptions options;
   options.listen = "127.0.0.1:0";
-  options.logger = std::make_shared<spdlog::logger>(
-      "shard", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  options.logger->set_level(spdlog::level::warn);
+  options.logger = WarningsOnlyLogger();
   std::vector<Server> shards;
   for (int i = 0; i < count; ++i) {
     THRESHER_ASSIGN_OR_RETURN(Server shard, Server::Start(options));

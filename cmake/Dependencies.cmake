@@ -1,6 +1,9 @@
 # What the libraries need. thresherConfig.cmake.in finds the same for their users.
 find_package(Threads REQUIRED)
-find_package(absl CONFIG REQUIRED)
+find_package(absl CONFIG QUIET)
+if(NOT absl_FOUND)
+  message(FATAL_ERROR "Abseil was not found. scripts/deps installs or lists what a build needs.")
+endif()
 find_package(cppzmq CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)

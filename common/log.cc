@@ -4,13 +4,23 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 
 namespace thresher {
+namespace {
 
-Log::Log(std::shared_ptr<spdlog::logger> logger) : logger_(std::move(logger)) {
-  if (logger_ == nullptr) {
-    logger_ = std::make_shared<spdlog::logger>(
-        "thresher", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  }
+std::shared_ptr<spdlog::logger> StandardErrorLogger(spdlog::level::level_enum level) {
+  auto logger = std::make_shared<spdlog::logger>(
+      "thresher", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  logger->set_level(level);
+  return logger;
 }
+
+}  // namespace
+
+std::shared_ptr<spdlog::logger> WarningsOnlyLogger() {
+  return StandardErrorLogger(spdlog::level::warn);
+}
+
+Log::Log(std::shared_ptr<spdlog::logger> logger)
+    : logger_(logger ? std::move(logger) : StandardErrorLogger(spdlog::level::info)) {}
 
 void Log::Info(absl::string_view text) const {
   logger_->log(spdlog::level::info, spdlog::string_view_t(text.data(), text.size()));

@@ -11,6 +11,9 @@ class logger;
 
 namespace thresher {
 
+// Writes to standard error. For shards inside a program whose own output matters more.
+std::shared_ptr<spdlog::logger> WarningsOnlyLogger();
+
 // Thread-safe.
 class Log {
  public:

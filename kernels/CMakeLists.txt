@@ -3,3 +3,17 @@ target_link_libraries(thresher_kernels PUBLIC thresher::common PRIVATE hwy::hwy 
 
 add_library(thresher_reference STATIC EXCLUDE_FROM_ALL reference.cc)
 target_link_libraries(thresher_reference PUBLIC thresher_internal thresher::kernels)
+
+if(THRESHER_HAS_CUDA)
+  thresher_library(cuda cuda/backend.cc cuda/device.cc cuda/passes.cu)
+  # The static runtime loads the driver on first use, so programs start without one.
+  target_link_libraries(thresher_cuda PRIVATE CUDA::cudart_static)
+  set(flags --fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  if(THRESHER_WERROR)
+    list(APPEND flags -Werror=all-warnings -Xptxas=--warning-as-error)
+  endif()
+  target_compile_options(thresher_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+else()
+  thresher_library(cuda cuda/absent.cc)
+endif()
+target_link_libraries(thresher_cuda PUBLIC thresher::common)

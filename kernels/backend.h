@@ -58,6 +58,13 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
+  // For memory that is used asynchronously. After Borrow, the back end's work follows what is
+  // already queued on the buffer's stream. After GiveBack, what is then queued on the borrowed
+  // buffers' streams follows the back end's work.
+  virtual absl::Status CheckBuffer(const Buffer& /*buffer*/) const { return absl::OkStatus(); }
+  virtual absl::Status Borrow(const Buffer& /*buffer*/) { return absl::OkStatus(); }
+  virtual absl::Status GiveBack() { return absl::OkStatus(); }
+
   // A scan is fed its gradient in any number of parts, in any order, each piece once. Scan may
   // return before its work is done. It checks all that it is given for Inf and NaN, also outside
   // the rule's range. BeginScan drops a scan that was not finished.
@@ -65,7 +72,7 @@ class Backend {
   virtual absl::Status Scan(const Gradient& part) = 0;
   virtual absl::Status FinishScan(ScanResult& result) = 0;
 
-  // The calls below take a gradient that covers the whole vector.
+  // The calls below take a gradient that covers every position that they are given.
 
   // Writes this worker's contribution at each position of `runs` to `out`, in the wire type.
   virtual absl::Status Gather(const Gradient& gradient, Runs runs, WireType wire, void* out) = 0;

@@ -120,11 +120,13 @@ class CpuBackend final : public Backend {
   void GatherScattered(const Gradient& gradient, std::span<const uint64_t> indices, W* out) const {
     if (indices.empty()) return;
     gradient.ForEachPart({indices.front(), indices.back() + 1}, [&](const Piece& part) {
+      const size_t begin = LowerBound(indices, part.range.begin);
       const size_t end = LowerBound(indices, part.range.end);
+      if (part.idle) return std::fill(out + begin, out + end, W{});
       Dispatch(part.dtype, [&]<typename G>(G) {
         std::array<G, kGatherBatch> g{};
         std::array<float, kGatherBatch> e{};
-        for (size_t at = LowerBound(indices, part.range.begin); at < end; at += kGatherBatch) {
+        for (size_t at = begin; at < end; at += kGatherBatch) {
           const size_t size = std::min(kGatherBatch, end - at);
           for (size_t i = 0; i < size; ++i) {
             g[i] = *part.At<G>(indices[at + i]);
@@ -142,6 +144,7 @@ class CpuBackend final : public Backend {
     for (size_t run = 0; run < runs.starts.size(); ++run) {
       gradient.ForEachPart(runs.Run(run, residual_.size()), [&](const Piece& part) {
         Dispatch(part.dtype, [&]<typename G>(G) {
+          if (part.idle) return std::fill(out, out + part.range.size(), W{});
           passes_.For<G>().template For<W>().contribute(static_cast<const G*>(part.data),
                                                         &residual_[part.range.begin],
                                                         part.range.size(), gradient.scaling, out);
@@ -158,25 +161,27 @@ class CpuBackend final : public Backend {
       const uint64_t reach = std::min<uint64_t>(part.range.begin, update.runs.length - 1);
       cursors.push_back(LowerBound(update.runs.starts, part.range.begin - reach));
     }
+    std::vector<float> discarded(part.idle ? kCommitBlock : 0);
     for (uint64_t begin = part.range.begin; begin < part.range.end; begin += kCommitBlock) {
+      float* e = part.idle ? discarded.data() : &residual_[begin];
       const Piece block = part.Clip({begin, begin + kCommitBlock});
-      passes_.For<G>().absorb(block.At<G>(begin), &residual_[begin], block.range.size(),
-                              scaling.in);
+      passes_.For<G>().absorb(block.At<G>(begin), e, block.range.size(), scaling.in);
       for (size_t u = 0; u < updates.size(); ++u) {
         cursors[u] = updates[u].runs.length == 1
-                         ? SettleScattered<G, W>(block, scaling, updates[u], cursors[u])
-                         : SettleRuns<G, W>(block, scaling, updates[u], cursors[u]);
+                         ? SettleScattered<G, W>(block, e, scaling, updates[u], cursors[u])
+                         : SettleRuns<G, W>(block, e, scaling, updates[u], cursors[u]);
       }
     }
   }
 
   // These two settle what `update` has in `block`, from run `at`, and return where to go on.
+  // `residual` is the block's own.
   template <typename G, typename W>
-  size_t SettleScattered(Piece block, Scaling scaling, Update update, size_t at) {
+  size_t SettleScattered(Piece block, float* residual, Scaling scaling, Update update, size_t at) {
     const std::span<const uint64_t> indices = update.runs.starts;
     const float limit = ContributionLimit<G, W>(scaling);
     for (; at < indices.size() && indices[at] < block.range.end; ++at) {
-      float& e = residual_[indices[at]];
+      float& e = residual[indices[at] - block.range.begin];
       e -= ToFloat(Contribution<W>(e, limit));
       *block.At<G>(indices[at]) = Applied<G>(static_cast<const W*>(update.means)[at], scaling);
     }
@@ -184,15 +189,15 @@ class CpuBackend final : public Backend {
   }
 
   template <typename G, typename W>
-  size_t SettleRuns(Piece block, Scaling scaling, Update update, size_t at) {
+  size_t SettleRuns(Piece block, float* residual, Scaling scaling, Update update, size_t at) {
     const Runs runs = update.runs;
     for (; at < runs.starts.size() && runs.starts[at] < block.range.end; ++at) {
       const Range run = runs.Run(at, residual_.size());
       const Range part = Intersect(run, block.range);
       const W* means = static_cast<const W*>(update.means) + at * runs.length;
-      passes_.For<G>().template For<W>().settle(block.At<G>(part.begin), &residual_[part.begin],
-                                                part.size(), scaling,
-                                                means + (part.begin - run.begin));
+      passes_.For<G>().template For<W>().settle(
+          block.At<G>(part.begin), residual + (part.begin - block.range.begin), part.size(),
+          scaling, means + (part.begin - run.begin));
       if (run.end > block.range.end) break;
     }
     return at;

@@ -21,6 +21,7 @@ void CpuScan::Reset() {
 
 void CpuScan::Add(const SimdPasses& passes, const ScanRule& rule, const Piece& piece,
                   const float* residual, float factor) {
+  if (piece.idle) return;
   const Piece inside = piece.Clip(rule.range);
   const size_t found_before = found_.size();
   Dispatch(piece.dtype, [&]<typename G>(G) {

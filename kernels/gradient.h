@@ -29,6 +29,9 @@ struct Piece {
   Range range;
   void* data = nullptr;  // In the back end's memory, which the host may be unable to read.
   DType dtype = DType::kFloat32;
+  // An idle piece only receives the result. Its values are ignored, it has no candidates, it
+  // contributes zeros, and its residual stays as it is.
+  bool idle = false;
 };
 
 struct Gradient {

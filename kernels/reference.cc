@@ -8,14 +8,23 @@
 namespace thresher::reference {
 namespace {
 
+enum class Pieces { kActive, kAll };
+
 // Calls visit(index, value) with a reference to each gradient value in `window`.
 template <typename Visitor>
-void ForEachValue(const Gradient& gradient, Range window, Visitor visit) {
+void ForEachValue(const Gradient& gradient, Range window, Pieces which, Visitor visit) {
   gradient.ForEachPart(window, [&](const Piece& part) {
+    if (part.idle && which == Pieces::kActive) return;
     Dispatch(part.dtype, [&]<typename G>(G) {
       for (uint64_t i = part.range.begin; i < part.range.end; ++i) visit(i, *part.At<G>(i));
     });
   });
+}
+
+bool IsIdle(const Gradient& gradient, uint64_t index) {
+  bool idle = false;
+  gradient.ForEachPart({index, index + 1}, [&](const Piece& part) { idle = part.idle; });
+  return idle;
 }
 
 class ReferenceBackend final : public Backend {
@@ -30,8 +39,9 @@ class ReferenceBackend final : public Backend {
   }
 
   absl::Status Scan(const Gradient& part) override {
-    ForEachValue(part, All(), [&](uint64_t, auto g) { finite_ &= IsFinite(ToFloat(g)); });
-    ForEachValue(part, rule_.range, [&](uint64_t i, auto g) {
+    ForEachValue(part, All(), Pieces::kActive,
+                 [&](uint64_t, auto g) { finite_ &= IsFinite(ToFloat(g)); });
+    ForEachValue(part, rule_.range, Pieces::kActive, [&](uint64_t i, auto g) {
       const float magnitude = Magnitude(Accumulate(ToFloat(g), residual_[i], part.scaling.in));
       if (magnitude >= rule_.threshold) found_[i] = magnitude;
     });
@@ -50,8 +60,10 @@ class ReferenceBackend final : public Backend {
     Dispatch(wire, [&]<typename W>(W) {
       W* next = static_cast<W*>(out);
       ForEachSelected(gradient, runs, [&]<typename G>(uint64_t i, G g) {
-        *next++ = Contribution<W>(Accumulate(ToFloat(g), residual_[i], gradient.scaling.in),
-                                  ContributionLimit<G, W>(gradient.scaling));
+        const float a = Accumulate(ToFloat(g), residual_[i], gradient.scaling.in);
+        *next++ = IsIdle(gradient, i)
+                      ? W{}
+                      : Contribution<W>(a, ContributionLimit<G, W>(gradient.scaling));
       });
     });
     return absl::OkStatus();
@@ -59,16 +71,16 @@ class ReferenceBackend final : public Backend {
 
   absl::Status Commit(const Gradient& gradient, std::span<const Update> updates,
                       WireType wire) override {
-    ForEachValue(gradient, All(), [&](uint64_t i, auto& g) {
+    ForEachValue(gradient, All(), Pieces::kActive, [&](uint64_t i, auto g) {
       residual_[i] = Accumulate(ToFloat(g), residual_[i], gradient.scaling.in);
-      g = {};
     });
+    ForEachValue(gradient, All(), Pieces::kAll, [](uint64_t, auto& g) { g = {}; });
     Dispatch(wire, [&]<typename W>(W) {
       for (const Update& update : updates) {
         const W* mean = static_cast<const W*>(update.means);
         ForEachSelected(gradient, update.runs, [&]<typename G>(uint64_t i, G& g) {
           const float limit = ContributionLimit<G, W>(gradient.scaling);
-          residual_[i] -= ToFloat(Contribution<W>(residual_[i], limit));
+          if (!IsIdle(gradient, i)) residual_[i] -= ToFloat(Contribution<W>(residual_[i], limit));
           g = Applied<G>(*mean++, gradient.scaling);
         });
       }
@@ -77,7 +89,8 @@ class ReferenceBackend final : public Backend {
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {
-    ForEachValue(gradient, All(), []<typename G>(uint64_t, G& g) { g = NotANumber<G>(); });
+    ForEachValue(gradient, All(), Pieces::kAll,
+                 []<typename G>(uint64_t, G& g) { g = NotANumber<G>(); });
     return absl::OkStatus();
   }
 
@@ -97,7 +110,7 @@ class ReferenceBackend final : public Backend {
   template <typename Visitor>
   void ForEachSelected(const Gradient& gradient, Runs runs, Visitor visit) const {
     for (size_t run = 0; run < runs.starts.size(); ++run) {
-      ForEachValue(gradient, runs.Run(run, residual_.size()), visit);
+      ForEachValue(gradient, runs.Run(run, residual_.size()), Pieces::kAll, visit);
     }
   }
 
@@ -116,7 +129,7 @@ std::unique_ptr<Backend> MakeBackend(uint64_t vector_size) {
 Candidates Top(const Gradient& gradient, std::span<const float> residual, Range range,
                uint64_t count) {
   std::vector<std::pair<uint64_t, float>> all;
-  ForEachValue(gradient, range, [&](uint64_t i, auto g) {
+  ForEachValue(gradient, range, Pieces::kActive, [&](uint64_t i, auto g) {
     all.emplace_back(i, Magnitude(Accumulate(ToFloat(g), residual[i], gradient.scaling.in)));
   });
   std::stable_sort(all.begin(), all.end(), [](auto a, auto b) { return a.second > b.second; });

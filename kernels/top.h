@@ -15,7 +15,7 @@ absl::Status ScanRange(Backend& backend, const Gradient& gradient, const ScanRul
 // Keeps the `count` largest of `candidates`, in their order.
 void KeepLargest(uint64_t count, Candidates& candidates);
 
-// Sets `top` to the `count` largest of |a| in `range`, or to all of a shorter range. The gradient
+// Sets `top` to the `count` largest of |a| in `range`, or to all if there are fewer. The gradient
 // is whole and finite. Uses O(count) memory and, unless the data is very unusual, one pass.
 absl::Status Top(Backend& backend, const Gradient& gradient, Range range, uint64_t count,
                  Candidates& top);

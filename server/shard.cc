@@ -36,7 +36,7 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
   if (found != names_.end() && Route(found->second, peer, message, now)) {
-    found->second.jobs.remove_if([](const Job& job) { return job.Deserted(); });
+    if (found->second.Prune(now)) names_.erase(found);
   } else if (!header.has_bye()) {
     Message rejoin;
     rejoin.header.set_attempt(header.attempt());
@@ -53,7 +53,8 @@ void Shard::Tick(absl::Time now) {
     Runs& runs = entry->second;
     runs.lobby.DropDisconnected();
     for (Job& job : runs.jobs) sweep ? job.ProbeAll() : job.ProbeAwaited();
-    entry = Settle(entry->first, runs, now) ? names_.erase(entry) : std::next(entry);
+    Settle(entry->first, runs, now);
+    entry = runs.Prune(now) ? names_.erase(entry) : std::next(entry);
   }
 }
 
@@ -86,14 +87,17 @@ bool Shard::Route(Runs& runs, const PeerId& peer, const Message& message, absl::
   return true;
 }
 
-bool Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
+void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
   const auto is_taken = [&](uint32_t rank) {
     return std::ranges::any_of(runs.jobs, [&](Job& job) { return job.Probe(rank); });
   };
   const std::optional<Cohort> cohort = runs.lobby.Settle(is_taken, now);
-  runs.jobs.remove_if([](const Job& job) { return job.Deserted(); });
   if (cohort) runs.jobs.emplace_back(key.first, *cohort, events_);
-  return runs.jobs.empty() && runs.lobby.Expired(now);
+}
+
+bool Shard::Runs::Prune(absl::Time now) {
+  jobs.remove_if([](const Job& job) { return job.Deserted(); });
+  return jobs.empty() && lobby.Expired(now);
 }
 
 }  // namespace thresher

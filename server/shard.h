@@ -21,8 +21,9 @@ class Shard {
 
   // Judges conflicts that have stood long enough and forgets deserted jobs.
   void Tick(absl::Time now);
-  // When Tick is next due. Never, if there is no job.
-  absl::Time next_tick() const { return names_.empty() ? absl::InfiniteFuture() : next_tick_; }
+  bool idle() const { return names_.empty(); }
+  // When Tick is next due.
+  absl::Time next_tick() const { return idle() ? absl::InfiniteFuture() : next_tick_; }
 
  private:
   using Key = std::pair<std::string, std::string>;  // Job name and run id.
@@ -30,6 +31,8 @@ class Shard {
   // A new run may form, and start, while the survivors of an old one are still connected.
   struct Runs {
     explicit Runs(ShardEvents events) : lobby(events) {}
+    // Drops deserted jobs. Returns whether nothing is left.
+    bool Prune(absl::Time now);
 
     Lobby lobby;
     std::list<Job> jobs;
@@ -38,8 +41,8 @@ class Shard {
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
   // Returns false if the peer is a stranger.
   bool Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now);
-  // Starts a job that is ready. Returns whether nothing is left of the name.
-  bool Settle(const Key& key, Runs& runs, absl::Time now);
+  // Starts a job that is ready.
+  void Settle(const Key& key, Runs& runs, absl::Time now);
 
   ShardEvents events_;
   std::map<Key, Runs> names_;

@@ -9,9 +9,20 @@
 #include "common/status.h"
 
 namespace thresher {
+namespace {
+
+// A worker that is still waiting sends a query every quarter of a second.
+constexpr absl::Duration kDrainSilence = absl::Milliseconds(750);
+constexpr absl::Duration kLongestDrain = absl::Seconds(4);
+
+}  // namespace
 
 ShardLoop::ShardLoop(Log log, Metrics& metrics)
-    : log_(std::move(log)), metrics_(metrics), shard_({this, this}) {}
+    : log_(std::move(log)), metrics_(metrics), shard_({this, this}) {
+  stop_sender_.set(zmq::sockopt::linger, 0);
+  stop_receiver_.bind("inproc://stop");
+  stop_sender_.connect("inproc://stop");
+}
 
 absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address) {
   try {
@@ -30,21 +41,30 @@ absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address) {
 }
 
 void ShardLoop::Run() {
-  std::array<zmq::pollitem_t, 1> items = {{{socket_.handle(), 0, ZMQ_POLLIN, 0}}};
+  std::array<zmq::pollitem_t, 2> items = {
+      {{socket_.handle(), 0, ZMQ_POLLIN, 0}, {stop_receiver_.handle(), 0, ZMQ_POLLIN, 0}}};
   std::vector<zmq::message_t> frames;
-  while (!stopping_) {
-    if (TryReceive(socket_, frames)) {
-      Dispatch(frames);
-    } else {
-      Poll(items, shard_.next_tick() - MonotonicNow());
+  absl::Time heard = absl::InfinitePast();
+  absl::Time deadline = absl::InfiniteFuture();
+  while (true) {
+    const bool received = TryReceive(socket_, frames);
+    if (received) Dispatch(frames);
+    const absl::Time now = MonotonicNow();
+    if (received) heard = now;
+    if (now >= shard_.next_tick()) shard_.Tick(now);
+    if (stopping_) {
+      deadline = std::min(deadline, now + kLongestDrain);
+      if (shard_.idle() || now >= std::min(deadline, heard + kDrainSilence)) return;
+      items[1].events = 0;
     }
-    if (const absl::Time now = MonotonicNow(); now >= shard_.next_tick()) shard_.Tick(now);
+    if (!received) Poll(items, shard_.next_tick() - now);
   }
 }
 
 void ShardLoop::Stop() {
   stopping_ = true;
-  context_.shutdown();  // Wakes the poll.
+  std::array<zmq::message_t, 1> wake_up;
+  TrySend(stop_sender_, wake_up);
 }
 
 void ShardLoop::Dispatch(std::span<const zmq::message_t> frames) {

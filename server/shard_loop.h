@@ -24,7 +24,8 @@ class ShardLoop final : private Outbox, private ShardObserver {
   // Binds a numeric address, once. Returns the port.
   absl::StatusOr<uint16_t> Listen(const Address& address);
 
-  // Serves until Stop.
+  // Serves until Stop, and then for a few seconds at most while workers are still heard from: a
+  // rank that hosts a shard may finish its last step before the others have their results.
   void Run();
   void Stop();
 
@@ -41,6 +42,8 @@ class ShardLoop final : private Outbox, private ShardObserver {
   Metrics& metrics_;
   zmq::context_t context_;
   zmq::socket_t socket_;
+  zmq::socket_t stop_receiver_{context_, zmq::socket_type::pair};
+  zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};
   std::atomic<bool> stopping_ = false;
   std::string current_job_;  // What is sent while handling a message counts towards its job.
   std::string last_refusal_;

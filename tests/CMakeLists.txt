@@ -37,6 +37,8 @@ thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
   SOURCES server/server_test.cc worker/client_test.cc worker/failure_test.cc worker/golden_test.cc
           worker/options_test.cc worker/state_test.cc)
 
+add_subdirectory(cuda)
+
 if(TARGET train_mlp)
   add_test(NAME cli COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cli/cli_test.sh $<TARGET_FILE_DIR:thresher>)
   set_tests_properties(cli PROPERTIES TIMEOUT 600)

@@ -4,4 +4,4 @@ thresher_library(worker
   methods/method.cc methods/micro.cc methods/trim.cc)
 target_link_libraries(thresher_worker
   PUBLIC thresher::common
-  PRIVATE thresher::kernels absl::btree ZLIB::ZLIB)
+  PRIVATE thresher::cuda thresher::kernels absl::btree ZLIB::ZLIB)

@@ -22,8 +22,11 @@ uint64_t RandomIncarnation() {
 // The sockets and the clock around a Worker.
 class Client::Impl {
  public:
-  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<Transport> transport)
-      : worker_(std::move(worker)), transport_(std::move(transport)) {
+  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<Transport> transport,
+       std::function<bool()> interrupted)
+      : worker_(std::move(worker)),
+        transport_(std::move(transport)),
+        interrupted_(std::move(interrupted)) {
     Flush();
   }
   ~Impl() {
@@ -88,6 +91,7 @@ class Client::Impl {
       if (heard || !worker_->exchanging()) continue;
       transport_->Await(worker_->next_tick() - now);
       blocked += MonotonicNow() - now;
+      if (interrupted_ && interrupted_()) worker_->End(absl::CancelledError("interrupted"));
     }
     return blocked;
   }
@@ -100,6 +104,7 @@ class Client::Impl {
   const OwningProcess owner_;
   const std::unique_ptr<Worker> worker_;
   const std::unique_ptr<Transport> transport_;
+  const std::function<bool()> interrupted_;
   absl::Duration push_time_;
 };
 
@@ -112,7 +117,8 @@ absl::StatusOr<Client> Client::Create(const ClientOptions& options, std::vector<
   THRESHER_ASSIGN_OR_RETURN(auto transport, Transport::Connect(config.servers));
   THRESHER_ASSIGN_OR_RETURN(
       auto worker, Worker::Create(std::move(config), RandomIncarnation(), Log(options.logger)));
-  return Client(std::unique_ptr<Impl, Deleter>(new Impl(std::move(worker), std::move(transport))));
+  return Client(std::unique_ptr<Impl, Deleter>(
+      new Impl(std::move(worker), std::move(transport), options.interrupted)));
 }
 
 Client::Client(std::unique_ptr<Impl, Deleter> impl) : impl_(std::move(impl)) {}
@@ -131,6 +137,11 @@ absl::Status Client::Push(size_t tensor, const Buffer& buffer) {
 
 absl::Status Client::Push(std::span<const size_t> tensors, const Buffer& buffer) {
   return impl_->Push(tensors, buffer);
+}
+
+absl::Status Client::MarkUnused(size_t tensor) {
+  THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
+  return worker->MarkUnused(tensor);
 }
 
 absl::StatusOr<StepStats> Client::Wait() { return impl_->Wait(); }

@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "kernels/cpu_backend.h"
+#include "kernels/cuda/backend.h"
 
 namespace thresher {
 namespace {
+
+constexpr uint64_t kMoveChunk = uint64_t{1} << 20;
 
 Assignment AssignmentOf(const ClientState& state) {
   return {state.threshold, {state.partition_begin, state.partition_end}};
@@ -46,6 +50,24 @@ Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend)
   }
 }
 
+absl::Status Ledger::MoveTo(std::optional<int> device) {
+  if (device == device_) return absl::OkStatus();
+  const uint64_t size = config_.shape.vector_size();
+  THRESHER_ASSIGN_OR_RETURN(
+      std::unique_ptr<Backend> next,
+      device ? MakeCudaBackend(size, *device) : MakeCpuBackend(size, config_.threads));
+  const bool all_zero = progress_.step == 0 && !loaded_;
+  std::vector<float> chunk;
+  for (uint64_t begin = 0; begin < size && !all_zero; begin += chunk.size()) {
+    chunk.resize(std::min(size - begin, kMoveChunk));
+    THRESHER_RETURN_IF_ERROR(backend_->ReadResidual(begin, chunk));
+    THRESHER_RETURN_IF_ERROR(next->WriteResidual(begin, chunk));
+  }
+  backend_ = std::move(next);
+  device_ = device;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<float>> Ledger::Residual(size_t tensor) {
   const Range range = config_.layout.RangeOf(tensor);
   std::vector<float> values(range.size());
@@ -75,6 +97,7 @@ absl::Status Ledger::Load(const ClientState& state) {
     const Range range = config_.layout.RangeOf(*config_.layout.Find(residual.name));
     THRESHER_RETURN_IF_ERROR(backend_->WriteResidual(range.begin, residual.values));
   }
+  loaded_ = true;
   progress_ = {state.step, AssignmentOf(state)};
   return absl::OkStatus();
 }

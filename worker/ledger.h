@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,11 +15,16 @@ namespace thresher {
 
 class Ledger {
  public:
-  // At step 0, with the zero residual of `backend`. `config` outlives this.
+  // At step 0, with the zero residual of `backend`, which is the host's. `config` outlives this.
   Ledger(const Config& config, std::unique_ptr<Backend> backend);
 
   Backend& backend() { return *backend_; }
   Progress& progress() { return progress_; }
+
+  // Where the residual is: on this CUDA device, or else in host memory.
+  std::optional<int> device() const { return device_; }
+  // Between steps. On error, the residual stays where it was.
+  absl::Status MoveTo(std::optional<int> device);
 
   absl::StatusOr<std::vector<float>> Residual(size_t tensor);
   absl::StatusOr<ClientState> Save();
@@ -30,7 +36,9 @@ class Ledger {
 
   const Config& config_;
   std::unique_ptr<Backend> backend_;
+  std::optional<int> device_;
   Progress progress_;
+  bool loaded_ = false;
 };
 
 }  // namespace thresher

@@ -17,6 +17,12 @@ std::string Describe(const Layout& layout, std::span<const size_t> tensors) {
 
 }  // namespace
 
+absl::Status Pushes::MarkUnused(size_t tensor) {
+  THRESHER_RETURN_IF_ERROR(CheckUnpushed(tensor));
+  unused_[tensor] = true;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::span<const Piece>> Pushes::Add(std::span<const size_t> tensors,
                                                    const Buffer& buffer) {
   const size_t count_before = order_.size();
@@ -30,10 +36,11 @@ absl::StatusOr<std::span<const Piece>> Pushes::Add(std::span<const size_t> tenso
   auto* data = static_cast<char*>(buffer.data);
   for (const size_t tensor : tensors) {
     const Range range = layout_.RangeOf(tensor);
-    if (pieces_.size() > first && pieces_.back().range.end == range.begin) {
+    if (pieces_.size() > first && pieces_.back().range.end == range.begin &&
+        pieces_.back().idle == unused_[tensor]) {
       pieces_.back().range.end = range.end;
     } else if (!range.empty()) {
-      pieces_.push_back({range, data, buffer.dtype});
+      pieces_.push_back({range, data, buffer.dtype, unused_[tensor]});
     }
     data += range.size() * SizeOf(buffer.dtype);
   }
@@ -56,20 +63,24 @@ absl::StatusOr<std::span<const Piece>> Pushes::Whole() {
 
 void Pushes::Clear() {
   UnmarkFrom(0);
+  unused_.assign(unused_.size(), false);
   pieces_.clear();
   memory_.clear();
+}
+
+absl::Status Pushes::CheckUnpushed(size_t tensor) const {
+  if (tensor >= pushed_.size()) {
+    return Invalid("tensor is %d; expected 0 to %d", tensor, pushed_.size() - 1);
+  }
+  if (!pushed_[tensor]) return absl::OkStatus();
+  return Precondition("tensor %s has already been pushed in this step",
+                      Quote(layout_.tensors()[tensor].name));
 }
 
 absl::Status Pushes::Mark(std::span<const size_t> tensors) {
   if (tensors.empty()) return Invalid("a push names no tensor");
   for (const size_t tensor : tensors) {
-    if (tensor >= pushed_.size()) {
-      return Invalid("tensor is %d; expected 0 to %d", tensor, pushed_.size() - 1);
-    }
-    if (pushed_[tensor]) {
-      return Precondition("tensor %s has already been pushed in this step",
-                          Quote(layout_.tensors()[tensor].name));
-    }
+    THRESHER_RETURN_IF_ERROR(CheckUnpushed(tensor));
     pushed_[tensor] = true;
     order_.push_back(tensor);
   }

@@ -15,7 +15,11 @@ namespace thresher {
 class Pushes {
  public:
   // `layout` outlives this.
-  explicit Pushes(const Layout& layout) : layout_(layout), pushed_(layout.tensors().size()) {}
+  explicit Pushes(const Layout& layout)
+      : layout_(layout), pushed_(layout.tensors().size()), unused_(pushed_) {}
+
+  // Makes the tensor's piece an idle one, when it is pushed in this step.
+  absl::Status MarkUnused(size_t tensor);
 
   // Returns the new pieces, ascending, valid until the next call. On error, changes nothing.
   absl::StatusOr<std::span<const Piece>> Add(std::span<const size_t> tensors, const Buffer& buffer);
@@ -32,12 +36,14 @@ class Pushes {
     size_t tensor;
   };
 
+  absl::Status CheckUnpushed(size_t tensor) const;
   absl::Status Mark(std::span<const size_t> tensors);
   absl::Status Borrow(std::span<const size_t> tensors, const Buffer& buffer);
   void UnmarkFrom(size_t count);
 
   const Layout& layout_;
   std::vector<bool> pushed_;
+  std::vector<bool> unused_;
   std::vector<size_t> order_;
   std::vector<Piece> pieces_;
   absl::btree_map<uintptr_t, Borrowed> memory_;  // By first address.

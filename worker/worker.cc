@@ -14,6 +14,10 @@ constexpr absl::Duration kQueryInterval = absl::Milliseconds(250);
 constexpr absl::Duration kFirstWarning = absl::Seconds(5);
 constexpr size_t kShardsExplained = 8;
 
+std::string DescribeDevice(std::optional<int> device) {
+  return device ? absl::StrCat("on CUDA device ", *device) : "in host memory";
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t incarnation,
@@ -33,10 +37,14 @@ Worker::Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarna
 
 absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
   THRESHER_RETURN_IF_ERROR(failure_);
-  const bool first = pushes_.empty();
+  if (buffer.size > 0) THRESHER_RETURN_IF_ERROR(Locate(buffer));
   THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes_.Add(tensors, buffer));
+  if (pieces.empty()) return absl::OkStatus();
   Backend& backend = ledger_.backend();
-  if (first) THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(exchange_.Rule(ledger_.progress()))));
+  if (!std::exchange(scanning_, true)) {
+    THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(exchange_.Rule(ledger_.progress()))));
+  }
+  THRESHER_RETURN_IF_ERROR(Check(backend.Borrow(buffer)));
   return Check(backend.Scan({pieces, scaling_}));
 }
 
@@ -85,7 +93,7 @@ absl::StatusOr<StepStats> Worker::Finish() {
   THRESHER_RETURN_IF_ERROR(Check(stats.status()));
   exchanging_ = false;
   session_.EndRound();
-  pushes_.Clear();
+  THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
   return stats;
 }
 
@@ -93,7 +101,7 @@ void Worker::End(const absl::Status& reason) {
   if (!failure_.ok()) return;
   session_.Leave(reason);
   failure_ = reason.ok() ? Precondition("the client is closed") : WithContext(reason, Where());
-  pushes_.Clear();
+  CloseStep().IgnoreError();
 }
 
 absl::Status Worker::SetLossScale(double scale) {
@@ -118,6 +126,21 @@ absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& mes
   THRESHER_RETURN_IF_ERROR(exchange_.Handle(shard, *message, pending_));
   SendPending();
   return absl::OkStatus();
+}
+
+// The first buffer of a step decides where the residual lives.
+absl::Status Worker::Locate(const Buffer& buffer) {
+  if (!scanning_) THRESHER_RETURN_IF_ERROR(ledger_.MoveTo(buffer.cuda_device));
+  if (buffer.cuda_device != ledger_.device()) {
+    return Invalid("this buffer is %s and the step's first is %s; a client uses one device",
+                   DescribeDevice(buffer.cuda_device), DescribeDevice(ledger_.device()));
+  }
+  return ledger_.backend().CheckBuffer(buffer);
+}
+
+absl::Status Worker::CloseStep() {
+  pushes_.Clear();
+  return std::exchange(scanning_, false) ? ledger_.backend().GiveBack() : absl::OkStatus();
 }
 
 void Worker::SendPending() {

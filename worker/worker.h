@@ -30,7 +30,8 @@ class Worker {
   std::vector<Outgoing>& outbox() { return session_.outbox(); }
 
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
-  void CancelStep() { pushes_.Clear(); }
+  absl::Status MarkUnused(size_t tensor) { return pushes_.MarkUnused(tensor); }
+  void CancelStep() { Check(CloseStep()).IgnoreError(); }
 
   // If a tensor is missing, the step stays open.
   absl::Status Start(absl::Time now);
@@ -52,6 +53,9 @@ class Worker {
   Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarnation, Log log);
 
   absl::Status Dispatch(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
+  absl::Status Locate(const Buffer& buffer);
+  // Gives the buffers back.
+  absl::Status CloseStep();
   void SendPending();
   std::string Where();
   std::string ExplainDelay(absl::Time now) const;
@@ -67,6 +71,7 @@ class Worker {
   Session session_;
   Scaling scaling_;
   std::vector<Outgoing> pending_;
+  bool scanning_ = false;
   bool exchanging_ = false;
   absl::Status failure_;
   absl::Time started_;

@@ -22,7 +22,7 @@ struct Settings {
   size_t batch_size = 64;
   // The residual already acts as momentum, and more of it after the exchange harms the model.
   // Leave it out, and raise the rate instead.
-  float learning_rate = 0.2F;
+  float learning_rate = 0.4F;
   float momentum = 0;
   uint32_t seed = 1;
 };

@@ -61,7 +61,8 @@ Input AwkwardInput(uint64_t size, uint64_t seed) {
     const uint64_t longest = random() % 3 == 0 ? 9 : size;
     input.layout.push_back({{begin, std::min(size, begin + 1 + random() % longest)},
                             nullptr,
-                            kDTypes[random() % kDTypes.size()]});
+                            kDTypes[random() % kDTypes.size()],
+                            input.layout.size() % 5 == 3});
   }
   return input;
 }
@@ -292,6 +293,53 @@ TEST_P(BackendTest, TopIsExactWhereASampleMisleads) {
   for (const std::vector<float>& values :
        {std::vector<float>(kSize), ramp, few, late_plateau, sampled}) {
     for (const uint64_t count : {5U, 1000U}) ExpectTop(PlainInput(values), {0, kSize}, count);
+  }
+}
+
+TEST_P(BackendTest, IdlePieceOnlyReceives) {
+  Input input = PlainInput({NAN, 9, 1});
+  input.residual = {5, 6, 1};
+  input.layout = {{.range = {0, 2}, .idle = true}, {.range = {2, 3}}};
+  for (const uint32_t length : {1U, 2U}) {
+    Loaded loaded(GetParam(), input);
+    const ScanResult scan = loaded.Scan({{0, 3}, 0, 3});
+    EXPECT_TRUE(scan.finite);
+    EXPECT_THAT(scan.candidates.indices, ElementsAre(2));
+    const std::vector<uint64_t> starts = {1, 2};
+    const std::vector<float> means = {7, 8};
+    const Update update = {{std::span(starts).first(3 - length), length}, means.data()};
+    EXPECT_EQ(loaded.Gather(update.runs, WireType::kFloat32),
+              Encode(std::vector<float>{0, 2}, DType::kFloat32));
+    ASSERT_OK(loaded.backend->Commit(loaded.gradient, {&update, 1}, WireType::kFloat32));
+    EXPECT_THAT(loaded.Residual(), ElementsAre(5, 6, 0));
+    EXPECT_EQ(loaded.GradientBytes(), Encode(std::vector<float>{0, 7, 8}, DType::kFloat32));
+  }
+}
+
+// Only a few pieces of the vector are given, and the rest of the residual is never touched.
+TEST_P(BackendTest, ReachesPositionsBeyond32Bits) {
+  constexpr uint64_t kSize = (uint64_t{1} << 32) + 100;
+  const std::unique_ptr<Backend> backend = GetParam().make(kSize);
+  if (backend == nullptr) GTEST_SKIP() << "there is no room for a residual of 16 GiB";
+  for (const DType dtype : kDTypes) {
+    std::vector<std::unique_ptr<Memory>> memory;
+    std::vector<Piece> pieces;
+    std::vector<uint64_t> indices;
+    for (const int bit : {15, 16, 31, 32}) {
+      const uint64_t index = indices.emplace_back(uint64_t{1} << bit);
+      memory.push_back(GetParam().upload(Encode(std::vector<float>{0, 100, 0}, dtype)));
+      pieces.push_back({{index - 1, index + 2}, memory.back()->data(), dtype});
+      ASSERT_OK(backend->WriteResidual(index, std::vector{static_cast<float>(bit)}));
+    }
+    ScanResult scan;
+    ASSERT_OK(ScanRange(*backend, {pieces, {}}, {{0, kSize}, 1, 9}, scan));
+    EXPECT_EQ(scan.candidates.indices, indices);
+    std::vector<float> values(4);
+    ASSERT_OK(backend->Gather({pieces, {}}, {indices}, WireType::kFloat32, values.data()));
+    EXPECT_THAT(values, ElementsAre(115, 116, 131, 132));
+    const Update update = {{indices}, values.data()};
+    ASSERT_OK(backend->Commit({pieces, {}}, {&update, 1}, WireType::kFloat32));
+    EXPECT_EQ(memory[3]->Read(), Encode(std::vector<float>{0, 132, 0}, dtype));
   }
 }
 

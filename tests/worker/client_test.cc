@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <future>
 
 #include "absl/time/clock.h"
 #include "tests/support/cluster.h"
@@ -87,6 +86,29 @@ TEST(Client, CancelledStepLeavesNoTrace) {
   gradient = {2, 1};
   ASSERT_OK(client.AllReduce(Buffer::Of(gradient)));
   EXPECT_THAT(gradient, ElementsAre(2, 0));
+}
+
+TEST(Client, UnusedTensorKeepsItsResidual) {
+  Cluster cluster(1, 1);
+  cluster.options.density = 0.25;
+  Client client = cluster.Connect(0, {{"a", 2}, {"b", 2}});
+  std::vector<float> gradient = {9, 8, 1, 2};
+  ASSERT_OK(client.AllReduce(Buffer::Of(gradient)));
+  ASSERT_OK(client.MarkUnused(0));
+  gradient = {0, 0, 0, 0};
+  ASSERT_OK(client.AllReduce(Buffer::Of(gradient)));
+  EXPECT_THAT(gradient, ElementsAre(0, 0, 0, 2));
+  gradient = {0, 0, 0, 0};
+  ASSERT_OK(client.AllReduce(Buffer::Of(gradient)));
+  EXPECT_THAT(gradient, ElementsAre(0, 8, 0, 0));
+}
+
+TEST(Client, InterruptEndsABlockedWait) {
+  Cluster cluster(1, 2);
+  cluster.options.interrupted = [] { return true; };
+  std::vector<float> gradient = {1};
+  EXPECT_TRUE(
+      absl::IsCancelled(cluster.Connect(0, {{"v", 1}}).AllReduce(Buffer::Of(gradient)).status()));
 }
 
 TEST(Client, JobsShareShardsWithoutMixing) {

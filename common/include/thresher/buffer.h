@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 namespace thresher {
@@ -14,9 +15,16 @@ enum class WireType : uint8_t { kBFloat16, kFloat32 };
 struct Buffer {
   static Buffer Of(std::span<float> values) { return {values.data(), values.size()}; }
 
+  // `stream` is the cudaStream_t on which the values are written and the result is read.
+  static Buffer OnCuda(void* data, uint64_t size, DType dtype, int device, void* stream) {
+    return {data, size, dtype, device, stream};
+  }
+
   void* data = nullptr;
   uint64_t size = 0;  // In values.
   DType dtype = DType::kFloat32;
+  std::optional<int> cuda_device = std::nullopt;  // None for host memory.
+  void* stream = nullptr;
 };
 
 }  // namespace thresher

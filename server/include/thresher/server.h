@@ -31,6 +31,7 @@ class Server {
 
   Server(Server&& other) noexcept;
   Server& operator=(Server&& other) noexcept;
+  // Gives workers that are still waiting up to four seconds to get their results.
   ~Server();
 
   // host:port as bound. The metrics address is empty if there is none.

@@ -18,6 +18,10 @@ namespace thresher {
 // In each step, push every tensor once, in any order, and then call Wait. The client borrows a
 // buffer from its Push until Wait or CancelStep returns; leave it alone meanwhile.
 //
+// A step's buffers are all in host memory or all on one CUDA device, and the residual follows them
+// there. On a device, the client reads a buffer after the work queued on its stream before Push,
+// and work queued there after Wait sees the result. Other streams must wait for that stream.
+//
 // A call that is refused for its arguments or its timing changes nothing. If Wait fails in the
 // exchange, the client is ended and later steps return the same error, since other ranks may
 // already have committed the step. Its state can still be read.
@@ -38,6 +42,10 @@ class Client {
   absl::Status Push(size_t tensor, const Buffer& buffer);
   // Hands over several tensors that lie end to end in `buffer`, in the order given.
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
+
+  // Says, before its Push, that this rank has no gradient for a tensor in this step. The rank then
+  // sends none of it, and keeps its residual for it. If no rank has one, the result there is zero.
+  absl::Status MarkUnused(size_t tensor);
 
   // Finishes the step. Each buffer then holds the mean over the ranks at the selected indices and
   // zero elsewhere; what was not sent is kept for later steps. If the exchange fails, the buffers

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -56,6 +57,9 @@ struct ClientOptions {
   absl::Duration timeout = absl::Seconds(300);
   // Threads for passes over a large gradient in host memory, the caller's included.
   int threads = 1;
+  // Optional. Called by Wait after a signal and at least four times a second while it is blocked.
+  // Returning true ends the client with a Cancelled error.
+  std::function<bool()> interrupted;
   // Null logs to standard error.
   std::shared_ptr<spdlog::logger> logger;
 };

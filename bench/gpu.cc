@@ -1,0 +1,156 @@
+// The device's passes beside a device-to-device copy, and a whole exchange. Takes vector sizes.
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "bench/measure.h"
+#include "kernels/cuda/backend.h"
+#include "kernels/top.h"
+#include "thresher/client.h"
+#include "thresher/server.h"
+
+namespace thresher::bench {
+namespace {
+
+constexpr uint64_t kOneIn = 100;
+constexpr int kSteps = 15;
+
+void CheckCuda(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+
+// A gradient on the device, and the noise that refills it.
+class Workload {
+ public:
+  explicit Workload(uint64_t size) : size_(size) {
+    CheckCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    CheckCuda(cudaEventCreate(&start_));
+    CheckCuda(cudaEventCreate(&stop_));
+    CheckCuda(cudaMalloc(&gradient_, size * sizeof(float)));
+    CheckCuda(cudaMalloc(&noise_, size * sizeof(float)));
+    CheckCuda(cudaMemcpy(noise_, Noise(size).data(), size * sizeof(float), cudaMemcpyDefault));
+    CheckCuda(cudaDeviceSynchronize());
+  }
+  ~Workload() {
+    cudaFree(gradient_);
+    cudaFree(noise_);
+    cudaEventDestroy(start_);
+    cudaEventDestroy(stop_);
+    cudaStreamDestroy(stream_);
+  }
+
+  Buffer buffer() const { return Buffer::OnCuda(gradient_, size_, DType::kFloat32, 0, stream_); }
+
+  // Returns how long the copy took.
+  double Refill() {
+    return StreamMilliseconds([&] {
+      CheckCuda(
+          cudaMemcpyAsync(gradient_, noise_, size_ * sizeof(float), cudaMemcpyDefault, stream_));
+    });
+  }
+
+  // From the stream's point of view, so the host's part of `work` counts where the device waits.
+  template <typename Work>
+  double StreamMilliseconds(Work work) {
+    CheckCuda(cudaEventRecord(start_, stream_));
+    work();
+    CheckCuda(cudaEventRecord(stop_, stream_));
+    CheckCuda(cudaEventSynchronize(stop_));
+    float milliseconds = 0;
+    CheckCuda(cudaEventElapsedTime(&milliseconds, start_, stop_));
+    return milliseconds;
+  }
+
+ private:
+  uint64_t size_;
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t start_ = nullptr;
+  cudaEvent_t stop_ = nullptr;
+  void* gradient_ = nullptr;
+  void* noise_ = nullptr;
+};
+
+// Scan, sort, gather and commit with their copies, for the owner of a quarter of the vector.
+double PassesMilliseconds(Workload& workload) {
+  const Buffer buffer = workload.buffer();
+  const Piece piece = {{0, buffer.size}, buffer.data};
+  const Gradient gradient = {{&piece, 1}, {}};
+  const Range partition = {0, buffer.size / 4};
+  const std::vector<uint64_t> selection = RandomIndices(buffer.size, kOneIn);
+  const std::vector<float> zeros(buffer.size);
+  std::vector<BFloat16> means(selection.size());
+  const Update update = {{selection}, means.data()};
+  const std::unique_ptr<Backend> backend = MakeCudaBackend(buffer.size, 0).value();
+  ScanResult scan;
+  workload.Refill();
+  Check(Top(*backend, gradient, partition, 2 * partition.size() / kOneIn, scan.candidates));
+  const size_t expected = scan.candidates.size();
+  const ScanRule rule = {partition, std::ranges::min(scan.candidates.magnitudes), 4 * expected};
+  std::vector<double> times;
+  for (int step = 0; step < kSteps; ++step) {
+    Check(backend->WriteResidual(0, zeros));
+    workload.Refill();
+    times.push_back(workload.StreamMilliseconds([&] {
+      Check(backend->Borrow(buffer));
+      Check(backend->BeginScan(rule));
+      Check(backend->Scan(gradient));
+      Check(backend->FinishScan(scan));
+      Check(backend->Gather(gradient, update.runs, WireType::kBFloat16, means.data()));
+      Check(backend->Commit(gradient, {&update, 1}, WireType::kBFloat16));
+      Check(backend->GiveBack());
+    }));
+    if (scan.candidates.size() < expected) throw std::runtime_error("the scan missed candidates");
+  }
+  return Median(times);
+}
+
+// One worker and one shard, on loopback.
+double ExchangeMilliseconds(Workload& workload) {
+  ServerOptions listen;
+  listen.listen = "127.0.0.1:0";
+  const Server shard = Server::Start(listen).value();
+  ClientOptions options;
+  options.servers = {shard.address()};
+  options.density = 1.0 / kOneIn;
+  Client client = Client::Create(options, {{"vector", workload.buffer().size}}).value();
+  std::vector<double> times;
+  for (int step = 0; step < kSteps; ++step) {
+    workload.Refill();
+    times.push_back(
+        workload.StreamMilliseconds([&] { Check(client.AllReduce(workload.buffer()).status()); }));
+  }
+  return Median(times);
+}
+
+void Run(std::span<char*> sizes) {
+  cudaDeviceProp device{};
+  CheckCuda(cudaGetDeviceProperties(&device, 0));
+  absl::PrintF("# %s, fp32 at 1%%, median of %d steps\n%12s %10s %11s %8s %13s\n", device.name,
+               kSteps, "values", "copy(ms)", "passes(ms)", "vs copy", "exchange(ms)");
+  for (const char* text : sizes) {
+    uint64_t size = 0;
+    if (!absl::SimpleAtoi(text, &size) || size < 1000)
+      throw std::runtime_error("expected sizes of 1000 or more");
+    Workload workload(size);
+    std::vector<double> copies(kSteps);
+    std::ranges::generate(copies, [&] { return workload.Refill(); });
+    const double passes = PassesMilliseconds(workload);
+    absl::PrintF("%12d %10.3f %11.3f %8.2f %13.3f\n", size, Median(copies), passes,
+                 passes / Median(copies), ExchangeMilliseconds(workload));
+  }
+}
+
+}  // namespace
+}  // namespace thresher::bench
+
+int main(int argc, char** argv) try {
+  thresher::bench::Run({argv + 1, argv + argc});
+  return EXIT_SUCCESS;
+} catch (const std::exception& error) {
+  std::cerr << "gpu_bench: " << error.what() << '\n';
+  return EXIT_FAILURE;
+}

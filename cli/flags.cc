@@ -1,0 +1,91 @@
+#include "cli/flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "cli/commands.h"
+#include "common/limits.h"
+#include "thresher/version.h"
+
+namespace thresher::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+
+void AddFlags(CLI::App& command, ServeSettings& settings) {
+  command.add_option("--listen", settings.server.listen, "host:port for workers; port 0 picks one");
+  command.add_option("--metrics-listen", settings.server.metrics_listen,
+                     "host:port for Prometheus; none if empty");
+  command.add_flag("--insecure", settings.server.insecure,
+                   "Allow unencrypted traffic on an address other than loopback");
+  command.add_flag("--json", settings.json, "Print the bound addresses as one line of JSON");
+}
+
+void AddFlags(CLI::App& command, BenchSettings& settings) {
+  command.add_option("--servers", settings.servers, "Running shards, as a:1,b:2");
+  command.add_option("--shards", settings.shards, "Shards to start if there is no --servers")
+      ->check(CLI::Range(1, int{kMaxShards}));
+  command.add_option("--workers", settings.workers, "Workers, each a thread with its own sockets")
+      ->check(CLI::Range(1, int{kMaxWorkers}));
+  command.add_option("--sizes", settings.sizes, "Vector lengths, in values")
+      ->delimiter(',')
+      ->check(CLI::Range(uint64_t{1}, kMaxVectorSize));
+  command.add_option("--densities", settings.densities, "Fractions sent")->delimiter(',');
+  command.add_option("--method", settings.method, "trim, exdyna, micro or dense");
+  command.add_option("--wire", settings.wire, "bf16 or fp32");
+  command.add_option("--steps", settings.steps, "Steps measured")->check(CLI::Range(1, 1'000'000));
+  command.add_option("--warmup", settings.warmup, "Steps before those")
+      ->check(CLI::Range(0, 1'000'000));
+  command.add_option("--threads", settings.threads, "Threads in each worker");
+  command.add_option("--timeout", settings.timeout_seconds, "Seconds that a step may take");
+  command.add_flag("--json", settings.json, "Print each row as one line of JSON");
+}
+
+template <typename Settings>
+CLI::App& AddCommand(CLI::App& app, const char* name, const char* summary, Settings& settings) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.option_defaults()->always_capture_default();
+  AddFlags(command, settings);
+  for (CLI::Option* flag : command.get_options()) {
+    if (flag == command.get_help_ptr()) continue;
+    flag->envname("THRESHER_" +
+                  absl::AsciiStrToUpper(absl::StrReplaceAll(flag->get_lnames()[0], {{"-", "_"}})));
+  }
+  return command;
+}
+
+int Run(std::span<const char* const> argv) {
+  CLI::App app("Sparse gradient aggregation", "thresher");
+  app.set_version_flag("--version", std::string("thresher ") + kVersion);
+  app.require_subcommand(1);
+  ServeSettings serve;
+  BenchSettings bench;
+  const CLI::App& serve_command = AddCommand(app, "serve", "Run a shard", serve);
+  AddCommand(app, "bench", "Time and check exchanges between real workers and shards", bench);
+  try {
+    app.parse(static_cast<int>(argv.size()), argv.data());
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? EXIT_SUCCESS : kUsageError;
+  }
+  const absl::Status status = serve_command.parsed() ? Serve(serve) : Bench(bench);
+  if (status.ok()) return EXIT_SUCCESS;
+  std::cerr << "thresher: " << status.message() << '\n';
+  return absl::IsInvalidArgument(status) ? kUsageError : EXIT_FAILURE;
+}
+
+}  // namespace
+
+int Main(std::span<const char* const> argv) {
+  try {
+    return Run(argv);
+  } catch (const std::exception& error) {
+    std::cerr << "thresher: " << error.what() << '\n';
+    return EXIT_FAILURE;
+  }
+}
+
+}  // namespace thresher::cli

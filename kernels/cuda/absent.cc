@@ -1,0 +1,14 @@
+// Takes the place of the CUDA back end in a build without it.
+#include "common/status.h"
+#include "kernels/cuda/backend.h"
+
+namespace thresher {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(uint64_t /*vector_size*/, int device) {
+  return absl::UnimplementedError(absl::StrFormat(
+      "the buffer is on CUDA device %d, but thresher was built without CUDA; build it with nvcc on "
+      "the PATH",
+      device));
+}
+
+}  // namespace thresher
