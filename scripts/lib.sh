@@ -3,12 +3,19 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+# shellcheck disable=SC2034  # Used by the scripts that source this.
 build_packages=(
   ccache cmake g++ ninja-build pkg-config
   cppzmq-dev libabsl-dev libcli11-dev libhwy-dev libprotobuf-dev libspdlog-dev libzmq3-dev
   prometheus-cpp-dev protobuf-compiler zlib1g-dev
   dataset-fashion-mnist jq libbenchmark-dev libeigen3-dev libgmock-dev libgtest-dev nlohmann-json3-dev
 )
+# shellcheck disable=SC2034
+python_packages=(python3-dev python3-venv)
+
+# Outside the checkout, since PyTorch takes gigabytes and clones can share it.
+venv=${THRESHER_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/thresher/venv}
+python=$venv/bin/python
 
 say() { printf '== %s\n' "$*" >&2; }
 
@@ -39,6 +46,26 @@ need_packages() {
   "${as_root[@]}" apt-get update -qq >&2
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Makes the Python environment. If python3 already has PyTorch, the environment borrows it.
+need_venv() {
+  if ! "$python" -m pip --version >/dev/null 2>&1; then
+    say "Making a Python environment in $venv"
+    python3 -m venv --clear "$venv"
+    local site
+    if site=$(python3 -c 'import os, torch; print(os.path.dirname(torch.__path__[0]))' 2>/dev/null); then
+      echo "$site" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+    fi
+  fi
+  pip_install 'pip>=25.1' # For dependency groups.
+}
+
+pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@" >&2; }
+
+# Configures build/ with the Python extension, which then imports from build/python.
+configure_with_python() {
+  configure build -DTHRESHER_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python" "$@"
 }
 
 # configure DIRECTORY [CMAKE OPTION...]

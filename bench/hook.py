@@ -1,0 +1,140 @@
+"""What the DDP hook costs beyond the C++ client, on ResNet-50's tensors."""
+
+import contextlib
+import os
+import signal
+import statistics
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import thresher.torch
+
+WARMUP_STEPS = 10
+STEPS = 40
+
+
+def resnet50_sizes() -> list[int]:
+    def convolution(inputs: int, outputs: int, kernel: int) -> list[int]:
+        return [inputs * outputs * kernel**2, outputs, outputs]  # With its batch norm.
+
+    sizes, inputs = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            sizes += convolution(inputs, width, 1) + convolution(width, width, 3)
+            sizes += convolution(width, 4 * width, 1)
+            sizes += convolution(inputs, 4 * width, 1) if block == 0 else []
+            inputs = 4 * width
+    return [*sizes, inputs * 1000, 1000]
+
+
+class Probe(nn.Module):
+    """Its gradient is its input."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.weights = nn.ParameterList(torch.zeros(size) for size in sizes)
+
+    def forward(self, gradient: torch.Tensor) -> torch.Tensor:
+        parts = zip(self.weights, gradient.split(self.sizes), strict=True)
+        return torch.stack([weight @ part for weight, part in parts]).sum()
+
+
+class TimedDDP(DistributedDataParallel):
+    """Adds up the time spent in its communication hook."""
+
+    seconds = 0.0
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        def timed(state: object, bucket: Any) -> Any:
+            start = time.perf_counter()
+            future = hook(state, bucket)
+            self.seconds += time.perf_counter() - start
+            return future
+
+        timed.__annotations__.clear()
+        super().register_comm_hook(state, timed)
+
+    def step(self, gradient: torch.Tensor) -> float:
+        self.seconds = 0.0
+        self.zero_grad(set_to_none=False)
+        self(gradient).backward()
+        return self.seconds
+
+
+def status_megabytes(field: str) -> float:
+    words = Path("/proc/self/status").read_text().split()
+    return int(words[words.index(f"{field}:") + 1]) * 1024 / 1e6
+
+
+def peak_of_step(model: TimedDDP, gradient: torch.Tensor) -> float:
+    """How far a step takes resident memory above where it began, in MB."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_megabytes("VmRSS")
+    model.step(gradient)
+    return status_megabytes("VmHWM") - before
+
+
+def measure(sizes: list[int], density: float) -> None:
+    stock = TimedDDP(Probe(sizes))
+    stock.register_comm_hook(None, noop_hook)
+    model = TimedDDP(Probe(sizes))
+    hook = thresher.torch.register(model, density)
+    assert hook.server is not None
+    client = thresher.Client(
+        servers=hook.server.address, tensors={"vector": sum(sizes)}, density=density
+    )
+    hooked, plain = [], []
+    for _ in range(WARMUP_STEPS + STEPS):
+        gradient = torch.randn(sum(sizes))
+        hooked.append(model.step(gradient))
+        # The client's own clock, which runs inside C++.
+        stats = client.all_reduce(gradient.clone())
+        plain.append(stats.busy_seconds + stats.blocked_seconds)
+    for _ in range(3):
+        stock.step(gradient)
+    peaks = [peak_of_step(each, torch.randn(sum(sizes))) for each in (model, stock)]
+    hook_ms, client_ms = (1e3 * statistics.median(t[WARMUP_STEPS:]) for t in (hooked, plain))
+    print(
+        f"{density:8g} {hook_ms:9.2f} {client_ms:11.2f} {hook_ms / client_ms:6.3f} "
+        f"{peaks[0]:14.1f} {peaks[1]:17.1f}"
+    )
+    client.close()
+    hook.close()
+
+
+def ctrl_c_milliseconds() -> float:
+    """From SIGINT to KeyboardInterrupt, in a call that waits for a rank that never comes."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    delay = 0.6
+    with thresher.Server(metrics_listen=None) as shard:
+        client = thresher.Client(servers=shard.address, tensors={"v": 1}, world_size=2, timeout=10)
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.perf_counter()
+        with contextlib.suppress(KeyboardInterrupt):
+            client.all_reduce(torch.ones(1))
+        return 1e3 * (time.perf_counter() - start - delay)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
+    sizes = resnet50_sizes()
+    print(f"# {len(sizes)} tensors, {4e-6 * sum(sizes):.1f} MB, one rank, median of {STEPS} steps")
+    print(" density  hook(ms)  client(ms)  ratio  step peak(MB)  without hook(MB)")
+    for density in (0.001, 0.01):
+        measure(sizes, density)
+    print(f"# Ctrl-C ends a blocked call after {ctrl_c_milliseconds():.1f} ms")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

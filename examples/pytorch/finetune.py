@@ -1,0 +1,60 @@
+"""Fine-tunes distilgpt2 through Hugging Face Accelerate.
+
+torchrun --standalone --nproc-per-node 2 examples/pytorch/finetune.py [--text FILE]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import thresher.torch
+from common import read_text, report, split
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--text", type=Path, help="default: the King James Bible")
+    parser.add_argument("--density", type=float, default=0.01)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    args = parser.parse_args()
+
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    torch.manual_seed(accelerator.process_index)
+    text = read_text(args.text)[:500_000].decode(errors="replace")
+    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
+    training, validation = split(torch.tensor(tokens, device=accelerator.device), context=63)
+
+    pretrained = AutoModelForCausalLM.from_pretrained(args.model)
+    # beta1 is 0: what thresher holds back already acts as momentum.
+    adamw = torch.optim.AdamW(pretrained.parameters(), lr=args.learning_rate, betas=(0.0, 0.99))
+    model, optimizer = accelerator.prepare(pretrained, adamw)
+    hook = thresher.torch.register(
+        model, density=args.density, optimizer=optimizer, scaler=accelerator.scaler
+    )
+
+    @torch.no_grad()
+    def validate() -> float:
+        pretrained.eval()
+        return float(pretrained(validation[:16], labels=validation[:16]).loss)
+
+    before = validate()
+    model.train()
+    for step in range(args.steps):
+        rows = training[torch.randint(len(training), (args.batch_size,))]
+        loss = model(rows, labels=rows).loss
+        optimizer.zero_grad()
+        accelerator.backward(loss)
+        optimizer.step()
+        report(step, loss, hook, every=5)
+    accelerator.print(f"validation loss {before:.3f} -> {validate():.3f}")
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()

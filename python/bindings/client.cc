@@ -1,0 +1,198 @@
+#include "python/bindings/client.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "python/bindings/arrays.h"
+#include "python/bindings/errors.h"
+#include "python/bindings/interrupts.h"
+#include "thresher/client.h"
+
+namespace thresher::python {
+namespace {
+
+using nb::literals::operator""_a;
+using NamedSizes = std::vector<std::pair<std::string, uint64_t>>;
+
+// A Client that releases the GIL, keeps pushed arrays alive, and is safe to misuse from threads.
+class PyClient {
+ public:
+  PyClient(ClientOptions options, const NamedSizes& sizes) {
+    std::vector<Tensor> tensors;
+    for (const auto& [name, size] : sizes) tensors.push_back({name, size});
+    options.interrupted = [this] { return closing_ || watcher_->Interrupted(); };
+    client_.emplace(Unwrap(Client::Create(options, std::move(tensors))));
+  }
+
+  // Runs call(client) without the GIL.
+  template <typename Call>
+  auto With(Call call) {
+    if (closing_) throw Error("the client is closed");
+    if (busy_) throw Error("the client is busy with another call");
+    busy_ = true;
+    const absl::Cleanup done = [this] {
+      busy_ = false;
+      if (closing_) Close();
+    };
+    const nb::gil_scoped_release released;
+    return call(*client_);
+  }
+
+  void Push(const std::vector<size_t>& tensors, const std::string& what, nb::handle capsule,
+            uintptr_t stream) {
+    BorrowedArray array(what, capsule, stream);
+    Check(With([&](Client& client) { return client.Push(tensors, array.buffer); }));
+    borrowed_.push_back(std::move(array));
+  }
+
+  StepStats Wait(Watch watch) {
+    InterruptWatcher watcher(watch);
+    const absl::StatusOr<StepStats> stats = With([&](Client& client) {
+      watcher_ = &watcher;
+      return client.Wait();
+    });
+    watcher.Rethrow();
+    // Whatever its code, this is not the fault of an argument.
+    if (!stats.ok()) throw Error(std::string(stats.status().message()));
+    borrowed_.clear();
+    return *stats;
+  }
+
+  void CancelStep() {
+    With([](Client& client) { client.CancelStep(); });
+    borrowed_.clear();
+  }
+
+  // If a call is under way, interrupts it and leaves the rest to it.
+  void Close() {
+    closing_ = true;
+    if (busy_) return;
+    std::optional<Client> client = std::exchange(client_, std::nullopt);
+    const std::vector<BorrowedArray> borrowed = std::exchange(borrowed_, {});
+    const nb::gil_scoped_release released;
+    client.reset();
+  }
+
+ private:
+  std::vector<BorrowedArray> borrowed_;  // Outlives the client, which may be reading them.
+  std::optional<Client> client_;
+  InterruptWatcher* watcher_ = nullptr;  // Valid during Wait.
+  bool busy_ = false;                    // Guarded by the GIL.
+  std::atomic<bool> closing_ = false;
+};
+
+void BindOptions(nb::module_& module) {
+  nb::class_<ClientOptions>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("servers", &ClientOptions::servers)
+      .def_rw("job", &ClientOptions::job)
+      .def_rw("run", &ClientOptions::run)
+      .def_rw("rank", &ClientOptions::rank)
+      .def_rw("world_size", &ClientOptions::world_size)
+      .def_rw("density", &ClientOptions::density)
+      .def_rw("method", &ClientOptions::method)
+      .def_rw("method_options", &ClientOptions::method_options)
+      .def_rw("warmup_steps", &ClientOptions::warmup_steps)
+      .def_rw("warmup_density", &ClientOptions::warmup_density)
+      .def_rw("threads", &ClientOptions::threads)
+      .def_prop_rw(
+          "wire",
+          [](const ClientOptions& o) { return o.wire == WireType::kFloat32 ? "fp32" : "bf16"; },
+          [](ClientOptions& o, const std::string& name) { o.wire = Unwrap(ParseWireType(name)); })
+      .def_prop_rw(
+          "timeout", [](const ClientOptions& o) { return absl::ToDoubleSeconds(o.timeout); },
+          [](ClientOptions& o, double seconds) { o.timeout = absl::Seconds(seconds); });
+  module.def("split_servers", SplitServers, "text"_a);
+}
+
+void BindStats(nb::module_& module) {
+  nb::class_<StepStats>(module, "StepStats", "What one step did.")
+      .def_ro("step", &StepStats::step)
+      .def_ro("skipped", &StepStats::skipped)
+      .def_ro("selected", &StepStats::selected)
+      .def_ro("target", &StepStats::target)
+      .def_ro("density", &StepStats::density)
+      .def_ro("threshold", &StepStats::threshold)
+      .def_ro("load", &StepStats::load)
+      .def_ro("sent_bytes", &StepStats::sent_bytes)
+      .def_ro("received_bytes", &StepStats::received_bytes)
+      .def_prop_ro("blocked_seconds",
+                   [](const StepStats& s) { return absl::ToDoubleSeconds(s.blocked_time); })
+      .def_prop_ro("busy_seconds",
+                   [](const StepStats& s) { return absl::ToDoubleSeconds(s.busy_time); })
+      .def("__repr__", [](const StepStats& s) {
+        return absl::StrFormat(
+            "StepStats(step=%d, skipped=%s, selected=%d, sent_bytes=%d, received_bytes=%d)", s.step,
+            s.skipped ? "True" : "False", s.selected, s.sent_bytes, s.received_bytes);
+      });
+}
+
+void BindState(nb::module_& module) {
+  using Values = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+  nb::class_<ClientState>(module, "State")
+      .def(nb::init<>())
+      .def_rw("rank", &ClientState::rank)
+      .def_rw("world_size", &ClientState::world_size)
+      .def_rw("method", &ClientState::method)
+      .def_rw("step", &ClientState::step)
+      .def_rw("threshold", &ClientState::threshold)
+      .def_rw("partition_begin", &ClientState::partition_begin)
+      .def_rw("partition_end", &ClientState::partition_end)
+      .def(
+          "add_residual",
+          [](ClientState& state, const std::string& name, const Values& values) {
+            state.residuals.push_back({name, {values.data(), values.data() + values.size()}});
+          },
+          "name"_a, "values"_a)
+      .def("take_residuals", [](ClientState& state) {
+        nb::dict residuals;
+        for (ClientState::Residual& residual : std::exchange(state.residuals, {})) {
+          residuals[nb::cast(residual.name)] = nb::cast(ToNumPy(std::move(residual.values)));
+        }
+        return residuals;
+      });
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  BindOptions(module);
+  BindStats(module);
+  BindState(module);
+  nb::enum_<Watch>(module, "Watch")
+      .value("NOTHING", Watch::kNothing)
+      .value("HANDLERS", Watch::kHandlers)
+      .value("SIGINT", Watch::kSigint);
+  nb::class_<PyClient>(module, "Client")
+      .def(nb::init<ClientOptions, const NamedSizes&>(), "options"_a, "tensors"_a)
+      .def("push", &PyClient::Push, "tensors"_a, "what"_a, "capsule"_a, "stream"_a)
+      .def("wait", &PyClient::Wait, "watch"_a)
+      .def("cancel_step", &PyClient::CancelStep)
+      .def("close", &PyClient::Close)
+      .def("mark_unused",
+           [](PyClient& self, size_t tensor) {
+             Check(self.With([&](Client& c) { return c.MarkUnused(tensor); }));
+           })
+      .def("set_loss_scale",
+           [](PyClient& self, double scale) {
+             Check(self.With([&](Client& c) { return c.SetLossScale(scale); }));
+           })
+      .def("residual",
+           [](PyClient& self, const std::string& name) {
+             return ToNumPy(Unwrap(self.With([&](Client& c) { return c.Residual(name); })));
+           })
+      .def(
+          "save_state",
+          [](PyClient& self) { return Unwrap(self.With([](Client& c) { return c.SaveState(); })); })
+      .def("load_state", [](PyClient& self, const ClientState& state) {
+        Check(self.With([&](Client& c) { return c.LoadState(state); }));
+      });
+}
+
+}  // namespace thresher::python

@@ -1,0 +1,67 @@
+// thresher._core: the native part of the Python package. The public classes wrap it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+
+#include "cli/flags.h"
+#include "common/log.h"
+#include "python/bindings/client.h"
+#include "python/bindings/errors.h"
+#include "thresher/server.h"
+#include "thresher/version.h"
+
+namespace thresher::python {
+namespace {
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+struct PyServer {
+  PyServer(const std::string& listen, const std::string& metrics_listen, bool insecure)
+      : server(Unwrap(Server::Start({listen, metrics_listen, insecure, WarningsOnlyLogger()}))),
+        address(server->address()),
+        metrics_address(server->metrics_address()) {}
+
+  void Close() {
+    std::optional<Server> stopping = std::exchange(server, std::nullopt);
+    const nb::gil_scoped_release released;
+    stopping.reset();
+  }
+
+  std::optional<Server> server;
+  std::string address;
+  std::string metrics_address;
+};
+
+int Main(const std::vector<std::string>& arguments) {
+  std::vector<const char*> argv = {"thresher"};
+  for (const std::string& argument : arguments) argv.push_back(argument.c_str());
+  const nb::gil_scoped_release released;
+  return cli::Main(argv);
+}
+
+void Bind(nb::module_& module) {
+  // A script may end with clients that a daemon thread or a reference cycle still holds.
+  nb::set_leak_warnings(false);
+  module.attr("VERSION") = kVersion;
+  module.attr("HAS_CUDA") = THRESHER_HAS_CUDA != 0;
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  error.attr("__module__") = "thresher";
+  error.attr("__doc__") = "A failure of thresher other than a bad argument.";
+  module.def("main", Main, "arguments"_a);
+  nb::class_<PyServer>(module, "Server")
+      .def(nb::init<const std::string&, const std::string&, bool>(), "listen"_a, "metrics_listen"_a,
+           "insecure"_a)
+      .def_ro("address", &PyServer::address)
+      .def_ro("metrics_address", &PyServer::metrics_address)
+      .def("close", &PyServer::Close);
+  BindClient(module);
+}
+
+}  // namespace
+}  // namespace thresher::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's signature.
+NB_MODULE(_core, module) { thresher::python::Bind(module); }

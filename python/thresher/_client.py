@@ -1,0 +1,164 @@
+"""One rank of a job."""
+
+from __future__ import annotations
+
+import operator
+import signal
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from thresher import _core, _dlpack, _fields, _state
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Client:
+    """Averages this rank's gradients with those of the other ranks, sending only the largest.
+
+    `tensors` maps each name to its element count, in vector order. The constructor does not wait
+    for the shards or for other ranks. docs/client.md describes the options.
+
+    Arrays are anything with DLPack, on the CPU or on CUDA, and are changed in place. A call that
+    raises ValueError or TypeError has changed nothing. After an exchange has failed or has been
+    interrupted, the client is ended, but its state can still be read.
+    """
+
+    def __init__(
+        self,
+        *,
+        servers: str | Sequence[str],
+        tensors: Mapping[str, int],
+        job: str = "default",
+        run: str = "",
+        rank: int = 0,
+        world_size: int = 1,
+        density: float = 0.01,
+        method: str = "trim",
+        method_options: Mapping[str, object] | None = None,
+        wire: str = "bf16",
+        warmup_steps: int = 0,
+        warmup_density: float = 0.25,
+        timeout: float = 300.0,
+        threads: int = 1,
+    ) -> None:
+        options = _core.Options()
+        _fields.assign(
+            options,
+            {
+                "servers": _core.split_servers(servers) if isinstance(servers, str) else servers,
+                "job": job,
+                "run": run,
+                "rank": rank,
+                "world_size": world_size,
+                "density": density,
+                "method": method,
+                "method_options": _as_text(method_options or {}),
+                "wire": wire,
+                "warmup_steps": warmup_steps,
+                "warmup_density": warmup_density,
+                "timeout": timeout,
+                "threads": threads,
+            },
+        )
+        self._native = _core.Client(options, _sizes(tensors))
+        self._places = {name: place for place, name in enumerate(tensors)}
+        weakref.finalize(self, self._native.close)
+
+    def all_reduce(
+        self, gradients: Mapping[str, Any] | Any, *, stream: int | None = None
+    ) -> _core.StepStats:
+        """Runs a whole step, on an array for each tensor or on one that holds them all."""
+        if not isinstance(gradients, Mapping):
+            self.push(list(self._places), gradients, stream=stream)
+            return self.wait()
+        if missing := [name for name in self._places if name not in gradients]:
+            raise ValueError(f"there is no gradient for tensor {missing[0]!r}")
+        try:
+            for name, array in gradients.items():
+                self.push(name, array, stream=stream)
+        except (ValueError, TypeError, KeyboardInterrupt):
+            self.cancel_step()
+            raise
+        return self.wait()
+
+    def push(self, names: str | Sequence[str], array: Any, *, stream: int | None = None) -> None:
+        """Hands over one tensor, or several that lie end to end in `array`, and scans it.
+
+        Leave the array alone until `wait` returns. For a CUDA array, `stream` is the raw stream
+        on which the result will be read: by default PyTorch's current one, or the default stream.
+        """
+        names = [names] if isinstance(names, str) else names
+        places = [self._place(name) for name in names]
+        what = f"tensor {names[0]!r}" if len(names) == 1 else f"the array of {len(names)} tensors"
+        self._native.push(places, what, *_dlpack.export(what, array, stream))
+
+    def wait(self) -> _core.StepStats:
+        """Finishes the step: each array then holds the mean where selected, and zero elsewhere."""
+        return self._wait(main_thread_waits=False)
+
+    def cancel_step(self) -> None:
+        """Forgets what has been pushed since the last `wait`."""
+        self._native.cancel_step()
+
+    def mark_unused(self, name: str) -> None:
+        """Before its push: sends nothing of a tensor in this step, and keeps its residual."""
+        self._native.mark_unused(self._place(name))
+
+    def set_loss_scale(self, scale: float) -> None:
+        """Says that gradients, and so the results, are `scale` times their true size."""
+        self._native.set_loss_scale(scale)
+
+    def residual(self, name: str) -> NDArray[np.float32]:
+        """A flat copy of what this rank has not yet sent of a tensor."""
+        return self._native.residual(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state. Every rank saves its own, at the same step."""
+        return _state.to_dict(self._native.save_state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._native.load_state(_state.from_dict(state))
+
+    def close(self) -> None:
+        """Leaves the job. Called from another thread, it ends a blocked `wait`."""
+        self._native.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _wait(self, *, main_thread_waits: bool) -> _core.StepStats:
+        if threading.current_thread() is threading.main_thread():
+            return self._native.wait(_core.Watch.HANDLERS)
+        if main_thread_waits and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            return self._native.wait(_core.Watch.SIGINT)
+        return self._native.wait(_core.Watch.NOTHING)
+
+    def _place(self, name: str) -> int:
+        try:
+            return self._places[name]
+        except KeyError:
+            raise ValueError(f"the client has no tensor named {name!r}") from None
+
+
+def _as_text(options: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(options, Mapping):
+        raise TypeError(f"method_options is {options!r}; expected a dict")
+    return {str(name): str(value) for name, value in options.items()}
+
+
+def _sizes(tensors: Mapping[str, int]) -> list[tuple[str, int]]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError("tensors is not a dict from names to element counts")
+    for name, size in tensors.items():
+        if not isinstance(name, str) or not hasattr(size, "__index__"):
+            raise TypeError(f"tensors has {name!r}: {size!r}; expected a name and an element count")
+        if not 0 <= size < 2**64:
+            raise ValueError(f"tensor {name!r} has {size} values, which is out of range")
+    return [(name, operator.index(size)) for name, size in tensors.items()]

@@ -1,0 +1,93 @@
+"""Starts one shard on each node, inside the training processes."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+
+import thresher
+from thresher.torch import _network
+from thresher.torch._group import Group
+
+_log = logging.getLogger("thresher")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an embedded shard listens, and what the other ranks are told."""
+
+    interface: str | None = None
+    advertise: str | None = None
+    port: int = 0
+    metrics_port: int | None = None
+
+
+@dataclass(frozen=True)
+class _Whereabouts:
+    node: str
+    loopback: str
+    address: str | None
+
+
+def start_shards(group: Group, placement: Placement) -> tuple[list[str], thresher.Server | None]:
+    """Returns the addresses of all the shards, and this rank's own shard if it has one."""
+    ranks = group.gather(lambda: _locate(placement))
+    first_of_node = [other.node for other in ranks].index(ranks[group.rank].node)
+    server = None
+
+    def start() -> str | None:
+        nonlocal server
+        if group.rank != first_of_node:
+            return None
+        server = _listen(_choose_host(ranks, group.rank, placement), placement)
+        return _advertised(server.address, placement.advertise)
+
+    try:
+        return [address for address in group.gather(start) if address is not None], server
+    except BaseException:
+        if server is not None:
+            server.close()
+        raise
+
+
+def _locate(placement: Placement) -> _Whereabouts:
+    if placement.interface is not None:
+        address: str | None = _network.address_of(placement.interface)
+    else:
+        address = _network.address_towards(os.environ.get("MASTER_ADDR", "127.0.0.1"))
+    return _Whereabouts(_network.node_id(), _network.loopback_id(), address)
+
+
+def _choose_host(ranks: list[_Whereabouts], rank: int, placement: Placement) -> str:
+    own = ranks[rank]
+    alone = all(other.loopback == own.loopback for other in ranks)
+    if alone and placement.interface is None and placement.advertise is None:
+        return "127.0.0.1"
+    if own.address is not None:
+        return own.address
+    # The master's name often means loopback on the master itself. Others know a real route.
+    for other in ranks:
+        if other.address is not None and (address := _network.address_towards(other.address)):
+            return address
+    if alone:
+        return "127.0.0.1"
+    raise ValueError("cannot tell which address the other nodes can reach; pass interface=")
+
+
+def _listen(host: str, placement: Placement) -> thresher.Server:
+    metrics = None if placement.metrics_port is None else f"{host}:{placement.metrics_port}"
+    server = thresher.Server(f"{host}:{placement.port}", metrics_listen=metrics, insecure=True)
+    if not host.startswith(("127.", "[::1]")):
+        _log.warning("thresher: the shard at %s takes unencrypted traffic", server.address)
+    return server
+
+
+def _advertised(bound: str, advertise: str | None) -> str:
+    host, _, port = bound.rpartition(":")
+    if advertise is None:
+        if host in ("0.0.0.0", "[::]"):
+            raise ValueError(f"other ranks cannot connect to {host}; pass advertise= too")
+        return bound
+    has_port = ":" in advertise.rpartition("]")[2]
+    return advertise if has_port else f"{advertise}:{port}"

@@ -1,0 +1,141 @@
+"""The DDP communication hook."""
+
+# DDP compares the hook's annotations with real types, so they must not be postponed here.
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import GradBucket  # torch.distributed has it without a type.
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+import thresher
+from thresher import _state
+from thresher.torch import _model, _optimizer
+
+
+class Hook:
+    """What `register` returns. The model keeps it alive.
+
+    Attributes:
+        stats: The statistics of the last step, or None before the first.
+        server: This rank's embedded shard, if it has one.
+    """
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        client: thresher.Client,
+        server: thresher.Server | None,
+        optimizer: Optimizer | None,
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        self.stats: thresher.StepStats | None = None
+        self.server = server
+        self._client = client
+        self._scaler = scaler
+        # Until the first step, or until the user has said where the state comes from.
+        self._unchecked_optimizer = optimizer
+        self._parameters = _model.averaged_parameters(ddp)
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._held: list[tuple[Future[torch.Tensor], torch.Tensor]] = []
+        self._num_pushed = 0
+        # The parameters that have had a gradient since the last exchange, if some may not.
+        self._used: set[int] | None = None
+        if ddp.find_unused_parameters:
+            used = self._used = set()
+            for parameter in self._parameters.values():
+                parameter.register_post_accumulate_grad_hook(lambda p: used.add(id(p)))
+        ddp.register_comm_hook(self, Hook._on_bucket)
+        self._close = weakref.finalize(self, _close, client, server)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state, with a residual in the shape of each parameter."""
+        state = self._client.state_dict()
+        state["residuals"] = {
+            name: _model.bucket_view(torch.from_numpy(flat), self._parameters[name])
+            for name, flat in state["residuals"].items()
+        }
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads what this same rank saved, at the same world size."""
+        _state.check_layout(state)
+        residuals = {name: self._flatten(name, saved) for name, saved in state["residuals"].items()}
+        self._client.load_state_dict({**state, "residuals": residuals})
+        self._unchecked_optimizer = None
+
+    def start_fresh(self) -> None:
+        """Says that a resumed run is meant to start without saved hook state."""
+        self._unchecked_optimizer = None
+
+    def close(self) -> None:
+        """Leaves the job and stops the embedded shard. Also happens when the script ends."""
+        self._close()
+
+    def _on_bucket(self, bucket: GradBucket) -> Future[torch.Tensor]:
+        """Scans a bucket. The one that completes the gradient finishes the step for them all."""
+        if bucket.index() == 0:
+            self._begin_step()
+        buffer = bucket.buffer()
+        # Buckets are rebuilt after the first steps, so nothing is remembered by bucket.
+        names = [self._names[id(parameter)] for parameter in bucket.parameters()]
+        if self._used is not None:
+            self._mark_unused(bucket, self._used)
+        self._client.push(names, buffer)
+        future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        self._held.append((future, buffer))
+        self._num_pushed += len(names)
+        if self._num_pushed == len(self._names):
+            self._finish_step()
+        return future
+
+    def _begin_step(self) -> None:
+        if self._unchecked_optimizer and _optimizer.has_stepped(self._unchecked_optimizer):
+            raise thresher.Error(
+                "the optimizer has been resumed but the hook has not, so the gradients that it "
+                "held back would be lost; call hook.load_state_dict() with this rank's saved "
+                "state, or hook.start_fresh() if there is none"
+            )
+        self._unchecked_optimizer = None
+        if self._held:  # The last backward pass was abandoned.
+            self._client.cancel_step()
+        self._held, self._num_pushed = [], 0
+        if self._scaler is not None:
+            self._client.set_loss_scale(self._scaler.get_scale())
+
+    def _mark_unused(self, bucket: GradBucket, used: set[int]) -> None:
+        # DDP drops the result for a parameter that no rank used. No residual may be spent on it.
+        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if id(parameter) not in used and (parameter.grad is None or not gradient.any()):
+                self._client.mark_unused(self._names[id(parameter)])
+            used.discard(id(parameter))
+
+    def _finish_step(self) -> None:
+        # With CUDA, backward runs on a thread of its own while the main thread waits.
+        self.stats = self._client._wait(main_thread_waits=True)
+        held, self._held = self._held, []
+        for future, buffer in held:
+            future.set_result(buffer)
+
+    def _flatten(self, name: str, saved: Any) -> Any:
+        if name not in self._parameters:
+            raise ValueError(f"the state has a residual for {name!r}, which this model lacks")
+        parameter, residual = self._parameters[name], torch.as_tensor(saved)
+        if residual.shape != parameter.shape or residual.dtype != torch.float32:
+            raise ValueError(
+                f"the residual of {name!r} is {residual.dtype} of shape {tuple(residual.shape)}; "
+                f"expected torch.float32 of shape {tuple(parameter.shape)}"
+            )
+        flat = torch.empty(parameter.numel(), dtype=torch.float32, device="cpu")
+        _model.bucket_view(flat, parameter).copy_(residual)
+        return flat.numpy()
+
+
+def _close(client: thresher.Client, server: thresher.Server | None) -> None:
+    client.close()
+    if server is not None:
+        server.close()

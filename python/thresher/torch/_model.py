@@ -1,0 +1,74 @@
+"""What the hook needs to know of a model, and which models it must refuse."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import thresher
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# Attributes of DistributedDataParallel, each with why the hook cannot work if it is set.
+_OBSTACLES = {
+    "skip_all_reduce_unused_params": (
+        "skip_all_reduce_unused_params=True hides buckets from the hook, and a step needs them all"
+    ),
+    "_use_python_reducer": (
+        "the Python reducer (torch._dynamo.config.optimize_ddp = 'python_reducer') has no buckets"
+    ),
+    "_delay_all_reduce_params": "delay_all_reduce_named_params averages outside the hook",
+    "mixed_precision": "DDP's mixed_precision takes the one communication hook; use autocast",
+    "device_mesh": "with device_mesh, parameters may be sharded; pass process_group instead",
+    "_comm_hooks": "it already has a communication hook, and DDP allows only one",
+}
+
+
+def unwrap(model: nn.Module) -> DistributedDataParallel:
+    ddp = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
+    if isinstance(ddp, DistributedDataParallel):
+        return ddp
+    bases = {base.__name__ for base in type(ddp).__mro__}
+    if bases & {"FullyShardedDataParallel", "FSDPModule"}:
+        raise TypeError("thresher cannot serve FSDP, whose ranks hold only slices of the gradient")
+    raise TypeError(f"the model is a {type(ddp).__name__}; wrap it in DistributedDataParallel")
+
+
+def averaged_parameters(ddp: DistributedDataParallel) -> dict[str, nn.Parameter]:
+    """The parameters that DDP averages, under names that torch.compile does not change."""
+    return {
+        name.replace("_orig_mod.", ""): parameter
+        for name, parameter in ddp.module.named_parameters()
+        if parameter.requires_grad and name not in ddp.parameters_to_ignore
+    }
+
+
+def check_supported(ddp: DistributedDataParallel) -> None:
+    for attribute, reason in _OBSTACLES.items():
+        if getattr(ddp, attribute, None):
+            raise ValueError(f"thresher cannot serve this model: {reason}")
+    parameters = averaged_parameters(ddp)
+    sparse = {
+        module.weight
+        for module in ddp.module.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
+    for name, parameter in parameters.items():
+        if parameter.dtype not in _DTYPES:
+            raise TypeError(
+                f"parameter {name!r} has dtype {parameter.dtype}; "
+                "expected float32, bfloat16 or float16"
+            )
+        if parameter in sparse:
+            raise ValueError(f"parameter {name!r} has sparse gradients; set sparse=False")
+    devices = sorted({str(parameter.device) for parameter in parameters.values()})
+    if len(devices) > 1 or not devices[0].startswith(("cpu", "cuda")):
+        raise ValueError(f"the model is on {devices}; expected the CPU or one CUDA device")
+    if devices[0] != "cpu" and not thresher.HAS_CUDA:
+        raise ValueError(f"the model is on {devices[0]}, but thresher was built without CUDA")
+
+
+def bucket_view(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """`flat` in the parameter's shape. Buckets hold values in memory order, not in logical."""
+    return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())

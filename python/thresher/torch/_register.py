@@ -1,0 +1,115 @@
+"""Sets up a job for a model, and puts its hook in place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import thresher
+from thresher.torch import _embedded, _model, _optimizer
+from thresher.torch._group import Group
+from thresher.torch._hook import Hook
+
+
+def register(
+    model: nn.Module,
+    density: float = 0.01,
+    *,
+    optimizer: Optimizer | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    servers: str | Sequence[str] | None = None,
+    job: str | None = None,
+    interface: str | None = None,
+    advertise: str | None = None,
+    port: int = 0,
+    metrics_port: int | None = None,
+    **options: Any,
+) -> Hook:
+    """Makes a DistributedDataParallel model average its gradients through thresher.
+
+    Call it on every rank, before the first backward pass.
+
+    Args:
+        model: The DistributedDataParallel model, compiled or not.
+        density: The fraction of the gradient that is sent in a step.
+        optimizer: Only read, to warn of harmful momentum and to notice a resumed run.
+        scaler: The GradScaler, if there is one. Without it a change of scale corrupts training.
+        servers: Running shards. The default is THRESHER_SERVERS, or else one embedded shard on
+            each node.
+        job: The job's name in errors and metrics. The default is made from the model's class.
+        interface: The interface or IP address on which an embedded shard listens.
+        advertise: The host, or host:port, at which other ranks reach it, if that differs.
+        port: Its port. 0 picks a free one.
+        metrics_port: The port of its Prometheus metrics, which are off by default.
+        **options: Further options of `thresher.Client`, such as `method` and `timeout`.
+    """
+    ddp = _model.unwrap(model)
+    group = Group(ddp)
+    parameters = _model.averaged_parameters(ddp)
+    placement = _embedded.Placement(interface, advertise, port, metrics_port)
+    if servers is None:
+        servers = os.environ.get("THRESHER_SERVERS") or None
+
+    def check() -> tuple[bool, str]:
+        _model.check_supported(ddp)
+        _check_arguments(optimizer, scaler, options)
+        if servers is not None and placement != _embedded.Placement():
+            raise ValueError(
+                "interface, advertise, port and metrics_port are for embedded shards, "
+                "but servers or THRESHER_SERVERS is set"
+            )
+        return servers is not None, secrets.token_hex(8)
+
+    external, runs = zip(*group.gather(check), strict=True)
+    if any(external) != all(external):
+        raise ValueError(
+            f"rank {external.index(True)} has servers and rank {external.index(False)} has none; "
+            "pass servers, or set THRESHER_SERVERS, on every rank or on none"
+        )
+    server = None
+    if servers is None:
+        servers, server = _embedded.start_shards(group, placement)
+    with contextlib.ExitStack() as on_error:
+        if server is not None:
+            on_error.enter_context(server)
+        clients: list[thresher.Client] = []
+
+        def connect() -> None:
+            client = thresher.Client(
+                servers=servers,
+                tensors={name: parameter.numel() for name, parameter in parameters.items()},
+                job=_default_job(ddp.module, runs[0]) if job is None else job,
+                rank=group.rank,
+                world_size=group.size,
+                density=density,
+                **{"run": runs[0], **options},
+            )
+            clients.append(on_error.enter_context(client))
+
+        group.gather(connect)
+        if optimizer is not None and options.get("method") != "dense":
+            _optimizer.warn_of_momentum(optimizer, density)
+        hook = Hook(ddp, clients[0], server, optimizer, scaler)
+        on_error.pop_all()
+    return hook
+
+
+def _check_arguments(optimizer: object, scaler: object, options: dict[str, Any]) -> None:
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; expected an Optimizer")
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise TypeError(f"scaler is a {type(scaler).__name__}; expected a GradScaler")
+    if derived := sorted(options.keys() & {"rank", "world_size", "tensors"}):
+        raise TypeError(f"{derived[0]} cannot be set: it comes from the model")
+
+
+def _default_job(module: nn.Module, run: str) -> str:
+    name = type(getattr(module, "_orig_mod", module)).__name__
+    return f"{name.encode('ascii', 'replace').decode()[:64]}-{run[:6]}"

@@ -1,0 +1,117 @@
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+import ranks
+import thresher
+from models import Net, Probe, assert_same_bits, batch, gather, hooked
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def train(rank, saved, stop):
+    module = Net().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(module.parameters(), betas=(0.0, 0.99))
+    model, hook = hooked(module, density=0.02, wire="bf16", warmup_steps=14, optimizer=optimizer)
+    parts = {"model": model, "optimizer": optimizer, "hook": hook}
+    if saved:
+        for name, state in torch.load(io.BytesIO(saved[rank]), weights_only=True).items():
+            parts[name].load_state_dict(state)
+    for step in range(hook.state_dict()["step"], stop):
+        optimizer.zero_grad()
+        model(batch(rank, step)).backward()
+        optimizer.step()
+    file = io.BytesIO()
+    torch.save({name: part.state_dict() for name, part in parts.items()}, file)
+    return file.getvalue()
+
+
+# ckpt-1
+def test_resumed_run_equals_the_unbroken_one():
+    unbroken = ranks.run(train, 2, None, 20)
+    resumed = ranks.run(train, 2, ranks.run(train, 2, None, 10), 20)
+    for files in zip(resumed, unbroken, strict=True):
+        actual, expected = (torch.load(io.BytesIO(file), weights_only=True) for file in files)
+        assert actual["hook"]["step"] == 20
+        assert list(actual["hook"]["residuals"]) == [name for name, _ in Net().named_parameters()]
+        assert_same_bits(actual["model"], expected["model"])
+        assert_same_bits(actual["hook"]["residuals"], expected["hook"]["residuals"])
+
+
+def wrong_states(rank):
+    model, hook = hooked(Net())
+    model(batch(rank, 0)).backward()
+    state = hook.state_dict()
+    residuals = state["residuals"]
+    turned = {**residuals, "head.weight": residuals["head.weight"].T}
+    for wrong, message in [
+        (None, "the state is a NoneType"),
+        ({}, "the state lacks version"),
+        (gather(state)[1 - rank], f"its rank is {1 - rank} and this client's is {rank}"),
+        ({**state, "world_size": 4}, "its world_size is 4 and this client's is 2"),
+        ({**state, "version": 2}, "format version is 2"),
+        ({**state, "residuals": {}}, "lacks tensor 'head.weight'"),
+        ({**state, "residuals": turned}, r"shape \(48, 5\); expected .* \(5, 48\)"),
+        ({**state, "residuals": {**residuals, "x": torch.ones(1)}}, "'x', which this model lacks"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            hook.load_state_dict(wrong)
+        assert_same_bits(hook.state_dict()["residuals"], residuals)
+
+    model, hook = hooked(Net())
+    if rank == 0:
+        hook.load_state_dict(state)
+    with pytest.raises(thresher.Error, match="ranks disagree on the step"):
+        model(batch(rank, 0)).backward()
+
+
+# ckpt-2
+def test_wrong_state_is_refused_and_nothing_is_lost():
+    ranks.run(wrong_states, 2)
+
+
+def resumed_without_state(rank):
+    def resume():
+        module = Net()
+        optimizer = torch.optim.RMSprop(module.parameters())
+        module(batch(0, 0)).backward()
+        optimizer.step()
+        return hooked(module, optimizer=optimizer)
+
+    model, _ = resume()
+    with pytest.raises(thresher.Error, match=r"load_state_dict.*start_fresh"):
+        model(batch(rank, 0)).backward()
+    model, hook = resume()
+    hook.start_fresh()
+    model(batch(rank, 0)).backward()
+    assert hook.stats.step == 0
+
+
+# ckpt-2
+def test_resuming_without_hook_state_must_be_asked_for():
+    ranks.run(resumed_without_state, 2)
+
+
+def across_memory_formats(rank):
+    model, hook = hooked(Net().to(memory_format=torch.channels_last))
+    model(batch(rank, 0)).backward()
+    _, other = hooked(Net())
+    other.load_state_dict(hook.state_dict())
+    assert_same_bits(other.state_dict()["residuals"], hook.state_dict()["residuals"])
+
+
+def test_state_does_not_depend_on_the_memory_format():
+    ranks.run(across_memory_formats, 1)
+
+
+def version_1(rank):
+    model, hook = hooked(Probe(torch.float32, size=4), density=0.25)
+    hook.load_state_dict(torch.load(DATA / "hook_state_v1.pt", weights_only=True))
+    model(torch.zeros(4)).backward()
+    return hook.stats.step, hook.stats.threshold, model.module.weights[0].grad.tolist()
+
+
+def test_version_1_opens():
+    assert ranks.run(version_1, 1) == [(7, 0.375, [0, -2, 0, 0])]

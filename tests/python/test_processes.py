@@ -1,0 +1,182 @@
+"""Whole programs: how they start, fork and end."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import ranks
+import thresher
+from models import Net, batch, hooked
+
+PATIENCE = 60
+
+
+@pytest.fixture
+def silent_address():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unheard.getsockname()[1]}"
+
+
+def python(code, *args):
+    return subprocess.run(
+        [sys.executable, "-c", code, *args], capture_output=True, text=True, timeout=PATIENCE
+    )
+
+
+def test_import_is_light():
+    result = python("import sys, thresher; print({'torch', 'numpy'} & set(sys.modules))")
+    assert result.stdout == "set()\n", result.stderr
+
+
+# pkg-1, pkg-2
+def test_extension_exports_one_symbol_and_links_no_torch():
+    def output(*command):
+        return subprocess.check_output([*command, thresher._core.__file__], text=True)
+
+    assert output("nm", "-D", "--defined-only", "--just-symbols").split() == ["PyInit__core"]
+    libraries = output("ldd")
+    assert "libzmq" in libraries
+    assert not [name for name in ("libtorch", "libc10", "libcuda") if name in libraries]
+
+
+# life-2
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_command_serves_until_it_is_stopped(stop):
+    command = [sys.executable, "-m", "thresher", "serve", "--listen", "127.0.0.1:0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as shard:
+        try:
+            address = json.loads(shard.stdout.readline())["address"]
+            client = thresher.Client(servers=address, tensors={"v": 1}, timeout=PATIENCE)
+            assert client.all_reduce(torch.ones(1)).selected == 1
+            shard.send_signal(stop)
+            assert shard.wait(PATIENCE) == 0
+        finally:
+            shard.kill()
+
+
+# life-2
+def test_script_ends_cleanly_without_close_while_the_shard_is_down(silent_address):
+    code = """
+import sys, threading, time, numpy, thresher
+server = thresher.Server(metrics_listen=None)
+idle, blocked = (thresher.Client(servers=sys.argv[1], tensors={"v": 1}) for _ in range(2))
+idle.push("v", numpy.ones(1, "f"))
+def wait():
+    try:
+        blocked.all_reduce(numpy.ones(1, "f"))
+    except thresher.Error:
+        pass
+threading.Thread(target=wait, daemon=True).start()
+time.sleep(0.3)
+sys.exit(7)
+"""
+    result = python(code, silent_address)
+    assert (result.returncode, result.stderr) == (7, "")
+
+
+def interrupted(rank, address, on_main_thread):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, _ = hooked(Net(), servers=address, timeout=10 * ranks.TIMEOUT)
+    loss = model(batch(rank, 0))
+    errors = []
+    done = threading.Event()
+
+    def backward():
+        try:
+            loss.backward()
+        except thresher.Error as error:
+            errors.append(str(error))
+        done.set()
+
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    if not on_main_thread:  # As with CUDA, where autograd has threads of its own.
+        threading.Thread(target=backward).start()
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward() if on_main_thread else done.wait(PATIENCE) and time.sleep(PATIENCE)
+    assert on_main_thread or (done.wait(PATIENCE) and errors[0].endswith("interrupted"))
+
+
+# life-2
+@pytest.mark.parametrize("on_main_thread", [True, False])
+def test_ctrl_c_ends_a_blocked_backward(silent_address, on_main_thread):
+    ranks.run(interrupted, 1, silent_address, on_main_thread)
+
+
+def rank_stops_early(rank):
+    model, hook = hooked(Net(), job="short")
+    for step in range(2):  # Until the buckets are rebuilt, DDP's forward talks to the other ranks.
+        model(batch(rank, step)).backward()
+    loss = model(batch(rank, 2))
+    if rank == 1:
+        hook.close()
+        return
+    with pytest.raises(thresher.Error, match=r"job 'short', step 2: .*rank 1 has closed"):
+        loss.backward()
+
+
+def test_error_in_the_exchange_surfaces_in_backward():
+    ranks.run(rank_stops_early, 2)
+
+
+class Meddler(torch.utils.data.Dataset):
+    """Calls the hook from a DataLoader's worker."""
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        with pytest.raises(thresher.Error) as error:
+            self.hook.state_dict()
+        self.hook.close()
+        return str(error.value)
+
+
+def forking_loader(rank):
+    model, hook = hooked(Net())
+    loader = DataLoader(Meddler(hook), None, num_workers=2, multiprocessing_context="fork")
+    for epoch in range(3):
+        for message in loader:
+            assert "forked child" in message
+            model(batch(rank, epoch)).backward()
+    dist.barrier()
+    return hook.stats.step
+
+
+# life-1
+def test_forked_loader_workers_get_an_error_and_harm_nothing():
+    assert ranks.run(forking_loader, 2) == [5, 5]
+
+
+# cfg-2
+def test_torchrun_needs_no_setup_and_a_missing_variable_is_named(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import torch, thresher.torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+thresher.torch.register(model)
+model(torch.tensor([2.0 * torch.distributed.get_rank()])).backward()
+print(f"mean {model.module.weight.grad.item()}")
+torch.distributed.destroy_process_group()
+""")
+    assert ranks.torchrun(script).count("mean 1.0") == 2
+    partial = {"RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    result = subprocess.run(
+        [sys.executable, script], env=os.environ | partial, capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "WORLD_SIZE" in result.stderr

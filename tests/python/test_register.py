@@ -1,0 +1,151 @@
+"""Setting up: what is refused, what is warned of, and where the shards are."""
+
+import os
+import urllib.request
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import ranks
+import thresher
+import thresher.torch
+from models import Net, batch, hooked
+
+
+def refusals(rank):
+    def refused(model, message, **options):
+        with pytest.raises((TypeError, ValueError), match=message):
+            thresher.torch.register(model, **options)
+
+    refused(Net(), "the model is a Net; wrap it")
+    refused(fully_shard(Net()), "FSDP")
+    refused(DistributedDataParallel(Net().double()), "'head.weight' has dtype torch.float64")
+    refused(DistributedDataParallel(nn.Embedding(3, 3, sparse=True)), "sparse gradients")
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    refused(DistributedDataParallel(Net(), **skipping), "skip_all_reduce_unused_params")
+    taken = DistributedDataParallel(Net())
+    taken.register_comm_hook(None, allreduce_hook)
+    refused(taken, "already has a communication hook")
+
+    model = DistributedDataParallel(Net())
+    refused(model, "density is 2", density=2)
+    refused(model, "unexpected keyword argument 'dencity'", dencity=0.1)
+    refused(model, "rank cannot be set", rank=0)
+    refused(model, "scaler is a float", scaler=1024.0)
+    refused(
+        model,
+        "interface is 'nonesuch0'; expected an IP address, or one of lo",
+        interface="nonesuch0",
+    )
+    refused(model, "for embedded shards", servers="127.0.0.1:1", port=5)
+    hook = thresher.torch.register(model)
+    model(batch(rank, 0)).backward()
+    assert hook.stats.selected == 50
+
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        refused(DistributedDataParallel(Net()), "Python reducer")
+
+
+def test_what_cannot_work_is_refused_and_the_model_stays_usable():
+    ranks.run(refusals, 1)
+
+
+def one_rank_is_wrong(rank, address):
+    messages = []
+    for options in ({"timeout": -1}, {"servers": address}):
+        with pytest.raises((ValueError, thresher.Error)) as error:
+            hooked(Net(), **options if rank == 1 else {})
+        messages.append(str(error.value))
+    return messages
+
+
+def test_one_ranks_mistake_fails_every_rank():
+    with thresher.Server(metrics_listen=None) as shard:
+        first, second = ranks.run(one_rank_is_wrong, 2, shard.address)
+    assert first[0] == f"rank 1 could not register: {second[0]}"
+    assert "timeout is -1s" in second[0]
+    assert first[1] == second[1]
+    assert "rank 1 has servers and rank 0 has none" in first[1]
+
+
+def momentum(rank):
+    messages = []
+    for make, density in [
+        (lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), 0.01),
+        (torch.optim.AdamW, 0.01),
+        (lambda p: torch.optim.AdamW(p, betas=(0.0, 0.99)), 0.01),
+        (lambda p: torch.optim.SGD(p, 0.1), 0.01),
+        (torch.optim.AdamW, 0.5),
+    ]:
+        module = Net()
+        optimizer = make([{"params": [p]} for p in module.parameters()])
+        before = optimizer.state_dict()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model, _ = hooked(module, density=density, optimizer=optimizer)
+            model(batch(rank, 0)).backward()
+        assert optimizer.state_dict() == before
+        messages.append(
+            [str(w.message) for w in caught if w.category is thresher.torch.MomentumWarning]
+        )
+    return messages
+
+
+def test_harmful_momentum_is_warned_of_once_and_left_alone():
+    [[sgd], [adam], *harmless] = ranks.run(momentum, 1)[0]
+    assert "momentum=0.9" in sgd
+    assert "set momentum=0 " in sgd
+    assert "set betas=(0.0, 0.999)" in adam
+    assert harmless == [[], [], []]
+
+
+def scrape(address):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/metrics", timeout=30) as page:
+        return page.read().decode()
+
+
+def two_nodes(rank):
+    os.environ["GROUP_RANK"] = str(rank // 2)
+    placement = {"interface": "127.0.0.2", "advertise": "127.0.0.2"} if rank == 2 else {}
+    model, hook = hooked(Net(), job="nodes", metrics_port=0, **placement)
+    model(batch(rank, 0)).backward()
+    if hook.server is None:
+        return None
+    assert 'thresher_job_workers{job_name="nodes"} 4' in scrape(hook.server.metrics_address)
+    return hook.server.address.split(":")[0]
+
+
+def test_each_node_of_one_host_gets_a_shard():
+    assert ranks.run(two_nodes, 4) == ["127.0.0.1", None, "127.0.0.2", None]
+
+
+def advertised_elsewhere(rank):
+    # The shard listens on 127.0.0.1, so nothing answers at the address that is handed out.
+    model, hook = hooked(Net(), advertise="127.0.0.3", timeout=0.5)
+    port = hook.server.address.split(":")[1]
+    with pytest.raises(thresher.Error, match=rf"shard 0 \(127.0.0.3:{port}\) has never answered"):
+        model(batch(rank, 0)).backward()
+
+
+def test_ranks_connect_to_the_advertised_address():
+    ranks.run(advertised_elsewhere, 1)
+
+
+def external(rank, address, metrics):
+    os.environ["THRESHER_SERVERS"] = f" {address},"
+    pairs = [hooked(Net()), hooked(Net(), job="named"), hooked(Net(), job="named", density=1)]
+    sum(model(batch(rank, 0)) for model, _ in pairs).backward()
+    assert "thresher_jobs 3" in scrape(metrics)
+    return [(hook.server, hook.stats.selected) for _, hook in pairs]
+
+
+def test_each_model_is_a_job_of_its_own_on_external_shards():
+    with thresher.Server() as shard:
+        results = ranks.run(external, 2, shard.address, shard.metrics_address)
+    assert results == [[(None, 50), (None, 50), (None, 5060)]] * 2
