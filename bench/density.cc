@@ -22,7 +22,8 @@ struct Phase {
 };
 
 // Every rank's statistics. The gradients are multiplied by the phase's scale from its start on.
-std::vector<StepStats> Train(ClientOptions options, const example::Images& images, Phase phase) {
+std::vector<StepStats> Train(const ClientOptions& options, const example::Images& images,
+                             Phase phase) {
   Client client = Client::Create(options, example::Mlp::Tensors()).value();
   example::Sampler sampler(images.labels.size(), options.rank, kWorkers, 64, 1);
   example::Mlp model(1);

@@ -78,7 +78,8 @@ void RunWorker(const ClientOptions& options, uint64_t size, Report& report) {
   Client client = Client::Create(options, {{"vector", size}}).value();
   uint64_t counter = Mix(static_cast<uint64_t>(options.rank));
   for (const float scale : {1.0F, 1.0F, 1.0F, 1e3F, 1e3F, 1e3F, 1e-3F, 1e-3F}) {
-    for (float& value : gradient) value = scale * static_cast<int16_t>(Mix(++counter));
+    for (float& value : gradient)
+      value = scale * static_cast<float>(static_cast<int16_t>(Mix(++counter)));
     if (client.AllReduce(Buffer::Of(gradient)).value().step == 0) largest_allocation = 0;
   }
   report.largest_allocation_bytes = static_cast<double>(largest_allocation);

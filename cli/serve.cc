@@ -16,7 +16,9 @@ absl::Status Serve(const ServeSettings& settings) {
   // A log collector that goes away must not take the shard with it.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
 
-  THRESHER_ASSIGN_OR_RETURN(const Server server, Server::Start(settings.server));
+  ServerOptions options = settings.server;
+  options.drain_timeout = absl::Seconds(4);  // Whoever sent the signal will not wait long.
+  THRESHER_ASSIGN_OR_RETURN(const Server server, Server::Start(options));
   const std::string& metrics = server.metrics_address();
   if (settings.json) {
     absl::PrintF("{\"address\": \"%s\", \"metrics_address\": %s}\n", server.address(),

@@ -159,9 +159,18 @@ JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
                CountAt(spec.density(), VectorSize(spec))),
       lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),
       wire_(spec.wire() == wire::VALUE_TYPE_BF16 ? WireType::kBFloat16 : WireType::kFloat32),
+      shuffle_owners_(spec.shuffle_owners()),
       density_(spec.density()),
       warmup_density_(spec.warmup_density()),
       warmup_steps_(spec.warmup_steps()) {}
+
+uint32_t JobShape::OwnedPartition(uint32_t rank, uint64_t step) const {
+  // With a fixed period, a tensor that each rank uses on a schedule of the same period can lie for
+  // ever in the partition of a rank that has no gradient for it.
+  const uint64_t lap = step / world_size_;
+  const uint64_t shift = shuffle_owners_ && lap > 0 ? Mix(lap) % world_size_ : 0;
+  return static_cast<uint32_t>((step % world_size_ + shift + rank) % world_size_);
+}
 
 uint64_t JobShape::TargetCount(uint64_t step) const {
   double density = density_;

@@ -41,6 +41,9 @@ class JobShape {
   // Whether every value is sent, with no picking round and no plan.
   bool dense() const { return density_ == 1; }
 
+  // The partition that `rank` owns at `step`. In every n steps from 0 it owns each one once.
+  uint32_t OwnedPartition(uint32_t rank, uint64_t step) const;
+
   // k at `step`. Over the warm-up the density falls geometrically to the job's own.
   uint64_t TargetCount(uint64_t step) const;
 
@@ -49,6 +52,7 @@ class JobShape {
   Stripes stripes_;
   uint32_t lead_shard_;
   WireType wire_;
+  bool shuffle_owners_;
   double density_;
   double warmup_density_;
   uint64_t warmup_steps_;

@@ -29,11 +29,6 @@ struct Plan {
   std::vector<uint64_t> bounds;  // One more than there are partitions, from 0 to N.
 };
 
-// The partition that `rank` owns at `step`.
-inline uint32_t OwnedPartition(uint32_t rank, uint64_t step, uint32_t world_size) {
-  return static_cast<uint32_t>((step % world_size + rank) % world_size);
-}
-
 std::vector<uint64_t> EvenBounds(uint64_t total, uint32_t parts);
 
 // Fails unless the threshold is a finite float, not negative, and the range is within the vector.

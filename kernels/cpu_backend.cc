@@ -181,8 +181,8 @@ class CpuBackend final : public Backend {
     const std::span<const uint64_t> indices = update.runs.starts;
     const float limit = ContributionLimit<G, W>(scaling);
     for (; at < indices.size() && indices[at] < block.range.end; ++at) {
-      float& e = residual[indices[at] - block.range.begin];
-      e -= ToFloat(Contribution<W>(e, limit));
+      float* const e = residual + (indices[at] - block.range.begin);
+      *e -= ToFloat(Contribution<W>(*e, limit));
       *block.At<G>(indices[at]) = Applied<G>(static_cast<const W*>(update.means)[at], scaling);
     }
     return at;

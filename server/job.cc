@@ -168,6 +168,7 @@ void Job::AnswerQuery(uint32_t rank, uint64_t number) {
   reply.header.set_round(number);
   wire::Waiting& waiting = *reply.header.mutable_waiting();
   if (const auto found = rounds_.find(number); found != rounds_.end()) {
+    if (found->second.complete()) events_.observer->OnResultAwaited();
     for (uint32_t other = 0; other < members_.size(); ++other) {
       if (!found->second.WaitsFor(other)) continue;
       members_[other].peer ? waiting.add_late(other) : waiting.add_disconnected(other);

@@ -24,39 +24,39 @@ bool IsConsistent(const wire::LoadReport& report, uint64_t partition_size) {
 
 }  // namespace
 
-LoadMonitor::LoadMonitor(const JobShape& shape, uint64_t step)
-    : vector_size_(shape.vector_size()), world_size_(shape.world_size()), step_(step) {
-  loads_.reports.resize(world_size_);
+LoadMonitor::LoadMonitor(const JobShape& shape, uint64_t step) : shape_(shape), step_(step) {
+  loads_.reports.resize(shape.world_size());
   loads_.target = shape.TargetCount(step);
   loads_.next_target = shape.TargetCount(step + 1);
 }
 
 absl::Status LoadMonitor::Add(uint32_t rank, const wire::LoadReport& report) {
   const Assignment assignment = FromWire(report.assignment());
-  THRESHER_RETURN_IF_ERROR(Validate(assignment, vector_size_));
+  THRESHER_RETURN_IF_ERROR(Validate(assignment, shape_.vector_size()));
   if (!IsConsistent(report, assignment.partition.size())) {
     return Invalid("its load report does not fit a partition of %d values",
                    assignment.partition.size());
   }
-  loads_.reports[OwnedPartition(rank, step_, world_size_)] = report;
+  loads_.reports[shape_.OwnedPartition(rank, step_)] = report;
   return absl::OkStatus();
 }
 
 absl::StatusOr<Loads> LoadMonitor::Finish() && {
+  const uint32_t n = shape_.world_size();
   Plan& plan = loads_.plan;
   plan = {loads_.reports[0].assignment().threshold(), {0}};
-  for (uint32_t p = 0; p < world_size_; ++p) {
+  for (uint32_t p = 0; p < n; ++p) {
     const Assignment echoed = FromWire(loads_.reports[p].assignment());
     const Assignment expected = {
         plan.threshold,
-        {plan.bounds.back(), p + 1 == world_size_ ? vector_size_ : echoed.partition.end}};
+        {plan.bounds.back(), p + 1 == n ? shape_.vector_size() : echoed.partition.end}};
     if (echoed != expected) {
       return Precondition(
           "ranks disagree on the plan: rank %d has threshold %g and partition [%d, %d), where the "
           "others imply %g and [%d, %d); load every rank's state from the same checkpoint",
-          (p + world_size_ - OwnedPartition(0, step_, world_size_)) % world_size_, echoed.threshold,
-          echoed.partition.begin, echoed.partition.end, expected.threshold,
-          expected.partition.begin, expected.partition.end);
+          (p + n - shape_.OwnedPartition(0, step_)) % n, echoed.threshold, echoed.partition.begin,
+          echoed.partition.end, expected.threshold, expected.partition.begin,
+          expected.partition.end);
     }
     plan.bounds.push_back(echoed.partition.end);
   }

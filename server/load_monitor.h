@@ -20,8 +20,7 @@ class LoadMonitor {
   absl::StatusOr<Loads> Finish() &&;
 
  private:
-  uint64_t vector_size_;
-  uint32_t world_size_;
+  JobShape shape_;
   uint64_t step_;
   Loads loads_;
 };

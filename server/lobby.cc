@@ -59,7 +59,7 @@ std::optional<Cohort> Lobby::Settle(absl::FunctionRef<bool(uint32_t)> is_taken, 
   };
   if (whole() || !Disagreement().ok()) DropDisconnected();
   if (RefuseDuplicates(is_taken, now)) return std::nullopt;
-  if (const absl::Status disagreement = Disagreement(); !disagreement.ok()) {
+  if (absl::Status disagreement = Disagreement(); !disagreement.ok()) {
     if (now >= applicants_.back().arrived + kConflictGrace) {
       last_failure_ = absl::StrCat("an earlier start failed (", disagreement.message(), ")");
       failed_at_ = now;

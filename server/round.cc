@@ -47,7 +47,7 @@ Message Round::Reply(size_t number, uint32_t rank) const {
   if (number == 0 && selection_) return *selection_;
   Message reply = *result_;
   if (next_plan_ && !summary_.skipped) {
-    ToWire(next_plan_->ForPartition(OwnedPartition(rank, step() + 1, job_.shape.world_size())),
+    ToWire(next_plan_->ForPartition(job_.shape.OwnedPartition(rank, step() + 1)),
            *reply.header.mutable_result()->mutable_next());
   }
   return reply;

@@ -43,7 +43,7 @@ class Server::Impl {
       THRESHER_ASSIGN_OR_RETURN(http.port, metrics_.Expose(http));
       metrics_address = http.ToString();
     }
-    thread_ = std::thread([this] { loop_.Run(); });
+    thread_ = std::thread([this, drain = options.drain_timeout] { loop_.Run(drain); });
     return absl::OkStatus();
   }
 

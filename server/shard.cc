@@ -69,7 +69,7 @@ void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello
   Settle(key, runs, now);
 }
 
-bool Shard::Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) {
+bool Shard::Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) const {
   for (Job& job : runs.jobs) {
     if (!job.Has(peer)) continue;
     job.Handle(peer, message, now);

@@ -40,7 +40,7 @@ class Shard {
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
   // Returns false if the peer is a stranger.
-  bool Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now);
+  bool Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) const;
   // Starts a job that is ready.
   void Settle(const Key& key, Runs& runs, absl::Time now);
 

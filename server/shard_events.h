@@ -50,6 +50,8 @@ class ShardObserver {
   virtual ~ShardObserver() = default;
   virtual void OnJobStarted(const std::string& /*job*/, uint32_t /*world_size*/) {}
   virtual void OnRoundCompleted(const std::string& /*job*/, const RoundSummary& /*summary*/) {}
+  // A worker is still waiting in a round that is complete here, so its result may be under way.
+  virtual void OnResultAwaited() {}
   virtual void OnJobEnded(const std::string& /*job*/) {}
   virtual void OnRefused(const absl::Status& /*reason*/) {}
 };

@@ -12,8 +12,7 @@ namespace thresher {
 namespace {
 
 // A worker that is still waiting sends a query every quarter of a second.
-constexpr absl::Duration kDrainSilence = absl::Milliseconds(750);
-constexpr absl::Duration kLongestDrain = absl::Seconds(4);
+constexpr absl::Duration kDrainSilence = absl::Milliseconds(1500);
 
 }  // namespace
 
@@ -40,21 +39,19 @@ absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address) {
   return bound.port;
 }
 
-void ShardLoop::Run() {
+void ShardLoop::Run(absl::Duration drain_timeout) {
   std::array<zmq::pollitem_t, 2> items = {
       {{socket_.handle(), 0, ZMQ_POLLIN, 0}, {stop_receiver_.handle(), 0, ZMQ_POLLIN, 0}}};
   std::vector<zmq::message_t> frames;
-  absl::Time heard = absl::InfinitePast();
   absl::Time deadline = absl::InfiniteFuture();
   while (true) {
     const bool received = TryReceive(socket_, frames);
     if (received) Dispatch(frames);
     const absl::Time now = MonotonicNow();
-    if (received) heard = now;
     if (now >= shard_.next_tick()) shard_.Tick(now);
     if (stopping_) {
-      deadline = std::min(deadline, now + kLongestDrain);
-      if (shard_.idle() || now >= std::min(deadline, heard + kDrainSilence)) return;
+      deadline = std::min(deadline, now + drain_timeout);
+      if (shard_.idle() || now >= std::min(deadline, needed_at_ + kDrainSilence)) return;
       items[1].events = 0;
     }
     if (!received) Poll(items, shard_.next_tick() - now);
@@ -93,7 +90,11 @@ void ShardLoop::OnJobStarted(const std::string& job, uint32_t world_size) {
 
 void ShardLoop::OnRoundCompleted(const std::string& job, const RoundSummary& summary) {
   metrics_.RecordRound(job, summary);
+  // Rounds of a job that is still in full swing must not keep a stopping shard alive.
+  if (!stopping_) needed_at_ = MonotonicNow();
 }
+
+void ShardLoop::OnResultAwaited() { needed_at_ = MonotonicNow(); }
 
 void ShardLoop::OnJobEnded(const std::string& job) {
   log_.Info(absl::StrFormat("job %s ended", Quote(job)));

@@ -24,9 +24,9 @@ class ShardLoop final : private Outbox, private ShardObserver {
   // Binds a numeric address, once. Returns the port.
   absl::StatusOr<uint16_t> Listen(const Address& address);
 
-  // Serves until Stop, and then for a few seconds at most while workers are still heard from: a
-  // rank that hosts a shard may finish its last step before the others have their results.
-  void Run();
+  // Serves until Stop, and then for up to `drain_timeout` while results are still being collected:
+  // a rank that hosts a shard can finish its last step long before one behind a slow link.
+  void Run(absl::Duration drain_timeout);
   void Stop();
 
  private:
@@ -35,6 +35,7 @@ class ShardLoop final : private Outbox, private ShardObserver {
   bool Send(const PeerId& peer, const Message& message) override;
   void OnJobStarted(const std::string& job, uint32_t world_size) override;
   void OnRoundCompleted(const std::string& job, const RoundSummary& summary) override;
+  void OnResultAwaited() override;
   void OnJobEnded(const std::string& job) override;
   void OnRefused(const absl::Status& reason) override;
 
@@ -46,6 +47,7 @@ class ShardLoop final : private Outbox, private ShardObserver {
   zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};
   std::atomic<bool> stopping_ = false;
   std::string current_job_;  // What is sent while handling a message counts towards its job.
+  absl::Time needed_at_ = absl::InfinitePast();  // When a result was last known to be under way.
   std::string last_refusal_;
   Shard shard_;
 };

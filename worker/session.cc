@@ -92,7 +92,8 @@ std::string Session::Explain(uint32_t shard, absl::Time recently) const {
   if (link.heard == absl::InfinitePast()) {
     return Name(shard) + " has never answered: is `thresher serve` listening there?";
   }
-  if (link.heard < recently) return Name(shard) + " has stopped answering";
+  if (link.heard < recently)
+    return Name(shard) + " has stopped answering, or is still sending a long reply";
   return absl::StrCat(Name(shard), " ", DescribeWaiting(link.waiting));
 }
 

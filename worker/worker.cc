@@ -105,8 +105,8 @@ void Worker::End(const absl::Status& reason) {
 }
 
 absl::Status Worker::SetLossScale(double scale) {
-  if (!(scale >= 0x1p-126 && scale <= 0x1p126)) {
-    return Invalid("the loss scale is %g; expected 2^-126 to 2^126", scale);
+  if (!(scale >= 0x1p-126 && scale <= kLargest<float>)) {
+    return Invalid("the loss scale is %g; expected a normal, positive float32", scale);
   }
   THRESHER_RETURN_IF_ERROR(LedgerBetweenSteps().status());
   scaling_ = {static_cast<float>(1 / scale), static_cast<float>(scale)};

@@ -6,9 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <atomic>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "common/process.h"
 #include "python/bindings/arrays.h"
 #include "python/bindings/errors.h"
 #include "python/bindings/interrupts.h"
@@ -17,7 +19,6 @@
 namespace thresher::python {
 namespace {
 
-using nb::literals::operator""_a;
 using NamedSizes = std::vector<std::pair<std::string, uint64_t>>;
 
 // A Client that releases the GIL, keeps pushed arrays alive, and is safe to misuse from threads.
@@ -36,9 +37,11 @@ class PyClient {
     if (closing_) throw Error("the client is closed");
     if (busy_) throw Error("the client is busy with another call");
     busy_ = true;
+    caller_ = std::this_thread::get_id();
     const absl::Cleanup done = [this] {
       busy_ = false;
-      if (closing_) Close();
+      busy_.notify_all();
+      if (closed_from_within_) Close();
     };
     const nb::gil_scoped_release released;
     return call(*client_);
@@ -69,10 +72,16 @@ class PyClient {
     borrowed_.clear();
   }
 
-  // If a call is under way, interrupts it and leaves the rest to it.
+  // Interrupts a call that is under way.
   void Close() {
     closing_ = true;
-    if (busy_) return;
+    closed_from_within_ = busy_ && caller_ == std::this_thread::get_id();  // By a signal handler.
+    if (closed_from_within_ || !owner_.IsThisOne()) return;
+    if (busy_) {
+      // At exit, the other thread must get the GIL back while the interpreter still hands it out.
+      const nb::gil_scoped_release released;
+      busy_.wait(true);
+    }
     std::optional<Client> client = std::exchange(client_, std::nullopt);
     const std::vector<BorrowedArray> borrowed = std::exchange(borrowed_, {});
     const nb::gil_scoped_release released;
@@ -83,8 +92,12 @@ class PyClient {
   std::vector<BorrowedArray> borrowed_;  // Outlives the client, which may be reading them.
   std::optional<Client> client_;
   InterruptWatcher* watcher_ = nullptr;  // Valid during Wait.
-  bool busy_ = false;                    // Guarded by the GIL.
+  const OwningProcess owner_;
+  // These change only with the GIL held.
+  std::atomic<bool> busy_ = false;
   std::atomic<bool> closing_ = false;
+  std::thread::id caller_;
+  bool closed_from_within_ = false;
 };
 
 void BindOptions(nb::module_& module) {
@@ -108,7 +121,7 @@ void BindOptions(nb::module_& module) {
       .def_prop_rw(
           "timeout", [](const ClientOptions& o) { return absl::ToDoubleSeconds(o.timeout); },
           [](ClientOptions& o, double seconds) { o.timeout = absl::Seconds(seconds); });
-  module.def("split_servers", SplitServers, "text"_a);
+  module.def("split_servers", SplitServers, nb::arg("text"));
 }
 
 void BindStats(nb::module_& module) {
@@ -149,7 +162,7 @@ void BindState(nb::module_& module) {
           [](ClientState& state, const std::string& name, const Values& values) {
             state.residuals.push_back({name, {values.data(), values.data() + values.size()}});
           },
-          "name"_a, "values"_a)
+          nb::arg("name"), nb::arg("values"))
       .def("take_residuals", [](ClientState& state) {
         nb::dict residuals;
         for (ClientState::Residual& residual : std::exchange(state.residuals, {})) {
@@ -170,9 +183,10 @@ void BindClient(nb::module_& module) {
       .value("HANDLERS", Watch::kHandlers)
       .value("SIGINT", Watch::kSigint);
   nb::class_<PyClient>(module, "Client")
-      .def(nb::init<ClientOptions, const NamedSizes&>(), "options"_a, "tensors"_a)
-      .def("push", &PyClient::Push, "tensors"_a, "what"_a, "capsule"_a, "stream"_a)
-      .def("wait", &PyClient::Wait, "watch"_a)
+      .def(nb::init<ClientOptions, const NamedSizes&>(), nb::arg("options"), nb::arg("tensors"))
+      .def("push", &PyClient::Push, nb::arg("tensors"), nb::arg("what"), nb::arg("capsule"),
+           nb::arg("stream"))
+      .def("wait", &PyClient::Wait, nb::arg("watch"))
       .def("cancel_step", &PyClient::CancelStep)
       .def("close", &PyClient::Close)
       .def("mark_unused",

@@ -16,11 +16,13 @@ namespace thresher::python {
 namespace {
 
 namespace nb = nanobind;
-using nb::literals::operator""_a;
 
 struct PyServer {
   PyServer(const std::string& listen, const std::string& metrics_listen, bool insecure)
-      : server(Unwrap(Server::Start({listen, metrics_listen, insecure, WarningsOnlyLogger()}))),
+      : server(Unwrap(Server::Start({.listen = listen,
+                                     .metrics_listen = metrics_listen,
+                                     .insecure = insecure,
+                                     .logger = WarningsOnlyLogger()}))),
         address(server->address()),
         metrics_address(server->metrics_address()) {}
 
@@ -50,10 +52,10 @@ void Bind(nb::module_& module) {
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   error.attr("__module__") = "thresher";
   error.attr("__doc__") = "A failure of thresher other than a bad argument.";
-  module.def("main", Main, "arguments"_a);
+  module.def("main", Main, nb::arg("arguments"));
   nb::class_<PyServer>(module, "Server")
-      .def(nb::init<const std::string&, const std::string&, bool>(), "listen"_a, "metrics_listen"_a,
-           "insecure"_a)
+      .def(nb::init<const std::string&, const std::string&, bool>(), nb::arg("listen"),
+           nb::arg("metrics_listen"), nb::arg("insecure"))
       .def_ro("address", &PyServer::address)
       .def_ro("metrics_address", &PyServer::metrics_address)
       .def("close", &PyServer::Close);

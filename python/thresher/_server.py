@@ -34,7 +34,7 @@ class Server:
         return self._native.metrics_address or None
 
     def close(self) -> None:
-        """Stops, once workers have what they were waiting for or a few seconds have passed."""
+        """Stops, once workers have collected the results that are under way."""
         self._native.close()
 
     def __enter__(self) -> Server:

@@ -50,7 +50,6 @@ TEST_F(DeviceClient, RanksOnEveryDeviceGiveTheBitsOfRanksOnTheHost) {
   }
 }
 
-// cuda-1
 TEST_F(DeviceClient, WaitsForSlowWorkOnTheCallersStream) {
   Cluster cluster(1, 1);
   cluster.options.density = 0.5;

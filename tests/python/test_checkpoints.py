@@ -28,7 +28,6 @@ def train(rank, saved, stop):
     return file.getvalue()
 
 
-# ckpt-1
 def test_resumed_run_equals_the_unbroken_one():
     unbroken = ranks.run(train, 2, None, 20)
     resumed = ranks.run(train, 2, ranks.run(train, 2, None, 10), 20)
@@ -67,7 +66,6 @@ def wrong_states(rank):
         model(batch(rank, 0)).backward()
 
 
-# ckpt-2
 def test_wrong_state_is_refused_and_nothing_is_lost():
     ranks.run(wrong_states, 2)
 
@@ -88,8 +86,13 @@ def resumed_without_state(rank):
     model(batch(rank, 0)).backward()
     assert hook.stats.step == 0
 
+    stateless = torch.optim.SGD((module := Net()).parameters())
+    model, _ = hooked(module, optimizer=stateless)
+    stateless.load_state_dict(stateless.state_dict())
+    with pytest.raises(thresher.Error, match="start_fresh"):
+        model(batch(rank, 0)).backward()
 
-# ckpt-2
+
 def test_resuming_without_hook_state_must_be_asked_for():
     ranks.run(resumed_without_state, 2)
 

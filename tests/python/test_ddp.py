@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 
 import pytest
 import torch
@@ -78,7 +79,6 @@ def conservation(rank, setup):
     assert model._has_rebuilt_buckets == (setup != "find_unused")
 
 
-# ddp-2
 @pytest.mark.parametrize("setup", SETUPS)
 def test_conserves_across_the_bucket_rebuild(setup):
     ranks.run(conservation, 2, setup)
@@ -97,7 +97,6 @@ def accumulation(rank):
         torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-5, atol=1e-7)
 
 
-# ddp-1
 def test_no_sync_exchanges_once_for_each_group():
     ranks.run(accumulation, 2)
 
@@ -118,7 +117,6 @@ def unused(rank, method, set_to_none):
     books.check(hook)
 
 
-# ddp-3
 @pytest.mark.parametrize(("method", "set_to_none"), [("trim", True), ("exdyna", False)])
 def test_no_residual_is_spent_on_a_parameter_that_nobody_used(method, set_to_none):
     ranks.run(unused, 2, method, set_to_none)
@@ -135,6 +133,50 @@ def unused_with_gradient_kept(rank):
 
 def test_unused_parameter_that_still_has_a_gradient_is_averaged_as_in_stock_ddp():
     ranks.run(unused_with_gradient_kept, 2)
+
+
+def unused_while_accumulating(rank):
+    module = Net().to(memory_format=torch.channels_last)
+    books = Books(module)
+    model, hook = hooked(module, SETUPS["find_unused"], density=0.1)
+    for step in range(4):
+        model.zero_grad()
+        for micro, branch in enumerate([True, False]):
+            model(batch(rank, 2 * step + micro), branch).backward()
+            books.feed(batch(rank, 2 * step + micro), branch)
+        books.apply(module)
+    books.check(hook)
+
+
+def test_conserves_when_unused_parameters_accumulate_without_no_sync():
+    ranks.run(unused_while_accumulating, 2)
+
+
+def requires_grad_changes(rank):
+    module = Net()
+    module.body.requires_grad_(False)
+    model = DistributedDataParallel(module, find_unused_parameters=True)
+    module.body.requires_grad_(True)
+    module.branch.requires_grad_(False)
+    hook = thresher.torch.register(model, timeout=60)
+    model(batch(rank, 0)).backward()
+    return hook.stats.step, {name.split(".")[0] for name in hook.state_dict()["residuals"]}
+
+
+def test_serves_the_parameters_that_ddp_chose_when_it_was_made():
+    assert ranks.run(requires_grad_changes, 1) == [(0, {"head", "convolution", "branch"})]
+
+
+def copies(rank):
+    model, hook = hooked(Net())
+    torch.optim.swa_utils.AveragedModel(model)
+    torch.save(model, io.BytesIO())
+    model(batch(rank, 0)).backward()
+    return hook.stats.step
+
+
+def test_model_can_still_be_copied_and_pickled():
+    assert ranks.run(copies, 1) == [0]
 
 
 def uneven(rank, setup):
@@ -159,7 +201,6 @@ def uneven(rank, setup):
     return all(torch.equal(hook.state_dict()["residuals"][name], held[name]) for name in held)
 
 
-# ddp-4
 @pytest.mark.parametrize(("setup", "keeps_residual"), [("plain", False), ("find_unused", True)])
 def test_join_with_uneven_inputs(setup, keeps_residual):
     assert ranks.run(uneven, 2, setup)[0] == keeps_residual

@@ -56,7 +56,6 @@ def parity(rank, side_stream):
             torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-6)
 
 
-# cuda-1
 @pytest.mark.parametrize("side_stream", [False, True])
 def test_density_one_equals_stock_ddp(side_stream):
     on_gpus(parity, side_stream)

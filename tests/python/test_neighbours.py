@@ -1,4 +1,4 @@
-"""pkg-1: other libraries in the process bring their own protobuf, Abseil and libzmq."""
+"""Other libraries in the process bring their own protobuf, Abseil and libzmq."""
 
 import pytest
 

@@ -41,7 +41,6 @@ def one_bad_value(rank, bad):
     assert all(gradient.isfinite().all() for gradient in gradients(model).values())
 
 
-# num-1
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_one_bad_value_skips_the_step_on_every_rank(bad):
     ranks.run(one_bad_value, 2, bad)
@@ -67,7 +66,6 @@ def changing_scale(rank):
     assert_same_bits(*weights)
 
 
-# num-2
 def test_changing_loss_scale_equals_a_fixed_one():
     ranks.run(changing_scale, 2)
 
@@ -83,7 +81,6 @@ def half_extremes(rank):
             torch.testing.assert_close(model.module.weights[0].grad, sent, rtol=tolerance, atol=0)
 
 
-# num-3
 def test_half_precision_means_neither_overflow_nor_vanish():
     ranks.run(half_extremes, 8)
 
@@ -101,6 +98,5 @@ def mixed_types(rank):
     assert_same_on_all_ranks(gradients(model))
 
 
-# num-4
 def test_mixed_types_keep_their_type_and_their_rounding_error():
     ranks.run(mixed_types, 2)

@@ -1,5 +1,6 @@
 """Whole programs: how they start, fork and end."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,7 +41,6 @@ def test_import_is_light():
     assert result.stdout == "set()\n", result.stderr
 
 
-# pkg-1, pkg-2
 def test_extension_exports_one_symbol_and_links_no_torch():
     def output(*command):
         return subprocess.check_output([*command, thresher._core.__file__], text=True)
@@ -50,7 +51,6 @@ def test_extension_exports_one_symbol_and_links_no_torch():
     assert not [name for name in ("libtorch", "libc10", "libcuda") if name in libraries]
 
 
-# life-2
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_command_serves_until_it_is_stopped(stop):
     command = [sys.executable, "-m", "thresher", "serve", "--listen", "127.0.0.1:0", "--json"]
@@ -65,10 +65,9 @@ def test_command_serves_until_it_is_stopped(stop):
             shard.kill()
 
 
-# life-2
 def test_script_ends_cleanly_without_close_while_the_shard_is_down(silent_address):
     code = """
-import sys, threading, time, numpy, thresher
+import sys, threading, time, numpy, torch, thresher
 server = thresher.Server(metrics_listen=None)
 idle, blocked = (thresher.Client(servers=sys.argv[1], tensors={"v": 1}) for _ in range(2))
 idle.push("v", numpy.ones(1, "f"))
@@ -83,6 +82,35 @@ sys.exit(7)
 """
     result = python(code, silent_address)
     assert (result.returncode, result.stderr) == (7, "")
+
+
+def relay(source, sink, pause):
+    with contextlib.suppress(OSError):
+        while data := source.recv(16384):
+            sink.sendall(data)
+            time.sleep(pause)
+    source.close()
+    sink.close()
+
+
+def test_closing_shard_waits_for_a_rank_behind_a_slow_link():
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(6) as pool:
+        shard = thresher.Server(metrics_listen=None)
+        host, port = shard.address.split(":")
+        options = {"tensors": {"v": 3 * 10**6}, "world_size": 2, "density": 1, "wire": "fp32"}
+        clients = []
+        for rank, pause in enumerate([0, 0.008]):  # Rank 1 takes 6 s to download its result.
+            address = f"127.0.0.1:{proxy.getsockname()[1]}"
+            clients.append(thresher.Client(servers=address, rank=rank, timeout=PATIENCE, **options))
+            near, far = proxy.accept()[0], socket.create_connection((host, port))
+            pool.submit(relay, near, far, 0)
+            pool.submit(relay, far, near, pause)
+        with clients[1]:
+            slow = pool.submit(clients[1].all_reduce, result := torch.ones(3 * 10**6))
+            with shard, clients[0]:
+                clients[0].all_reduce(torch.zeros(3 * 10**6))
+            slow.result()
+    assert (result == 0.5).all()
 
 
 def interrupted(rank, address, on_main_thread):
@@ -107,7 +135,6 @@ def interrupted(rank, address, on_main_thread):
     assert on_main_thread or (done.wait(PATIENCE) and errors[0].endswith("interrupted"))
 
 
-# life-2
 @pytest.mark.parametrize("on_main_thread", [True, False])
 def test_ctrl_c_ends_a_blocked_backward(silent_address, on_main_thread):
     ranks.run(interrupted, 1, silent_address, on_main_thread)
@@ -156,12 +183,10 @@ def forking_loader(rank):
     return hook.stats.step
 
 
-# life-1
 def test_forked_loader_workers_get_an_error_and_harm_nothing():
     assert ranks.run(forking_loader, 2) == [5, 5]
 
 
-# cfg-2
 def test_torchrun_needs_no_setup_and_a_missing_variable_is_named(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("""

@@ -46,6 +46,7 @@ def refusals(rank):
     hook = thresher.torch.register(model)
     model(batch(rank, 0)).backward()
     assert hook.stats.selected == 50
+    refused(model, "already registered")
 
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         refused(DistributedDataParallel(Net()), "Python reducer")

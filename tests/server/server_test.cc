@@ -1,4 +1,5 @@
 // An embedded shard: starting it, and its metrics.
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
@@ -27,7 +28,6 @@ std::map<std::string, double> ScrapeAll(const Cluster& cluster) {
   return sums;
 }
 
-// one-1, for the world size of 1.
 TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
   for (const int n : {1, 3}) {
     const Cluster cluster(2, n, kAnyPort);
@@ -45,7 +45,7 @@ TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
     }
     const std::map<std::string, double> samples = ScrapeAll(cluster);
     const auto of_job = [&](const std::string& name, const std::string& labels = "") {
-      return samples.at("thresher_job_" + name + "{job_name=\"test\"" + labels + "}");
+      return samples.at(absl::StrCat("thresher_job_", name, "{job_name=\"test\"", labels, "}"));
     };
     EXPECT_NEAR(samples.at("thresher_received_bytes_total") / sent, 1, 0.02);
     EXPECT_NEAR(samples.at("thresher_sent_bytes_total") / received, 1, 0.02);
@@ -57,7 +57,11 @@ TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
     EXPECT_NEAR(of_job("density_ratio") / 2, 0.01, 1e-4);
     EXPECT_EQ(of_job("target_density_ratio"), 0.01);
     EXPECT_DOUBLE_EQ(of_job("threshold"), last[0]->threshold);
-    EXPECT_EQ(of_job("partition_load", ",partition=\"0\""), static_cast<double>(last[0]->load));
+    std::vector<double> loads;
+    while (loads.size() < last.size()) {
+      loads.push_back(of_job("partition_load", absl::StrCat(",partition=\"", loads.size(), "\"")));
+    }
+    for (const auto& stats : last) EXPECT_THAT(loads, testing::Contains(stats->load));
   }
 }
 

@@ -92,7 +92,6 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
   Shard shard_{{this, this}};
 };
 
-// hang-5
 TEST_F(ShardTest, RepeatedValuesCountOnceAndNeverInALaterRound) {
   StartJob();
   EXPECT_THAT(Deliver("a", Values(0, 0, {1})), IsEmpty());
@@ -147,7 +146,6 @@ TEST_F(ShardTest, KilledJobIsForgotten) {
   EXPECT_EQ(num_jobs_, 0);
 }
 
-// cfg-1
 TEST_F(ShardTest, OtherProtocolVersionIsRefusedWithBoth) {
   Message hello = Hello(1, 10);
   hello.header.set_version(7);

@@ -125,7 +125,6 @@ TEST(Client, JobsShareShardsWithoutMixing) {
   EXPECT_EQ(gradients, (Vectors{{2}, {2}, {20}, {20}, {200}, {200}}));
 }
 
-// perf-1
 TEST(Client, BytesForOneWorkerDoNotGrowWithTheWorkers) {
   constexpr uint64_t kSize = 128'000;
   std::vector<double> bytes_per_value;
@@ -151,7 +150,7 @@ TEST(Client, BytesForOneWorkerDoNotGrowWithTheWorkers) {
   EXPECT_LT(bytes_per_value[2], 3.5);
 }
 
-// perf-3. Counts wake-ups, not time: a polling loop would sleep and wake thousands of times.
+// Counts wake-ups, not time: a polling loop would sleep and wake thousands of times.
 TEST(Client, IdleThreadsSleep) {
   Cluster cluster(2, 1);
   cluster.options.threads = 4;

@@ -15,7 +15,6 @@ Outcomes Step(std::span<Client> clients, uint64_t size = 100) {
   return StepAll(clients, gradients);
 }
 
-// hang-1
 TEST(Failure, RankThatNeverStartsIsNamed) {
   Cluster cluster(1, 3);
   cluster.options.timeout = absl::Seconds(2);
@@ -29,7 +28,6 @@ TEST(Failure, RankThatNeverStartsIsNamed) {
               testing::HasSubstr(shard + " is waiting for rank 2 (not joined)"));
 }
 
-// hang-1, hang-5
 TEST(Failure, RankThatStopsSendingIsNamedAndItsLatePushCountsForNothing) {
   Cluster cluster(2, 3);
   cluster.options.timeout = absl::Seconds(2);
@@ -58,7 +56,6 @@ TEST(Failure, RankThatClosesEarlyIsReportedWithoutWaitingForTheDeadline) {
   EXPECT_TRUE(absl::IsAborted(status));
 }
 
-// hang-2
 TEST(Failure, WorkersWaitForAShardThatStartsLateAndSaySo) {
   const ReservedPort late;
   Cluster cluster(1, 2);
@@ -73,7 +70,6 @@ TEST(Failure, WorkersWaitForAShardThatStartsLateAndSaySo) {
   for (const auto& outcome : step.get()) EXPECT_OK(outcome);
 }
 
-// one-1
 TEST(Failure, OneWorkerStillNeedsItsShard) {
   const ReservedPort nobody;
   Cluster cluster(0, 1);
@@ -149,7 +145,6 @@ TEST(Failure, OneShardUnderTwoNamesIsCaught) {
   EXPECT_TRUE(FailsWith(Step(clients)[0], {"one shard twice", address, "localhost"}));
 }
 
-// cfg-1
 TEST(Failure, RanksThatDisagreeAreBothToldTheFieldAndTheValues) {
   using Change = std::function<void(ClientOptions&, std::vector<Tensor>&)>;
   const std::vector<std::pair<Change, std::vector<std::string>>> cases = {

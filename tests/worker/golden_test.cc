@@ -91,7 +91,7 @@ void ExpectRank(Client& client, const std::vector<float>& result, const json& st
   const ClientState state = client.SaveState().value();
   const auto rank = static_cast<uint32_t>(state.rank);
   EXPECT_EQ(state.residuals[0].values, step["residuals"][rank].get<std::vector<float>>());
-  const uint32_t p = OwnedPartition(rank, state.step, static_cast<uint32_t>(state.world_size));
+  const size_t p = (rank + state.step) % static_cast<size_t>(state.world_size);
   EXPECT_NEAR(state.threshold / step["threshold"].get<double>(), 1, 1e-12);
   EXPECT_EQ(state.partition_begin, step["bounds"][p]);
   EXPECT_EQ(state.partition_end, step["bounds"][p + 1]);

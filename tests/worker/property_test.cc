@@ -56,7 +56,6 @@ class MethodTest : public testing::TestWithParam<std::string> {
   }
 };
 
-// num-5
 TEST_P(MethodTest, ConservesAndGivesTheSameBitsInAnyOrder) {
   std::mt19937_64 random(1);
   for (int n = 1; n <= 9; ++n) {
@@ -72,7 +71,6 @@ TEST_P(MethodTest, ConservesAndGivesTheSameBitsInAnyOrder) {
   }
 }
 
-// hang-5
 TEST_P(MethodTest, RepeatsDisconnectsAndShardRestartsChangeNoBit) {
   for (uint64_t seed = 0; seed < 60; ++seed) {
     const ClientOptions options =
@@ -89,7 +87,6 @@ TEST_P(MethodTest, RepeatsDisconnectsAndShardRestartsChangeNoBit) {
   }
 }
 
-// num-1
 TEST_P(MethodTest, OneNanSkipsTheStepEverywhereAndLeavesNoTrace) {
   ClientOptions options = Options(GetParam(), 3, 0.02, WireType::kBFloat16);
   options.warmup_steps = 5;
@@ -151,7 +148,6 @@ TEST_P(MethodTest, ResumedRunEqualsTheUnbrokenOne) {
 INSTANTIATE_TEST_SUITE_P(All, MethodTest, testing::Values("trim", "exdyna", "micro", "dense"),
                          [](const auto& test) { return test.param; });
 
-// num-3
 TEST(Numbers, HalfPrecisionMeansNeitherOverflowNorVanish) {
   for (const WireType wire : {WireType::kBFloat16, WireType::kFloat32}) {
     for (const float value : {60000.0F, 1e-7F}) {
@@ -168,7 +164,14 @@ TEST(Numbers, HalfPrecisionMeansNeitherOverflowNorVanish) {
   }
 }
 
-// num-3
+TEST(Numbers, LossScaleCanGrowAsFarAsAFloat) {
+  Simulation simulation(Options("dense", 1, 1, WireType::kFloat32), 1, {{"v", 1}}, 1);
+  ASSERT_OK(simulation.worker(0).SetLossScale(0x1p127));
+  Vectors gradients = {{0x1p120F}};
+  simulation.Step(gradients);
+  EXPECT_EQ(gradients[0][0], 0x1p120F);
+}
+
 TEST(Numbers, TheLargestFloatIsSaturatedAndItsExcessKept) {
   Simulation simulation(Options("trim", 3, 0.5, WireType::kBFloat16), 1, {{"v", 2}}, 1);
   Vectors gradients(3, {kLargest<float>, 0});

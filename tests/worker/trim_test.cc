@@ -47,7 +47,8 @@ TEST(Trim, ThresholdSettlesAndPartitionsEvenOut) {
     }
     const std::vector<StepStats> stats = simulation.Step(gradients);
     for (uint32_t rank = 0; step >= 60 && rank < 4; ++rank) {
-      loads[OwnedPartition(rank, step, 4)] += static_cast<double>(stats[rank].load) / 40;
+      loads[simulation.worker(rank).config().shape.OwnedPartition(rank, step)] +=
+          static_cast<double>(stats[rank].load) / 40;
     }
   }
   // On a tail as light as this one, the controller's estimate falls somewhat short of 2k.
@@ -77,6 +78,22 @@ TEST(Trim, EveryValueGetsItsTurnWhenKIsBelowTheShardCount) {
   EXPECT_THAT(simulation.Residuals(), testing::Each(testing::Each(0)));
 }
 
+TEST(Trim, TensorThatRanksUseInTurnIsNotStarved) {
+  for (const uint64_t phase : {0U, 1U}) {
+    Simulation simulation(Options(2, 0.05), 1, {{"a", 100}, {"b", 100}}, 1);
+    int sent = 0;
+    for (uint64_t step = 0; step < 40; ++step) {
+      Vectors gradients = NoiseForRanks(2, 200, step);
+      for (const size_t rank : {0U, 1U}) {
+        ASSERT_OK(simulation.worker(rank).MarkUnused((step + rank + phase) % 2));
+      }
+      simulation.Step(gradients);
+      sent += gradients[0] != std::vector<float>(200) ? 1 : 0;
+    }
+    EXPECT_GE(sent, 10) << "phase " << phase;
+  }
+}
+
 TEST(Trim, WarmUpFallsGeometrically) {
   ClientOptions options = Options(2, 1.0 / 256);
   options.warmup_steps = 6;
@@ -89,7 +106,6 @@ TEST(Trim, WarmUpFallsGeometrically) {
   }
 }
 
-// perf-2
 TEST(Trim, OneLargeTensorLoadsTheShardsEvenly) {
   Simulation simulation(Options(4, 0.01), 4, {{"large", 160'000}, {"small", 40'000}}, 1);
   for (uint64_t step = 0; step < 8; ++step) {

@@ -57,7 +57,9 @@ absl::StatusOr<const Method*> ChooseMethod(const std::string& name,
   }
   spec.set_method(name);
   if (entry.method == nullptr) spec.set_density(1);
-  return spec.density() == 1 ? nullptr : entry.method;
+  if (spec.density() == 1) return nullptr;
+  spec.set_shuffle_owners(entry.method->shuffles_owners());
+  return entry.method;
 }
 
 }  // namespace thresher

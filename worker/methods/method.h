@@ -36,6 +36,8 @@ class Method {
 
   // Whether picks go with their magnitudes, for the shards to keep the largest k.
   virtual bool trims() const = 0;
+  // Whether the rotation of owners starts each lap at a scrambled place.
+  virtual bool shuffles_owners() const = 0;
 };
 
 // Checks a method's name and options, and records them in `spec` with the defaults filled in.

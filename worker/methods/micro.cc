@@ -37,6 +37,7 @@ class Micro : public Method {
   }
 
   bool trims() const override { return false; }
+  bool shuffles_owners() const override { return false; }
 };
 
 class ExDyna final : public Micro {

@@ -92,6 +92,7 @@ class Trim final : public Method {
   }
 
   bool trims() const override { return true; }
+  bool shuffles_owners() const override { return true; }
 };
 
 }  // namespace

@@ -28,6 +28,7 @@ class Hook:
     def __init__(
         self,
         ddp: DistributedDataParallel,
+        parameters: dict[str, torch.nn.Parameter],
         client: thresher.Client,
         server: thresher.Server | None,
         optimizer: Optimizer | None,
@@ -38,18 +39,19 @@ class Hook:
         self._client = client
         self._scaler = scaler
         # Until the first step, or until the user has said where the state comes from.
-        self._unchecked_optimizer = optimizer
-        self._parameters = _model.averaged_parameters(ddp)
+        self._resume_watch = None if optimizer is None else _optimizer.ResumeWatch(optimizer)
+        self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._held: list[tuple[Future[torch.Tensor], torch.Tensor]] = []
         self._num_pushed = 0
+        self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
         # The parameters that have had a gradient since the last exchange, if some may not.
         self._used: set[int] | None = None
         if ddp.find_unused_parameters:
             used = self._used = set()
-            for parameter in self._parameters.values():
+            for parameter in (each for each in parameters.values() if each.requires_grad):
                 parameter.register_post_accumulate_grad_hook(lambda p: used.add(id(p)))
-        ddp.register_comm_hook(self, Hook._on_bucket)
+        _model.install(ddp, self, Hook._on_bucket)
         self._close = weakref.finalize(self, _close, client, server)
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,11 +68,11 @@ class Hook:
         _state.check_layout(state)
         residuals = {name: self._flatten(name, saved) for name, saved in state["residuals"].items()}
         self._client.load_state_dict({**state, "residuals": residuals})
-        self._unchecked_optimizer = None
+        self._resume_watch = None
 
     def start_fresh(self) -> None:
         """Says that a resumed run is meant to start without saved hook state."""
-        self._unchecked_optimizer = None
+        self._resume_watch = None
 
     def close(self) -> None:
         """Leaves the job and stops the embedded shard. Also happens when the script ends."""
@@ -94,29 +96,38 @@ class Hook:
         return future
 
     def _begin_step(self) -> None:
-        if self._unchecked_optimizer and _optimizer.has_stepped(self._unchecked_optimizer):
+        if self._resume_watch is not None and self._resume_watch.resumed():
             raise thresher.Error(
                 "the optimizer has been resumed but the hook has not, so the gradients that it "
                 "held back would be lost; call hook.load_state_dict() with this rank's saved "
                 "state, or hook.start_fresh() if there is none"
             )
-        self._unchecked_optimizer = None
+        self._resume_watch = None
         if self._held:  # The last backward pass was abandoned.
             self._client.cancel_step()
-        self._held, self._num_pushed = [], 0
+        self._held, self._kept, self._num_pushed = [], [], 0
         if self._scaler is not None:
             self._client.set_loss_scale(self._scaler.get_scale())
 
     def _mark_unused(self, bucket: GradBucket, used: set[int]) -> None:
         # DDP drops the result for a parameter that no rank used. No residual may be spent on it.
-        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
-            if id(parameter) not in used and (parameter.grad is None or not gradient.any()):
+        for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if id(parameter) in used:
+                used.remove(id(parameter))
+            elif parameter.grad is None or not view.any():
                 self._client.mark_unused(self._names[id(parameter)])
-            used.discard(id(parameter))
+            else:
+                # It still has the gradient of an earlier pass, which this step takes in. The
+                # result must replace that even if DDP does not see to it.
+                self._kept.append((parameter.grad, _model.bucket_view(view, parameter)))
 
     def _finish_step(self) -> None:
         # With CUDA, backward runs on a thread of its own while the main thread waits.
         self.stats = self._client._wait(main_thread_waits=True)
+        with torch.no_grad():
+            while self._kept:
+                gradient, result = self._kept.pop()
+                gradient.copy_(result)
         held, self._held = self._held, []
         for future, buffer in held:
             future.set_result(buffer)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +27,8 @@ _OBSTACLES = {
     "_comm_hooks": "it already has a communication hook, and DDP allows only one",
 }
 
+_hooked: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
 
 def unwrap(model: nn.Module) -> DistributedDataParallel:
     ddp = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
@@ -36,32 +41,45 @@ def unwrap(model: nn.Module) -> DistributedDataParallel:
 
 
 def averaged_parameters(ddp: DistributedDataParallel) -> dict[str, nn.Parameter]:
-    """The parameters that DDP averages, under names that torch.compile does not change."""
-    return {
-        name.replace("_orig_mod.", ""): parameter
-        for name, parameter in ddp.module.named_parameters()
-        if parameter.requires_grad and name not in ddp.parameters_to_ignore
-    }
+    """The parameters that DDP averages, by names that torch.compile does not change.
 
-
-def check_supported(ddp: DistributedDataParallel) -> None:
+    Raises if the hook cannot serve the model.
+    """
     for attribute, reason in _OBSTACLES.items():
         if getattr(ddp, attribute, None):
             raise ValueError(f"thresher cannot serve this model: {reason}")
-    parameters = averaged_parameters(ddp)
-    sparse = {
-        module.weight
-        for module in ddp.module.modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    if ddp in _hooked:
+        raise ValueError("thresher is already registered on this model")
+    for name, module in ddp.module.named_modules():
+        embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if embeds and module.sparse and module.weight.requires_grad:
+            raise ValueError(f"embedding {name!r} has sparse gradients; set sparse=False")
+    # Not by requires_grad: DDP read that when it was made, and it may have changed since.
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    averaged = {parameter for bucket in buckets for parameter in bucket.parameters()}
+    parameters = {
+        name.replace("_orig_mod.", ""): parameter
+        for name, parameter in ddp.module.named_parameters()
+        if parameter in averaged
     }
+    _check_parameters(parameters)
+    return parameters
+
+
+def install(ddp: DistributedDataParallel, state: object, hook: Callable[..., object]) -> None:
+    ddp.register_comm_hook(state, hook)
+    # The reducer keeps the hook. DDP's own note of it would be copied and pickled with the model.
+    getattr(ddp, "_comm_hooks", []).clear()
+    _hooked.add(ddp)
+
+
+def _check_parameters(parameters: dict[str, nn.Parameter]) -> None:
     for name, parameter in parameters.items():
         if parameter.dtype not in _DTYPES:
             raise TypeError(
                 f"parameter {name!r} has dtype {parameter.dtype}; "
                 "expected float32, bfloat16 or float16"
             )
-        if parameter in sparse:
-            raise ValueError(f"parameter {name!r} has sparse gradients; set sparse=False")
     devices = sorted({str(parameter.device) for parameter in parameters.values()})
     if len(devices) > 1 or not devices[0].startswith(("cpu", "cuda")):
         raise ValueError(f"the model is on {devices}; expected the CPU or one CUDA device")

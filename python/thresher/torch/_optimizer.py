@@ -35,5 +35,15 @@ def warn_of_momentum(optimizer: Optimizer, density: float) -> None:
             return
 
 
-def has_stepped(optimizer: Optimizer) -> bool:
-    return any(state and state.get("step", 1) > 0 for state in optimizer.state.values())
+class ResumeWatch:
+    """Notices that an optimizer has been loaded from a checkpoint, or has stepped elsewhere."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Optimizer = getattr(optimizer, "optimizer", optimizer)  # Unwrapped.
+        # SGD without momentum has no state that would give it away.
+        loads = self._loads = list[bool]()
+        self._optimizer.register_load_state_dict_post_hook(lambda _: loads.append(True))
+
+    def resumed(self) -> bool:
+        states = self._optimizer.state.values()
+        return bool(self._loads) or any(state and state.get("step", 1) > 0 for state in states)

@@ -52,13 +52,13 @@ def register(
     """
     ddp = _model.unwrap(model)
     group = Group(ddp)
-    parameters = _model.averaged_parameters(ddp)
+    parameters: dict[str, nn.Parameter] = {}
     placement = _embedded.Placement(interface, advertise, port, metrics_port)
     if servers is None:
         servers = os.environ.get("THRESHER_SERVERS") or None
 
     def check() -> tuple[bool, str]:
-        _model.check_supported(ddp)
+        parameters.update(_model.averaged_parameters(ddp))
         _check_arguments(optimizer, scaler, options)
         if servers is not None and placement != _embedded.Placement():
             raise ValueError(
@@ -92,11 +92,12 @@ def register(
                 **{"run": runs[0], **options},
             )
             clients.append(on_error.enter_context(client))
+            _place_residual(client, parameters)
 
         group.gather(connect)
         if optimizer is not None and options.get("method") != "dense":
             _optimizer.warn_of_momentum(optimizer, density)
-        hook = Hook(ddp, clients[0], server, optimizer, scaler)
+        hook = Hook(ddp, parameters, clients[0], server, optimizer, scaler)
         on_error.pop_all()
     return hook
 
@@ -108,6 +109,13 @@ def _check_arguments(optimizer: object, scaler: object, options: dict[str, Any])
         raise TypeError(f"scaler is a {type(scaler).__name__}; expected a GradScaler")
     if derived := sorted(options.keys() & {"rank", "world_size", "tensors"}):
         raise TypeError(f"{derived[0]} cannot be set: it comes from the model")
+
+
+def _place_residual(client: thresher.Client, parameters: dict[str, nn.Parameter]) -> None:
+    """Takes the residual's memory now, before PyTorch's cache has grown to fill the device."""
+    name = min(parameters, key=lambda name: parameters[name].numel() or float("inf"))
+    client.push(name, parameters[name].new_zeros(parameters[name].numel()))
+    client.cancel_step()
 
 
 def _default_job(module: nn.Module, run: str) -> str:

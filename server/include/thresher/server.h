@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace spdlog {
 class logger;
@@ -19,6 +20,8 @@ struct ServerOptions {
   std::string metrics_listen;
   // Traffic is neither encrypted nor authenticated. Listening beyond loopback needs this consent.
   bool insecure = false;
+  // How long a stopping shard goes on while workers are still collecting their last results.
+  absl::Duration drain_timeout = absl::Seconds(300);
   // Null logs to standard error.
   std::shared_ptr<spdlog::logger> logger;
 };
@@ -31,7 +34,6 @@ class Server {
 
   Server(Server&& other) noexcept;
   Server& operator=(Server&& other) noexcept;
-  // Gives workers that are still waiting up to four seconds to get their results.
   ~Server();
 
   // host:port as bound. The metrics address is empty if there is none.
