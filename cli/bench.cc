@@ -1,6 +1,7 @@
 #include <cstdio>
 #include <random>
 
+#include "absl/strings/str_split.h"
 #include "cli/bench_run.h"
 #include "cli/commands.h"
 #include "common/log.h"
@@ -59,6 +60,11 @@ absl::Status Bench(const BenchSettings& settings) {
   options.job = "bench";
   options.world_size = settings.workers;
   options.method = settings.method;
+  for (const std::string& option : settings.method_options) {
+    options.method_options.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(option, absl::MaxSplits('=', 1))));
+  }
+  THRESHER_ASSIGN_OR_RETURN(options.topology, ParseTopology(settings.topology));
   THRESHER_ASSIGN_OR_RETURN(options.wire, ParseWireType(settings.wire));
   options.threads = settings.threads;
   options.timeout = absl::Seconds(settings.timeout_seconds);

@@ -93,6 +93,7 @@ absl::StatusOr<BenchRow> RunBenchJob(const ClientOptions& options, uint64_t size
     clients.push_back(std::move(client));
   }
   std::vector<std::vector<float>> gradients(n, std::vector<float>(size));
+  std::vector<float> weights(clients[0].needs_weights() ? size : 0, 1);
   std::vector<absl::StatusOr<StepStats>> stats(n);
   std::vector<absl::Duration> times;
   ThreadPool pool(n);
@@ -103,7 +104,9 @@ absl::StatusOr<BenchRow> RunBenchJob(const ClientOptions& options, uint64_t size
              [&](size_t r) { FillGradient(Mix(static_cast<size_t>(step) * n + r), gradients[r]); });
     for (const std::vector<float>& gradient : gradients) audit.Fed(gradient);
     const absl::Time start = MonotonicNow();
-    pool.Run(n, [&](size_t r) { stats[r] = clients[r].AllReduce(Buffer::Of(gradients[r])); });
+    pool.Run(n, [&](size_t r) {
+      stats[r] = clients[r].AllReduceWithWeights(Buffer::Of(gradients[r]), Buffer::Of(weights));
+    });
     const absl::Duration time = MonotonicNow() - start;
     for (const absl::StatusOr<StepStats>& own : stats) THRESHER_RETURN_IF_ERROR(own.status());
     audit.Applied(gradients);

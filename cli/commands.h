@@ -25,6 +25,8 @@ struct BenchSettings {
   std::vector<uint64_t> sizes = {10'000, 1'000'000, 10'000'000};
   std::vector<double> densities = {0.001, 0.01, 1};
   std::string method = "trim";
+  std::vector<std::string> method_options;  // Each as name=value.
+  std::string topology = "servers";
   std::string wire = "bf16";
   int steps = 20;
   int warmup = 5;

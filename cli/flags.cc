@@ -35,7 +35,11 @@ void AddFlags(CLI::App& command, BenchSettings& settings) {
       ->delimiter(',')
       ->check(CLI::Range(uint64_t{1}, kMaxVectorSize));
   command.add_option("--densities", settings.densities, "Fractions sent")->delimiter(',');
-  command.add_option("--method", settings.method, "trim, exdyna, micro or dense");
+  command.add_option("--method", settings.method,
+                     "trim, exdyna, micro, deft, importance, spardl, topk, threshold or dense");
+  command.add_option("--method-options", settings.method_options, "As teams=2,variant=rsag")
+      ->delimiter(',');
+  command.add_option("--topology", settings.topology, "servers or mesh");
   command.add_option("--wire", settings.wire, "bf16 or fp32");
   command.add_option("--steps", settings.steps, "Steps measured")->check(CLI::Range(1, 1'000'000));
   command.add_option("--warmup", settings.warmup, "Steps before those")

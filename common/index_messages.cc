@@ -11,12 +11,12 @@
 namespace thresher {
 namespace {
 
+// Returns `bytes` with the code after them.
 std::vector<uint8_t> WriteIndices(std::span<const uint64_t> indices, Range range,
-                                  wire::Indices& description) {
+                                  wire::Indices& description, std::vector<uint8_t> bytes = {}) {
   description.set_count(indices.size());
   description.set_begin(range.begin);
   description.set_end(range.end);
-  std::vector<uint8_t> bytes;
   EliasFanoEncode(indices, range, bytes);
   return bytes;
 }
@@ -24,8 +24,7 @@ std::vector<uint8_t> WriteIndices(std::span<const uint64_t> indices, Range range
 absl::Status ReadIndices(const wire::Indices& description, std::span<const uint8_t> code,
                          uint64_t shard_size, std::vector<uint64_t>& out) {
   if (description.end() > shard_size) {
-    return Invalid("indices reach %d, but the shard holds %d values", description.end(),
-                   shard_size);
+    return Invalid("indices reach %d, but there are %d values", description.end(), shard_size);
   }
   return EliasFanoDecode(code, description.count(), {description.begin(), description.end()}, out);
 }
@@ -78,6 +77,38 @@ absl::Status ReadSelection(const Message& message, uint64_t shard_size,
                            std::vector<uint64_t>& out) {
   return ReadIndices(message.header.selection().indices(), message.payload.bytes(), shard_size,
                      out);
+}
+
+float NearestOnWire(float value, WireType wire) {
+  return Dispatch(wire,
+                  [&]<typename W>(W) { return ToFloat(RoundTo<W>(Saturate(value, kLargest<W>))); });
+}
+
+Payload WritePairs(const Pairs& pairs, uint64_t end, WireType wire, wire::Indices& description) {
+  std::vector<uint8_t> bytes(pairs.size() * SizeOf(wire));
+  Dispatch(wire, [&]<typename W>(W) {
+    std::ranges::transform(pairs.values, reinterpret_cast<W*>(bytes.data()),
+                           [](float value) { return RoundTo<W>(Saturate(value, kLargest<W>)); });
+  });
+  return Payload(WriteIndices(pairs.indices, {0, end}, description, std::move(bytes)));
+}
+
+absl::StatusOr<Pairs> ReadPairs(const wire::Indices& description, const Payload& payload,
+                                uint64_t end, WireType wire) {
+  const uint64_t count = description.count();
+  if (count > payload.size() / SizeOf(wire)) {
+    return Invalid("%d bytes cannot hold %d pairs", payload.size(), count);
+  }
+  Pairs pairs;
+  THRESHER_RETURN_IF_ERROR(
+      ReadIndices(description, payload.bytes().subspan(count * SizeOf(wire)), end, pairs.indices));
+  pairs.values.resize(count);
+  Dispatch(wire, [&]<typename W>(W) {
+    std::ranges::transform(std::span(reinterpret_cast<const W*>(payload.bytes().data()), count),
+                           pairs.values.begin(), [](W value) { return ToFloat(value); });
+  });
+  if (!std::ranges::all_of(pairs.values, IsFinite)) return Invalid("a pair holds Inf or NaN");
+  return pairs;
 }
 
 }  // namespace thresher

@@ -1,13 +1,15 @@
-// The payloads of Picks and Selection. Indices are in the shard's local numbering.
+// The payloads that hold indices. For a shard, these are in its local numbering.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "common/message.h"
+#include "common/pairs.h"
 #include "common/range.h"
+#include "thresher/buffer.h"
 
 namespace thresher {
 
@@ -31,5 +33,13 @@ void WriteSelection(std::span<const uint64_t> indices, uint64_t shard_size, Mess
 
 // Appends the indices in `message` to `out`.
 absl::Status ReadSelection(const Message& message, uint64_t shard_size, std::vector<uint64_t>& out);
+
+// The finite value of the wire type that is nearest to `value`.
+float NearestOnWire(float value, WireType wire);
+
+// Codes pairs whose indices are below `end`, with each value as NearestOnWire.
+Payload WritePairs(const Pairs& pairs, uint64_t end, WireType wire, wire::Indices& description);
+absl::StatusOr<Pairs> ReadPairs(const wire::Indices& description, const Payload& payload,
+                                uint64_t end, WireType wire);
 
 }  // namespace thresher

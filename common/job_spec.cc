@@ -50,12 +50,15 @@ absl::Status ValidateTensors(const wire::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-// The fewest digits that tell `value` from every other double.
-std::string Shortest(double value) {
-  std::string text(32, '\0');
-  const char* end = std::to_chars(text.data(), text.data() + text.size(), value).ptr;
-  text.resize(static_cast<size_t>(end - text.data()));
-  return text;
+absl::Status ValidateScheme(const wire::Scheme& scheme) {
+  const bool picks = scheme.picking() != wire::Scheme::PICKING_NONE;
+  if (wire::Scheme::Picking_IsValid(scheme.picking()) &&
+      wire::Scheme::Summing_IsValid(scheme.summing()) &&
+      (picks ? scheme.summing() != wire::Scheme::SUMMING_PAIRS : !scheme.steered())) {
+    return absl::OkStatus();
+  }
+  return Invalid("this release knows no rounds with picking %d and summing %d", scheme.picking(),
+                 scheme.summing());
 }
 
 absl::Status ValidateDensity(absl::string_view field, double density) {
@@ -76,6 +79,8 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"wire", spec.wire() == wire::VALUE_TYPE_BF16 ? "bf16" : "fp32"},
       {"warmup_steps", absl::StrCat(spec.warmup_steps())},
       {"warmup_density", Shortest(spec.warmup_density())},
+      {"topology", spec.mesh() ? "mesh" : "servers"},
+      {"the scheme of a round", Quote(spec.scheme().SerializeAsString())},
   };
 }
 
@@ -120,6 +125,7 @@ absl::Status Validate(const wire::JobSpec& spec) {
   }
   THRESHER_RETURN_IF_ERROR(ValidateDensity("density", spec.density()));
   THRESHER_RETURN_IF_ERROR(ValidateDensity("warmup_density", spec.warmup_density()));
+  THRESHER_RETURN_IF_ERROR(ValidateScheme(spec.scheme()));
   THRESHER_RETURN_IF_ERROR(ValidateServers(spec));
   return ValidateTensors(spec);
 }
@@ -132,6 +138,13 @@ absl::Status ValidateName(absl::string_view field, const std::string& name) {
     return Invalid("%s is %s; expected printable ASCII", field, Quote(name));
   }
   return absl::OkStatus();
+}
+
+std::string Shortest(double value) {
+  std::string text(32, '\0');
+  const char* end = std::to_chars(text.data(), text.data() + text.size(), value).ptr;
+  text.resize(static_cast<size_t>(end - text.data()));
+  return text;
 }
 
 std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire::JobSpec& second) {
@@ -159,10 +172,18 @@ JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
                CountAt(spec.density(), VectorSize(spec))),
       lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),
       wire_(spec.wire() == wire::VALUE_TYPE_BF16 ? WireType::kBFloat16 : WireType::kFloat32),
-      shuffle_owners_(spec.shuffle_owners()),
+      picking_(spec.scheme().picking()),
+      summing_(spec.scheme().summing()),
+      shuffle_owners_(spec.scheme().shuffle_owners()),
+      steered_(spec.scheme().steered()),
       density_(spec.density()),
       warmup_density_(spec.warmup_density()),
       warmup_steps_(spec.warmup_steps()) {}
+
+uint64_t JobShape::ShardSize(uint32_t shard) const {
+  return summing_ == wire::Scheme::SUMMING_PAIRS ? Block(vector_size(), num_shards(), shard).size()
+                                                 : stripes_.ShardSize(shard);
+}
 
 uint32_t JobShape::OwnedPartition(uint32_t rank, uint64_t step) const {
   // With a fixed period, a tensor that each rank uses on a schedule of the same period can lie for
@@ -172,13 +193,14 @@ uint32_t JobShape::OwnedPartition(uint32_t rank, uint64_t step) const {
   return static_cast<uint32_t>((step % world_size_ + shift + rank) % world_size_);
 }
 
-uint64_t JobShape::TargetCount(uint64_t step) const {
-  double density = density_;
-  if (step < warmup_steps_ && warmup_density_ > density_) {
-    const double done = static_cast<double>(step) / static_cast<double>(warmup_steps_);
-    density = warmup_density_ * Power(density_ / warmup_density_, done);
-  }
-  return CountAt(density, vector_size());
+double JobShape::Density(uint64_t step) const {
+  if (step >= warmup_steps_ || warmup_density_ <= density_) return density_;
+  const double done = static_cast<double>(step) / static_cast<double>(warmup_steps_);
+  return warmup_density_ * Power(density_ / warmup_density_, done);
+}
+
+uint64_t JobShape::CountIn(uint64_t size, uint64_t step) const {
+  return CountAt(Density(step), size);
 }
 
 }  // namespace thresher

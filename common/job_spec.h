@@ -19,6 +19,9 @@ absl::Status Validate(const wire::JobSpec& spec);
 // Checks a job name or a run id, which may be empty. `field` names it in the message.
 absl::Status ValidateName(absl::string_view field, const std::string& name);
 
+// The fewest digits that tell `value` from every other double.
+std::string Shortest(double value);
+
 struct Difference {
   std::string field;
   std::string first;
@@ -41,18 +44,37 @@ class JobShape {
   // Whether every value is sent, with no picking round and no plan.
   bool dense() const { return density_ == 1; }
 
+  bool picks() const { return picking_ != wire::Scheme::PICKING_NONE; }
+  bool partitioned() const { return picking_ == wire::Scheme::PICKING_PARTITIONED; }
+  bool steered() const { return steered_; }
+  wire::Scheme::Summing summing() const { return summing_; }
+
+  // How many of the vector's values the shard serves.
+  uint64_t ShardSize(uint32_t shard) const;
+
+  // The shard through which messages reach `rank`. Where each node has the same number of
+  // consecutive ranks and one shard, that is the rank's own node's.
+  uint32_t HomeShard(uint32_t rank) const { return rank * num_shards() / world_size_; }
+
   // The partition that `rank` owns at `step`. In every n steps from 0 it owns each one once.
   uint32_t OwnedPartition(uint32_t rank, uint64_t step) const;
 
-  // k at `step`. Over the warm-up the density falls geometrically to the job's own.
-  uint64_t TargetCount(uint64_t step) const;
+  // Over the warm-up the density falls geometrically to the job's own.
+  double Density(uint64_t step) const;
+  // That part of `size` values, and at least one.
+  uint64_t CountIn(uint64_t size, uint64_t step) const;
+  // k at `step`.
+  uint64_t TargetCount(uint64_t step) const { return CountIn(vector_size(), step); }
 
  private:
   uint32_t world_size_;
   Stripes stripes_;
   uint32_t lead_shard_;
   WireType wire_;
+  wire::Scheme::Picking picking_;
+  wire::Scheme::Summing summing_;
   bool shuffle_owners_;
+  bool steered_;
   double density_;
   double warmup_density_;
   uint64_t warmup_steps_;

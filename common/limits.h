@@ -27,8 +27,8 @@ inline constexpr uint32_t kMaxReportQuantiles = 256;
 // ZeroMQ allocates a whole frame on reading its length, and sees progress only frame by frame.
 inline constexpr size_t kMaxFrameBytes = size_t{256} << 10;
 
-// A worker that follows the protocol has a handful of replies outstanding.
-inline constexpr int kMaxQueuedReplies = 1024;
+// A worker that follows the protocol has at most a ring's worth of replies outstanding.
+inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 
 inline constexpr int kMaxThreads = 256;
 

@@ -23,7 +23,11 @@ struct Assignment {
 // A controller's whole state.
 struct Plan {
   uint32_t num_partitions() const { return static_cast<uint32_t>(bounds.size() - 1); }
-  Assignment ForPartition(uint32_t p) const { return {threshold, {bounds[p], bounds[p + 1]}}; }
+  // Where ranks pick anywhere, there is one partition, and all of them share it.
+  Assignment ForPartition(uint32_t p) const {
+    if (num_partitions() == 1) p = 0;
+    return {threshold, {bounds[p], bounds[p + 1]}};
+  }
 
   double threshold = 0;
   std::vector<uint64_t> bounds;  // One more than there are partitions, from 0 to N.

@@ -30,6 +30,15 @@ inline Range EvenPart(uint64_t total, uint64_t parts, uint64_t part) {
   return {start(part), start(part + 1)};
 }
 
+// The size of a block, when [0, total) is padded to `parts` equal ones.
+inline uint64_t BlockSize(uint64_t total, uint64_t parts) { return (total + parts - 1) / parts; }
+
+// Block number `part` of those, without its padding.
+inline Range Block(uint64_t total, uint64_t parts, uint64_t part) {
+  const uint64_t size = BlockSize(total, parts);
+  return Intersect({0, total}, {part * size, (part + 1) * size});
+}
+
 // floor(a * b / divisor), without overflow in the product.
 inline uint64_t MulDiv(uint64_t a, uint64_t b, uint64_t divisor) {
   return static_cast<uint64_t>(Uint128{a} * b / divisor);

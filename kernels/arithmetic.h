@@ -39,6 +39,49 @@ THRESHER_PORTABLE G Applied(W mean, Scaling scaling) {
   return RoundTo<G>(Saturate(ToFloat(mean) * scaling.out, kLargest<G>));
 }
 
+THRESHER_PORTABLE float AddFinite(float a, float b) { return Saturate(a + b, kLargest<float>); }
+
+inline constexpr float kWeightFloor = 1e-8F;
+
+// How large a value of that magnitude is beside its weight. Finite, whatever the weight.
+THRESHER_PORTABLE float Importance(float magnitude, float weight) {
+  const float ratio = magnitude / (Magnitude(weight) + kWeightFloor);
+  return ratio <= kLargest<float> ? ratio : kLargest<float>;
+}
+
+// Odd multipliers that mix well, from MurmurHash3.
+inline constexpr uint32_t kFirstMixer = 0x85ebca6b;
+inline constexpr uint32_t kSecondMixer = 0xc2b2ae35;
+
+// A uniform draw from [0, 1), in 32-bit arithmetic so that it suits vectors.
+THRESHER_PORTABLE float Draw(uint64_t key, uint64_t index) {
+  auto x = static_cast<uint32_t>(index + key);
+  x = ((x ^ (x >> 16)) * kFirstMixer) ^ static_cast<uint32_t>(key >> 32);
+  x = (x ^ (x >> 13)) * kSecondMixer;
+  x = (x ^ (x >> 16)) * kFirstMixer;
+  return static_cast<float>(x >> 8) * 0x1p-24F;
+}
+
+// True with the chance score / threshold.
+THRESHER_PORTABLE bool IsMarked(float score, float threshold, float draw) {
+  return draw * threshold < score;
+}
+
+// Sums of scores. Their order is fixed: a piece is cut into chunks, and value i of a chunk goes to
+// lane i mod kMomentLanes. Values are added in order, then a chunk's lanes, then a piece's chunks.
+struct Moments {
+  THRESHER_PORTABLE void Add(double score) { Join({score, score * score}); }
+  THRESHER_PORTABLE void Join(Moments other) {
+    sum += other.sum;
+    squares += other.squares;
+  }
+
+  double sum = 0;
+  double squares = 0;
+};
+inline constexpr uint64_t kMomentLanes = 32;
+inline constexpr uint64_t kMomentChunk = 16384;
+
 template <typename G>
 THRESHER_PORTABLE G NotANumber() {
   if constexpr (std::is_same_v<G, float>) {

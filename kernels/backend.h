@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/pairs.h"
 #include "common/range.h"
 #include "kernels/gradient.h"
 
@@ -37,6 +39,9 @@ struct ScanRule {
   Range range;
   float threshold = 0;
   uint64_t capacity = 0;  // Bounds the memory that the scan may use.
+  // With a key, it asks instead for those where IsMarked(score, threshold, Draw(key, index)), and
+  // gives their scores as magnitudes.
+  std::optional<uint64_t> draw_key = std::nullopt;
 };
 
 struct ScanResult {
@@ -45,10 +50,12 @@ struct ScanResult {
   Candidates candidates;  // All of them, or none if `count` exceeds the capacity.
 };
 
-// The means of one shard, in the wire type, in host memory.
+// Means in the wire type, in host memory.
 struct Update {
   Runs runs;
   const void* means = nullptr;
+  // Optional: for each position, what goes back into the residual, also in an idle piece.
+  const float* refunds = nullptr;
 };
 
 // Owns the residual e, which starts at zero. Gradients and the residual are in the back end's own
@@ -74,15 +81,21 @@ class Backend {
 
   // The calls below take a gradient that covers every position that they are given.
 
+  // Sums the scores of each piece, which are finite, into `out`. An idle piece gives zeros.
+  virtual absl::Status SumScores(const Gradient& gradient, std::span<Moments> out) = 0;
+
   // Writes this worker's contribution at each position of `runs` to `out`, in the wire type.
   virtual absl::Status Gather(const Gradient& gradient, Runs runs, WireType wire, void* out) = 0;
 
   // Sets e = a and g = 0. Then, at the updates' positions, which are all different, takes the
-  // contribution out of e and writes the mean into g.
+  // contribution out of e, adds any refund to e, and writes the mean into g.
   virtual absl::Status Commit(const Gradient& gradient, std::span<const Update> updates,
                               WireType wire) = 0;
 
   virtual absl::Status FillWithNan(const Gradient& gradient) = 0;
+
+  // See kernels/merge.h.
+  virtual absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) = 0;
 
   virtual absl::Status ReadResidual(uint64_t begin, std::span<float> out) = 0;
   virtual absl::Status WriteResidual(uint64_t begin, std::span<const float> values) = 0;

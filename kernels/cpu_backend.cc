@@ -7,6 +7,8 @@
 
 #include "common/status.h"
 #include "kernels/cpu_scan.h"
+#include "kernels/merge.h"
+#include "kernels/scores.h"
 #include "kernels/simd_passes.h"
 #include "kernels/thread_pool.h"
 
@@ -61,6 +63,30 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  absl::Status SumScores(const Gradient& gradient, std::span<Moments> out) override {
+    struct Chunk {
+      size_t piece;
+      Range range;
+      Moments moments;
+    };
+    std::vector<Chunk> chunks;
+    for (size_t p = 0; p < gradient.pieces.size(); ++p) {
+      out[p] = {};
+      const Range range = gradient.pieces[p].idle ? Range{} : gradient.pieces[p].range;
+      for (uint64_t begin = range.begin; begin < range.end; begin += kMomentChunk) {
+        chunks.push_back({p, {begin, begin + kMomentChunk}, {}});
+      }
+    }
+    InParallel(chunks.size(), kMomentChunk, [&](size_t, Range share) {
+      for (Chunk& chunk : std::span(chunks).subspan(share.begin, share.size())) {
+        chunk.moments = SumChunk(gradient.pieces[chunk.piece].Clip(chunk.range), residual_.data(),
+                                 gradient.scaling.in);
+      }
+    });
+    for (const Chunk& chunk : chunks) out[chunk.piece].Join(chunk.moments);
+    return absl::OkStatus();
+  }
+
   absl::Status Gather(const Gradient& gradient, Runs runs, WireType wire, void* out) override {
     const uint64_t cost = std::max<uint64_t>(runs.length, kScatteredCost);
     InParallel(runs.starts.size(), cost, [&](size_t, Range share) {
@@ -79,6 +105,12 @@ class CpuBackend final : public Backend {
     ForEachPartInParallel(gradient, [&]<typename G>(const Piece& part, G) {
       Dispatch(wire, [&]<typename W>(W) { CommitPart<G, W>(part, gradient.scaling, updates); });
     });
+    for (const Update& update : updates) Refund(update);
+    return absl::OkStatus();
+  }
+
+  absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
+    thresher::Merge(a, b, sum);
     return absl::OkStatus();
   }
 
@@ -201,6 +233,14 @@ class CpuBackend final : public Backend {
       if (run.end > block.range.end) break;
     }
     return at;
+  }
+
+  void Refund(const Update& update) {
+    const float* refund = update.refunds;
+    for (size_t run = 0; refund != nullptr && run < update.runs.starts.size(); ++run) {
+      const Range range = update.runs.Run(run, residual_.size());
+      for (float& e : residual_.subspan(range.begin, range.size())) e = AddFinite(e, *refund++);
+    }
   }
 
   const SimdPasses passes_ = SimdPasses::Best();

@@ -4,13 +4,9 @@
 #include <array>
 #include <bit>
 
+#include "kernels/scores.h"
+
 namespace thresher {
-namespace {
-
-// Small enough that a block is still in the cache when its marks are read back.
-constexpr uint64_t kBlock = 2048;
-
-}  // namespace
 
 void CpuScan::Reset() {
   finite_ = true;
@@ -22,7 +18,8 @@ void CpuScan::Reset() {
 void CpuScan::Add(const SimdPasses& passes, const ScanRule& rule, const Piece& piece,
                   const float* residual, float factor) {
   if (piece.idle) return;
-  const Piece inside = piece.Clip(rule.range);
+  Piece inside = piece.Clip(rule.range);
+  inside.threshold = std::max(piece.threshold, rule.threshold);
   const size_t found_before = found_.size();
   Dispatch(piece.dtype, [&]<typename G>(G) {
     for (const Range outside :
@@ -34,24 +31,39 @@ void CpuScan::Add(const SimdPasses& passes, const ScanRule& rule, const Piece& p
   if (found_.size() > found_before) batches_.push_back({found_before, found_.size()});
 }
 
+template <typename MagnitudeAt>
+void CpuScan::Take(const uint64_t* marks, uint64_t begin, uint64_t size, uint64_t capacity,
+                   MagnitudeAt magnitude_at) {
+  for (uint64_t base = 0; base < size; base += 64) {
+    uint64_t word = marks[base / 64];
+    for (; word != 0 && count_ < capacity; word &= word - 1, ++count_) {
+      const uint64_t i = base + static_cast<uint64_t>(std::countr_zero(word));
+      found_.Add(begin + i, magnitude_at(i));
+    }
+    if (word != 0) count_ += static_cast<uint64_t>(std::popcount(word));
+  }
+}
+
+// Block by block, so that values are still in the cache when their marks are read back.
 template <typename G>
 void CpuScan::Collect(const GradientPasses<G>& passes, const ScanRule& rule, const Piece& piece,
                       const float* residual, float factor) {
-  std::array<uint64_t, kBlock / 64> marks{};
-  for (uint64_t begin = piece.range.begin; begin < piece.range.end; begin += kBlock) {
-    const uint64_t size = std::min(kBlock, piece.range.end - begin);
+  std::array<uint64_t, kScoreBlock / 64> marks{};
+  for (uint64_t begin = piece.range.begin; begin < piece.range.end; begin += kScoreBlock) {
+    const uint64_t size = std::min(kScoreBlock, piece.range.end - begin);
     const G* g = piece.At<G>(begin);
     const float* e = residual + begin;
-    passes.mark(g, e, size, factor, rule.threshold, marks.data());
-    finite_ &= passes.all_finite(g, size);
-    for (uint64_t base = 0; base < size; base += 64) {
-      uint64_t word = marks[base / 64];
-      for (; word != 0 && count_ < rule.capacity; word &= word - 1, ++count_) {
-        const uint64_t i = base + static_cast<uint64_t>(std::countr_zero(word));
-        found_.Add(begin + i, Magnitude(Accumulate(ToFloat(g[i]), e[i], factor)));
-      }
-      if (word != 0) count_ += static_cast<uint64_t>(std::popcount(word));
+    if (rule.draw_key) {
+      std::array<float, kScoreBlock> scores;
+      MarkByDraw(piece.Clip({begin, begin + size}), residual, factor, *rule.draw_key, scores.data(),
+                 marks.data());
+      Take(marks.data(), begin, size, rule.capacity, [&](uint64_t i) { return scores[i]; });
+    } else {
+      passes.mark(g, e, size, factor, piece.threshold, marks.data());
+      Take(marks.data(), begin, size, rule.capacity,
+           [&](uint64_t i) { return Magnitude(Accumulate(ToFloat(g[i]), e[i], factor)); });
     }
+    finite_ &= passes.all_finite(g, size);
   }
 }
 

@@ -22,6 +22,10 @@ class alignas(64) CpuScan {
   static void Merge(std::span<CpuScan> shares, const ScanRule& rule, ScanResult& result);
 
  private:
+  // Takes the set bits of the `size` bits at `marks`, which stand for the indices from `begin`.
+  template <typename MagnitudeAt>
+  void Take(const uint64_t* marks, uint64_t begin, uint64_t size, uint64_t capacity,
+            MagnitudeAt magnitude_at);
   template <typename G>
   void Collect(const GradientPasses<G>& passes, const ScanRule& rule, const Piece& piece,
                const float* residual, float factor);

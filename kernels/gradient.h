@@ -22,7 +22,11 @@ struct Piece {
   Piece Clip(Range window) const {
     Piece part = *this;
     part.range = Intersect(range, window);
-    part.data = static_cast<char*>(data) + (part.range.begin - range.begin) * SizeOf(dtype);
+    const uint64_t skipped = part.range.begin - range.begin;
+    part.data = static_cast<char*>(data) + skipped * SizeOf(dtype);
+    if (weights != nullptr) {
+      part.weights = static_cast<const char*>(weights) + skipped * SizeOf(weight_dtype);
+    }
     return part;
   }
 
@@ -32,6 +36,12 @@ struct Piece {
   // An idle piece only receives the result. Its values are ignored, it has no candidates, it
   // contributes zeros, and its residual stays as it is.
   bool idle = false;
+  // A scan uses this in place of its own threshold, if it is higher.
+  float threshold = 0;
+  // Optional, and in the back end's memory too. A value's score is its Importance if there are
+  // weights, and otherwise |a|.
+  const void* weights = nullptr;
+  DType weight_dtype = DType::kFloat32;
 };
 
 struct Gradient {

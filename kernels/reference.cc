@@ -1,6 +1,7 @@
 #include "kernels/reference.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "kernels/mean.h"
@@ -41,9 +42,16 @@ class ReferenceBackend final : public Backend {
   absl::Status Scan(const Gradient& part) override {
     ForEachValue(part, All(), Pieces::kActive,
                  [&](uint64_t, auto g) { finite_ &= IsFinite(ToFloat(g)); });
-    ForEachValue(part, rule_.range, Pieces::kActive, [&](uint64_t i, auto g) {
-      const float magnitude = Magnitude(Accumulate(ToFloat(g), residual_[i], part.scaling.in));
-      if (magnitude >= rule_.threshold) found_[i] = magnitude;
+    part.ForEachPart(rule_.range, [&](Piece piece) {
+      const float threshold = std::max(piece.threshold, rule_.threshold);
+      if (!rule_.draw_key) piece.weights = nullptr;
+      for (uint64_t i = piece.range.begin; i < piece.range.end && !piece.idle; ++i) {
+        const float score = Score(piece, i, part.scaling.in);
+        if (rule_.draw_key ? IsMarked(score, threshold, Draw(*rule_.draw_key, i))
+                           : score >= threshold) {
+          found_[i] = score;
+        }
+      }
     });
     return absl::OkStatus();
   }
@@ -53,6 +61,36 @@ class ReferenceBackend final : public Backend {
     if (found_.size() <= rule_.capacity) {
       for (const auto& [index, magnitude] : found_) result.candidates.Add(index, magnitude);
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status SumScores(const Gradient& gradient, std::span<Moments> out) override {
+    std::ranges::transform(gradient.pieces, out.begin(), [&](const Piece& piece) {
+      Moments total;
+      for (uint64_t at = piece.range.begin; at < piece.range.end && !piece.idle;) {
+        std::array<Moments, kMomentLanes> lanes;
+        for (uint64_t i = 0; i < kMomentChunk && at < piece.range.end; ++i) {
+          lanes[i % kMomentLanes].Add(Score(piece, at++, gradient.scaling.in));
+        }
+        Moments chunk;
+        for (const Moments lane : lanes) chunk.Join(lane);
+        total.Join(chunk);
+      }
+      return total;
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
+    std::map<uint64_t, float> all;
+    for (const Pairs* pairs : {&a, &b}) {
+      for (size_t i = 0; i < pairs->size(); ++i) {
+        const auto [entry, added] = all.emplace(pairs->indices[i], pairs->values[i]);
+        if (!added) entry->second = AddFinite(entry->second, pairs->values[i]);
+      }
+    }
+    sum = {};
+    for (const auto& [index, value] : all) sum.Add(index, value);
     return absl::OkStatus();
   }
 
@@ -78,9 +116,11 @@ class ReferenceBackend final : public Backend {
     Dispatch(wire, [&]<typename W>(W) {
       for (const Update& update : updates) {
         const W* mean = static_cast<const W*>(update.means);
+        const float* refund = update.refunds;
         ForEachSelected(gradient, update.runs, [&]<typename G>(uint64_t i, G& g) {
           const float limit = ContributionLimit<G, W>(gradient.scaling);
           if (!IsIdle(gradient, i)) residual_[i] -= ToFloat(Contribution<W>(residual_[i], limit));
+          if (refund != nullptr) residual_[i] = AddFinite(residual_[i], *refund++);
           g = Applied<G>(*mean++, gradient.scaling);
         });
       }
@@ -106,6 +146,18 @@ class ReferenceBackend final : public Backend {
 
  private:
   Range All() const { return {0, residual_.size()}; }
+
+  float Score(const Piece& piece, uint64_t index, float factor) const {
+    const auto value = [&](const void* data, DType dtype) {
+      return Dispatch(dtype, [&]<typename T>(T) {
+        return ToFloat(static_cast<const T*>(data)[index - piece.range.begin]);
+      });
+    };
+    const float magnitude =
+        Magnitude(Accumulate(value(piece.data, piece.dtype), residual_[index], factor));
+    if (piece.weights == nullptr) return magnitude;
+    return Importance(magnitude, value(piece.weights, piece.weight_dtype));
+  }
 
   template <typename Visitor>
   void ForEachSelected(const Gradient& gradient, Runs runs, Visitor visit) const {

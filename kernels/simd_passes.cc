@@ -49,9 +49,7 @@ void Mark(const G* g, const float* e, size_t size, float factor, float threshold
     HWY_UNROLL(8)
     for (size_t bit = 0; bit < 64; bit += lanes) {
       const FloatVec magnitude = hn::Abs(Accumulated(g + i + bit, e + i + bit, factor));
-      uint8_t mask[8] = {};
-      hn::StoreMaskBits(Floats(), hn::Ge(magnitude, Splat(threshold)), mask);
-      word |= (uint64_t{mask[0]} | uint64_t{mask[1]} << 8) << bit;
+      word |= MaskBits(hn::Ge(magnitude, Splat(threshold))) << bit;
     }
     marks[i / 64] = word;
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
+#include <utility>
 
 #include "common/hash.h"
 #include "common/status.h"
@@ -16,29 +18,92 @@ constexpr uint64_t kLargestSample = uint64_t{1} << 16;
 
 uint64_t CapacityFor(uint64_t count) { return 3 * count + 4096; }
 
-float NthLargest(std::vector<float> values, size_t index) {
-  const auto nth = values.begin() + static_cast<ptrdiff_t>(index);
-  std::nth_element(values.begin(), nth, values.end(), std::greater());
+// A scan at this threshold finds all but the zeros.
+constexpr float kLowestThreshold = std::numeric_limits<float>::denorm_min();
+
+float NthLargest(std::span<const float> values, size_t index) {
+  std::vector<float> magnitudes(values.size());
+  std::ranges::transform(values, magnitudes.begin(), Magnitude);
+  const auto nth = magnitudes.begin() + static_cast<ptrdiff_t>(index);
+  std::nth_element(magnitudes.begin(), nth, magnitudes.end(), std::greater());
   return *nth;
 }
 
-// A threshold that very likely has somewhat more than `count` values at or above it.
-absl::StatusOr<float> GuessThreshold(Backend& backend, const Gradient& gradient, Range range,
-                                     uint64_t count) {
-  if (range.size() <= CapacityFor(count)) return 0.0F;
-  const uint64_t size =
-      std::min({kHitsWanted * range.size() / count, kLargestSample, range.size() / 16});
-  std::vector<uint64_t> indices(size);
-  for (uint64_t i = 0; i < size; ++i) {
-    const Range cell = EvenPart(range.size(), size, i);
-    indices[i] = range.begin + cell.begin + Mix(i) % cell.size();
+// Calls visit(i, is_among_largest) for each of `values`, in order. 0 < count <= size.
+template <typename Visitor>
+void Rank(std::span<const float> values, uint64_t count, Visitor visit) {
+  const float cut = NthLargest(values, count - 1);
+  uint64_t ties = count;
+  for (const float value : values) ties -= Magnitude(value) > cut ? 1U : 0U;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool tie = Magnitude(values[i]) == cut && ties > 0;
+    ties -= tie ? 1 : 0;
+    visit(i, tie || Magnitude(values[i]) > cut);
   }
-  std::vector<float> sample(size);
-  THRESHER_RETURN_IF_ERROR(backend.Gather(gradient, {indices}, WireType::kFloat32, sample.data()));
-  for (float& value : sample) value = Magnitude(value);
-  const auto hits = static_cast<double>(MulDiv(size, count, range.size()));
+}
+
+// `total` is the size of all the ranges that are sampled together.
+uint64_t SampleSize(TopRequest request, uint64_t total) {
+  const uint64_t size = request.range.size();
+  if (request.count == 0 || size <= 3 * std::min(request.count, size) + 256) return 0;
+  // Below the root, a smaller sample costs more in candidates than it saves.
+  const auto root = static_cast<uint64_t>(4 * std::sqrt(static_cast<double>(size)));
+  const uint64_t allowed = std::max(MulDiv(kLargestSample, size, total), root);
+  return std::min({kHitsWanted * size / request.count, allowed, size / 16});
+}
+
+struct Guess {
+  float threshold = kLowestThreshold;  // Very likely passes somewhat more than the count.
+  uint64_t room = 0;                   // And very likely no more than this.
+};
+
+Guess GuessFrom(std::span<const float> sample, TopRequest request) {
+  const uint64_t size = request.range.size();
+  if (sample.empty()) return {.room = request.count == 0 ? 0 : size};
+  const auto hits = static_cast<double>(MulDiv(sample.size(), request.count, size));
   const auto rank = static_cast<size_t>(hits + 4 * std::sqrt(hits) + 8);
-  return rank < size ? NthLargest(std::move(sample), rank) : 0.0F;
+  if (rank >= sample.size()) return {.room = size};
+  return {std::max(NthLargest(sample, rank), kLowestThreshold),
+          std::min(size, MulDiv(2 * rank + 16, size, sample.size()))};
+}
+
+absl::StatusOr<std::vector<Guess>> GuessThresholds(Backend& backend, const Gradient& gradient,
+                                                   std::span<const TopRequest> requests) {
+  uint64_t total = 0;
+  for (const TopRequest& request : requests) total += request.range.size();
+  std::vector<uint64_t> indices;
+  for (const TopRequest& request : requests) {
+    const uint64_t size = SampleSize(request, total);
+    for (uint64_t i = 0; i < size; ++i) {
+      const Range cell = EvenPart(request.range.size(), size, i);
+      indices.push_back(request.range.begin + cell.begin + Mix(i) % cell.size());
+    }
+  }
+  std::vector<float> samples(indices.size());
+  THRESHER_RETURN_IF_ERROR(backend.Gather(gradient, {indices}, WireType::kFloat32, samples.data()));
+  std::vector<Guess> guesses;
+  std::span<const float> rest = samples;
+  for (const TopRequest& request : requests) {
+    const uint64_t size = SampleSize(request, total);
+    guesses.push_back(GuessFrom(rest.first(size), request));
+    rest = rest.subspan(size);
+  }
+  return guesses;
+}
+
+// `top` holds every value of the range that is not zero, and fewer than are wanted.
+void FillWithZeros(const Gradient& gradient, TopRequest request, Candidates& top) {
+  const Candidates nonzero = std::exchange(top, {});
+  uint64_t missing = request.count - nonzero.size();
+  size_t next = 0;
+  gradient.ForEachPart(request.range, [&](const Piece& part) {
+    for (uint64_t i = part.range.begin; i < part.range.end && missing > 0 && !part.idle; ++i) {
+      const bool found = next < nonzero.size() && nonzero.indices[next] == i;
+      top.Add(i, found ? nonzero.magnitudes[next++] : 0);
+      missing -= found ? 0 : 1;
+    }
+  });
+  top.Append(nonzero, next, nonzero.size());
 }
 
 // Collects the top `count` among values of at least `threshold`, window by window from the left.
@@ -80,31 +145,77 @@ absl::Status ScanRange(Backend& backend, const Gradient& gradient, const ScanRul
 void KeepLargest(uint64_t count, Candidates& candidates) {
   if (count >= candidates.size()) return;
   if (count == 0) return candidates.clear();
-  std::vector<float>& magnitudes = candidates.magnitudes;
-  const float cut = NthLargest(magnitudes, count - 1);
-  uint64_t ties = count;
-  for (const float magnitude : magnitudes) ties -= magnitude > cut ? 1 : 0;
   size_t kept = 0;
-  for (size_t i = 0; i < candidates.size(); ++i) {
-    const bool tie = magnitudes[i] == cut && ties > 0;
-    const bool keep = tie || magnitudes[i] > cut;
+  Rank(candidates.magnitudes, count, [&](size_t i, bool keep) {
     candidates.indices[kept] = candidates.indices[i];
-    magnitudes[kept] = magnitudes[i];
-    ties -= tie ? 1 : 0;
+    candidates.magnitudes[kept] = candidates.magnitudes[i];
     kept += keep ? 1 : 0;
-  }
+  });
   candidates.indices.resize(kept);
-  magnitudes.resize(kept);
+  candidates.magnitudes.resize(kept);
+}
+
+Pairs TakeLargest(uint64_t count, Pairs& pairs) {
+  if (count >= pairs.size()) return std::exchange(pairs, {});
+  if (count == 0) return {};
+  Pairs largest;
+  Pairs rest;
+  Rank(pairs.values, count, [&](size_t i, bool take) {
+    (take ? largest : rest).Add(pairs.indices[i], pairs.values[i]);
+  });
+  pairs = std::move(rest);
+  return largest;
 }
 
 absl::Status Top(Backend& backend, const Gradient& gradient, Range range, uint64_t count,
                  Candidates& top) {
-  top.clear();
-  count = std::min(count, range.size());
-  if (count == 0) return absl::OkStatus();
-  THRESHER_ASSIGN_OR_RETURN(const float guess, GuessThreshold(backend, gradient, range, count));
-  THRESHER_RETURN_IF_ERROR(Sweep(backend, gradient, range, count, guess, top));
-  return top.size() == count ? absl::OkStatus() : Sweep(backend, gradient, range, count, 0, top);
+  const TopRequest request = {range, count};
+  THRESHER_ASSIGN_OR_RETURN(std::vector<Candidates> tops,
+                            TopOfEach(backend, gradient, {&request, 1}));
+  top = std::move(tops[0]);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Candidates>> TopOfEach(Backend& backend, const Gradient& gradient,
+                                                  std::span<const TopRequest> requests) {
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<Guess> guesses,
+                            GuessThresholds(backend, gradient, requests));
+  std::vector<Piece> parts;
+  ScanRule rule = {.range = {0, requests.empty() ? 0 : requests.back().range.end}};
+  for (size_t r = 0; r < requests.size(); ++r) {
+    if (requests[r].count == 0) continue;
+    rule.capacity += guesses[r].room;
+    gradient.ForEachPart(requests[r].range, [&](const Piece& part) {
+      parts.emplace_back(part).threshold = guesses[r].threshold;
+    });
+  }
+  std::vector<Candidates> tops(requests.size());
+  if (parts.empty()) return tops;
+  ScanResult found;
+  THRESHER_RETURN_IF_ERROR(ScanRange(backend, {parts, gradient.scaling}, rule, found));
+
+  const std::vector<uint64_t>& indices = found.candidates.indices;
+  size_t begin = 0;
+  for (size_t r = 0; r < requests.size(); ++r) {
+    const Range range = requests[r].range;
+    const uint64_t count = std::min(requests[r].count, range.size());
+    const float threshold = guesses[r].threshold;
+    if (count == 0) continue;
+    const auto end =
+        static_cast<size_t>(std::ranges::lower_bound(indices, range.end) - indices.begin());
+    tops[r].Append(found.candidates, std::exchange(begin, end), end);
+    if (found.count > rule.capacity) {
+      THRESHER_RETURN_IF_ERROR(Sweep(backend, gradient, range, count, threshold, tops[r]));
+    }
+    if (tops[r].size() >= count) {
+      KeepLargest(count, tops[r]);
+    } else if (threshold == kLowestThreshold) {
+      FillWithZeros(gradient, {range, count}, tops[r]);
+    } else {
+      THRESHER_RETURN_IF_ERROR(Sweep(backend, gradient, range, count, 0, tops[r]));
+    }
+  }
+  return tops;
 }
 
 }  // namespace thresher

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/backend.h"
 
 namespace thresher {
@@ -15,9 +17,22 @@ absl::Status ScanRange(Backend& backend, const Gradient& gradient, const ScanRul
 // Keeps the `count` largest of `candidates`, in their order.
 void KeepLargest(uint64_t count, Candidates& candidates);
 
+// Moves the `count` largest magnitudes out of `pairs`, or all of them if there are fewer.
+Pairs TakeLargest(uint64_t count, Pairs& pairs);
+
 // Sets `top` to the `count` largest of |a| in `range`, or to all if there are fewer. The gradient
 // is whole and finite. Uses O(count) memory and, unless the data is very unusual, one pass.
 absl::Status Top(Backend& backend, const Gradient& gradient, Range range, uint64_t count,
                  Candidates& top);
+
+struct TopRequest {
+  Range range;
+  uint64_t count = 0;
+};
+
+// Top for each of `requests`, whose ranges ascend and are disjoint, with one sample and one pass
+// for them all.
+absl::StatusOr<std::vector<Candidates>> TopOfEach(Backend& backend, const Gradient& gradient,
+                                                  std::span<const TopRequest> requests);
 
 }  // namespace thresher

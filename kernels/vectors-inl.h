@@ -26,6 +26,12 @@ HWY_INLINE WordVec SplatWord(uint32_t value) { return hn::Set(Words(), value); }
 HWY_INLINE WordVec AsWords(FloatVec v) { return hn::BitCast(Words(), v); }
 HWY_INLINE FloatVec AsFloats(WordVec v) { return hn::BitCast(Floats(), v); }
 
+HWY_INLINE uint64_t MaskBits(hn::Mask<Floats> mask) {
+  uint8_t bytes[8] = {};
+  hn::StoreMaskBits(Floats(), mask, bytes);
+  return uint64_t{bytes[0]} | uint64_t{bytes[1]} << 8;
+}
+
 HWY_INLINE WordVec LoadHalves(const void* from) {
   return hn::PromoteTo(Words(), hn::LoadU(Halves(), static_cast<const uint16_t*>(from)));
 }

@@ -69,7 +69,7 @@ void Job::Admit(const Applicant& applicant) {
   Member& member = members_[applicant.rank];
   Detach(member);
   member.peer = applicant.peer;
-  member.num_replies = 0;
+  member.cursor = {};
   ranks_[applicant.peer] = applicant.rank;
   Message welcome;
   welcome.header.mutable_welcome()->set_cohort(cohort_);
@@ -105,7 +105,7 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
     if (--members_by_round_[member.round] == 0) members_by_round_.erase(member.round);
     ++members_by_round_[number];
     member.round = number;
-    member.num_replies = 0;
+    member.cursor = {};
   }
   const uint64_t oldest = members_by_round_.begin()->first;
   rounds_.erase(rounds_.begin(), rounds_.lower_bound(oldest));
@@ -125,10 +125,11 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
         "from the same checkpoint",
         other, round.step(), rank, step);
   }
-  const size_t replies_before = round.num_replies();
+  const size_t common_before = round.num_common();
   THRESHER_RETURN_IF_ERROR(round.Add(rank, message, now));
-  if (round.num_replies() == replies_before) {
+  if (round.num_common() == common_before) {
     SendReplies(rank);
+    if (const uint32_t to = message.header.relay().to(); to < members_.size()) SendReplies(to);
     return absl::OkStatus();
   }
   // Before the replies, so that a worker that has its result also finds it in the metrics.
@@ -142,11 +143,12 @@ void Job::SendReplies(uint32_t rank) {
   const auto found = rounds_.find(member.round);
   if (found == rounds_.end()) return;
   const Round& round = found->second;
-  while (member.peer && member.num_replies < round.num_replies()) {
-    Message reply = round.Reply(member.num_replies++, rank);
-    reply.header.set_round(member.round);
-    reply.header.set_step(round.step());
-    if (!events_.outbox->Send(*member.peer, reply)) Detach(member);
+  while (member.peer) {
+    std::optional<Message> reply = round.NextReply(rank, member.cursor);
+    if (!reply) return;
+    reply->header.set_round(member.round);
+    reply->header.set_step(round.step());
+    if (!events_.outbox->Send(*member.peer, *reply)) Detach(member);
   }
 }
 

@@ -28,7 +28,7 @@ class Job {
 
   bool Has(const PeerId& peer) const { return ranks_.contains(peer); }
 
-  // Takes Picks, Values, Query or Bye from a peer that the job has.
+  // Takes anything but Hello from a peer that the job has.
   void Handle(const PeerId& peer, const Message& message, absl::Time now);
 
   // Whether `rank` is still connected.
@@ -45,7 +45,7 @@ class Job {
     uint64_t incarnation = 0;
     std::optional<PeerId> peer;
     uint64_t round = 0;      // The latest that it has been heard in; it has finished those before.
-    size_t num_replies = 0;  // Of that round, sent on this connection.
+    Round::Cursor cursor;    // The replies of that round that have been sent on this connection.
     absl::Status departure;  // Why it is gone for good, if it is.
   };
 

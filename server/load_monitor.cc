@@ -45,11 +45,13 @@ absl::StatusOr<Loads> LoadMonitor::Finish() && {
   const uint32_t n = shape_.world_size();
   Plan& plan = loads_.plan;
   plan = {loads_.reports[0].assignment().threshold(), {0}};
+  if (!shape_.partitioned()) plan.bounds.push_back(shape_.vector_size());
   for (uint32_t p = 0; p < n; ++p) {
     const Assignment echoed = FromWire(loads_.reports[p].assignment());
-    const Assignment expected = {
-        plan.threshold,
-        {plan.bounds.back(), p + 1 == n ? shape_.vector_size() : echoed.partition.end}};
+    if (shape_.partitioned()) {
+      plan.bounds.push_back(p + 1 == n ? shape_.vector_size() : echoed.partition.end);
+    }
+    const Assignment expected = plan.ForPartition(p);
     if (echoed != expected) {
       return Precondition(
           "ranks disagree on the plan: rank %d has threshold %g and partition [%d, %d), where the "
@@ -58,7 +60,6 @@ absl::StatusOr<Loads> LoadMonitor::Finish() && {
           echoed.partition.end, expected.threshold, expected.partition.begin,
           expected.partition.end);
     }
-    plan.bounds.push_back(echoed.partition.end);
   }
   return std::move(loads_);
 }

@@ -167,7 +167,7 @@ void Metrics::RecordRound(const std::string& job, const RoundSummary& summary) {
   series.In(s.threshold).Set(summary.plan->threshold);
   for (uint32_t p = 0; p < summary.loads.size(); ++p) {
     series.In(s.load, p).Set(static_cast<double>(summary.loads[p]));
-    series.In(s.start, p).Set(static_cast<double>(summary.plan->bounds[p]));
+    series.In(s.start, p).Set(static_cast<double>(summary.plan->ForPartition(p).partition.begin));
   }
 }
 

@@ -1,4 +1,4 @@
-// A shard's Prometheus metrics. docs/metrics.md lists them.
+// A shard's Prometheus metrics. docs/server.md lists them.
 #pragma once
 
 #include <cstdint>

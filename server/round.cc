@@ -3,25 +3,28 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "kernels/mean.h"
 #include "server/selection.h"
+#include "server/sums.h"
 
 namespace thresher {
 
 Round::Round(const JobContext& job, uint64_t step, absl::Time now)
-    : job_(job), started_(now), parts_(job.shape.world_size()) {
+    : job_(job), started_(now), parts_(job.shape.world_size()), values_(parts_.size()) {
   summary_.step = step;
   summary_.leads = job.leads();
   summary_.vector_size = job.shape.vector_size();
   summary_.target = job.shape.TargetCount(step);
-  summary_.shard_size = job.shape.stripes().ShardSize(job.shard);
+  summary_.shard_size = job.shape.ShardSize(job.shard);
   summary_.selected = summary_.shard_size;
   if (picking()) picks_.resize(parts_.size());
   if (picking() && job.leads()) monitor_.emplace(job.shape, step);
 }
 
 absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
+  if (complete_) return absl::OkStatus();
   Part& part = parts_[rank];
+  if (!std::exchange(part.present, true)) ++num_present_;
+  if (message.header.has_relay()) return AddRelay(rank, message);
   if (message.header.has_picks() && picking() && !part.picked) {
     THRESHER_RETURN_IF_ERROR(
         WithContext(AddPicks(rank, message), absl::StrFormat("bad picks from rank %d", rank)));
@@ -30,23 +33,25 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   } else if (message.header.has_values() && !part.contributed) {
     // After a restart, values that answer the old shard's selection may precede others' picks.
     part.contributed = true;
-    part.non_finite = message.header.values().non_finite();
-    part.values = message.payload;
+    values_[rank] = message;
     ++num_contributed_;
   }
-  if (complete() || picking() || num_contributed_ < parts_.size()) return absl::OkStatus();
+  if (picking() || num_contributed_ < parts_.size()) return absl::OkStatus();
   summary_.duration = now - started_;
   return FinishSumming();
 }
 
+// Ranks that wait for each other's relays are all late, so those who have not begun come first.
 bool Round::WaitsFor(uint32_t rank) const {
+  if (num_present_ < parts_.size()) return !parts_[rank].present;
   return picking() ? !parts_[rank].picked : !parts_[rank].contributed;
 }
 
-Message Round::Reply(size_t number, uint32_t rank) const {
-  if (number == 0 && selection_) return *selection_;
-  Message reply = *result_;
-  if (next_plan_ && !summary_.skipped) {
+std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
+  if (cursor.own < parts_[rank].relays.size()) return parts_[rank].relays[cursor.own++];
+  if (cursor.common == common_.size()) return std::nullopt;
+  Message reply = common_[cursor.common++];
+  if (next_plan_ && reply.header.has_result()) {
     ToWire(next_plan_->ForPartition(job_.shape.OwnedPartition(rank, step() + 1)),
            *reply.header.mutable_result()->mutable_next());
   }
@@ -58,44 +63,53 @@ absl::Status Round::AddPicks(uint32_t rank, const Message& message) {
   return monitor_ ? monitor_->Add(rank, message.header.picks().report()) : absl::OkStatus();
 }
 
+absl::Status Round::AddRelay(uint32_t rank, const Message& message) {
+  const wire::Relay& relay = message.header.relay();
+  const uint32_t n = job_.shape.world_size();
+  if (relay.to() >= n || relay.stage() >= 2 * n) {
+    return Invalid("rank %d sent a relay of stage %d for rank %d, in a job of %d workers", rank,
+                   relay.stage(), relay.to(), n);
+  }
+  if (!relayed_.emplace(relay.to_all() ? n : relay.to(), relay.stage()).second) {
+    return absl::OkStatus();
+  }
+  Message& copy = (relay.to_all() ? common_ : parts_[relay.to()].relays).emplace_back();
+  copy.header.set_rank(rank);
+  *copy.header.mutable_relay() = relay;
+  copy.SetPayload(message.payload);
+  return absl::OkStatus();
+}
+
 absl::Status Round::FinishPicking() {
   if (monitor_) {
-    THRESHER_ASSIGN_OR_RETURN(const Loads loads, std::move(*monitor_).Finish());
+    THRESHER_ASSIGN_OR_RETURN(loads_, std::move(*monitor_).Finish());
     monitor_.reset();
-    next_plan_ = job_.controller->NextPlan(loads);
-    summary_.plan = loads.plan;
-    for (const wire::LoadReport& report : loads.reports) summary_.loads.push_back(report.load());
+    summary_.plan = loads_.plan;
+    for (const wire::LoadReport& report : loads_.reports) summary_.loads.push_back(report.load());
   }
   const uint64_t share = job_.shape.stripes().Share(job_.shard, summary_.target, step());
-  THRESHER_ASSIGN_OR_RETURN(const std::vector<uint64_t> indices, Select(picks_, share));
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<uint64_t> indices, job_.shape.partitioned()
+                                                                     ? Select(picks_, share)
+                                                                     : Unite(std::move(picks_)));
   picks_.clear();
   summary_.selected = indices.size();
-  WriteSelection(indices, summary_.shard_size, selection_.emplace());
+  WriteSelection(indices, summary_.shard_size, common_.emplace_back());
   return absl::OkStatus();
 }
 
 absl::Status Round::FinishSumming() {
   Message result;
-  summary_.skipped = std::ranges::any_of(parts_, &Part::non_finite);
+  summary_.skipped = std::ranges::any_of(
+      values_, [](const Message& part) { return part.header.values().non_finite(); });
   if (!summary_.skipped) {
-    const uint64_t size_bytes = summary_.selected * SizeOf(job_.shape.wire());
-    std::vector<const void*> inputs;
-    for (const Part& part : parts_) {
-      if (part.values.size() != size_bytes) {
-        return Invalid("rank %d sent %d bytes of values, where the selection takes %d",
-                       inputs.size(), part.values.size(), size_bytes);
-      }
-      inputs.push_back(part.values.bytes().data());
-    }
-    std::vector<uint8_t> means(size_bytes);
-    if (!Mean(inputs, summary_.selected, job_.shape.wire(), means.data())) {
-      return Invalid("a rank sent Inf or NaN without saying so");
-    }
-    result.SetPayload(Payload(std::move(means)));
+    THRESHER_ASSIGN_OR_RETURN(result, Sum(job_.shape, step(), values_, summary_.selected));
+    loads_.selected = values_[0].header.values().selected();
+    if (job_.leads() && job_.controller) next_plan_ = job_.controller->NextPlan(loads_);
   }
   result.header.mutable_result()->set_skipped(summary_.skipped);
-  for (Part& part : parts_) part.values = {};
-  result_ = std::move(result);
+  values_.clear();
+  common_.push_back(std::move(result));
+  complete_ = true;
   return absl::OkStatus();
 }
 

@@ -1,10 +1,12 @@
-// One exchange of one job at one shard: picks in, selection out, values in, result out.
+// One exchange of one job at one shard: picks in, selection out, values in, result out, and
+// relays passed on meanwhile.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/index_messages.h"
@@ -22,7 +24,7 @@ struct JobContext {
 
   JobShape shape;
   uint32_t shard = 0;
-  std::unique_ptr<Controller> controller;  // Null in a dense job.
+  std::unique_ptr<Controller> controller;  // Null unless the job is steered.
 };
 
 // The replies depend on what the ranks sent, never on the order of arrival.
@@ -32,33 +34,40 @@ class Round {
   // `job` outlives the round.
   Round(const JobContext& job, uint64_t step, absl::Time now);
 
-  // Takes Picks or Values, each at most once from a rank: a repeat is ignored.
+  // Takes Ready, Picks, Values or a Relay. A repeat is ignored.
   // After an error the round can never complete.
   absl::Status Add(uint32_t rank, const Message& message, absl::Time now);
 
   uint64_t step() const { return summary_.step; }
-  bool complete() const { return result_.has_value(); }
+  bool complete() const { return complete_; }
 
   // Whether the round cannot go on until it hears from `rank`.
   bool WaitsFor(uint32_t rank) const;
 
-  // The replies that exist so far are numbered from 0, in the order of sending.
-  size_t num_replies() const { return (selection_ ? 1U : 0U) + (result_ ? 1U : 0U); }
-  Message Reply(size_t number, uint32_t rank) const;
+  // How far a rank has read its replies.
+  struct Cursor {
+    size_t own = 0;
+    size_t common = 0;
+  };
+  // The rank's next reply, if there is one yet. The result comes last.
+  std::optional<Message> NextReply(uint32_t rank, Cursor& cursor) const;
+  // How many replies there are that go to every rank.
+  size_t num_common() const { return common_.size(); }
 
   // Whole once the round is complete.
   const RoundSummary& summary() const { return summary_; }
 
  private:
   struct Part {
+    bool present = false;
     bool picked = false;
     bool contributed = false;
-    bool non_finite = false;
-    Payload values;
+    std::vector<Message> relays;  // For this rank.
   };
 
-  bool picking() const { return !job_.shape.dense() && !selection_; }
+  bool picking() const { return job_.shape.picks() && num_picked_ < parts_.size(); }
   absl::Status AddPicks(uint32_t rank, const Message& message);
+  absl::Status AddRelay(uint32_t rank, const Message& message);
   absl::Status FinishPicking();
   absl::Status FinishSumming();
 
@@ -66,12 +75,16 @@ class Round {
   absl::Time started_;
   std::vector<Part> parts_;
   std::vector<PickList> picks_;
+  std::vector<Message> values_;
+  uint32_t num_present_ = 0;
   uint32_t num_picked_ = 0;
   uint32_t num_contributed_ = 0;
-  std::optional<LoadMonitor> monitor_;  // At the lead shard, while picking.
+  absl::flat_hash_set<std::pair<uint32_t, uint32_t>> relayed_;  // Receiver, or n for all; stage.
+  std::optional<LoadMonitor> monitor_;                          // At the lead shard, while picking.
+  Loads loads_;                                                 // And after that.
   std::optional<Plan> next_plan_;
-  std::optional<Message> selection_;
-  std::optional<Message> result_;
+  std::vector<Message> common_;
+  bool complete_ = false;
   RoundSummary summary_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "common/key_histogram.h"
 #include "common/status.h"
+#include "server/fold.h"
 
 namespace thresher {
 namespace {
@@ -51,6 +52,14 @@ absl::StatusOr<std::vector<uint64_t>> Select(std::span<const PickList> picks, ui
   }
   all.indices.resize(kept);
   return std::move(all.indices);
+}
+
+std::vector<uint64_t> Unite(std::vector<PickList> picks) {
+  const auto join = [](const PickList& a, const PickList& b, PickList& both) {
+    both.indices.reserve(a.indices.size() + b.indices.size());
+    std::ranges::set_union(a.indices, b.indices, std::back_inserter(both.indices));
+  };
+  return FoldInPairs(std::move(picks), join).indices;
 }
 
 }  // namespace thresher

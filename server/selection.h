@@ -14,4 +14,7 @@ namespace thresher {
 // ties go to the lowest index.
 absl::StatusOr<std::vector<uint64_t>> Select(std::span<const PickList> picks, uint64_t share);
 
+// Every index that is in any of the lists.
+std::vector<uint64_t> Unite(std::vector<PickList> picks);
+
 }  // namespace thresher

@@ -35,7 +35,7 @@ thresher_test(logic LABEL logic
           worker/trim_test.cc)
 thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
   SOURCES server/server_test.cc worker/client_test.cc worker/failure_test.cc worker/golden_test.cc
-          worker/options_test.cc worker/state_test.cc)
+          worker/methods_test.cc worker/options_test.cc worker/state_test.cc)
 
 add_subdirectory(cuda)
 

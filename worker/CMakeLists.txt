@@ -1,7 +1,11 @@
 thresher_library(worker
-  client.cc config.cc exchange.cc ledger.cc options.cc pushes.cc session.cc state_file.cc
+  client.cc config.cc exchange.cc ledger.cc mailbox.cc options.cc pushes.cc session.cc state_file.cc
   transport.cc worker.cc
-  methods/method.cc methods/micro.cc methods/trim.cc)
+  methods/deft.cc methods/deft_plan.cc methods/importance.cc methods/method.cc methods/spardl.cc
+  methods/spardl_mesh.cc methods/spardl_server.cc methods/threshold.cc methods/topk.cc
+  methods/trim.cc
+  methods/parts/options.cc methods/parts/ring_sum.cc methods/parts/route.cc
+  methods/parts/shard_sum.cc methods/parts/shared_selection.cc methods/parts/working_copy.cc)
 target_link_libraries(thresher_worker
   PUBLIC thresher::common
   PRIVATE thresher::cuda thresher::kernels absl::btree ZLIB::ZLIB)

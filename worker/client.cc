@@ -17,6 +17,12 @@ uint64_t RandomIncarnation() {
   return std::uniform_int_distribution<uint64_t>()(device);
 }
 
+std::vector<size_t> AllOf(const std::vector<Tensor>& tensors) {
+  std::vector<size_t> all(tensors.size());
+  std::iota(all.begin(), all.end(), size_t{0});
+  return all;
+}
+
 }  // namespace
 
 // The sockets and the clock around a Worker.
@@ -36,6 +42,7 @@ class Client::Impl {
 
   bool InOwningProcess() const { return owner_.IsThisOne(); }
   const Layout& layout() const { return worker_->config().layout; }
+  bool needs_weights() const { return worker_->needs_weights(); }
 
   absl::StatusOr<Worker*> worker() const {
     if (InOwningProcess()) return worker_.get();
@@ -62,6 +69,7 @@ class Client::Impl {
     const absl::Status started = worker_->Start(start);
     Flush();
     THRESHER_RETURN_IF_ERROR(started);
+    select_time_ = push_time_ + (MonotonicNow() - start);
     const absl::Duration blocked = RunExchange();
     absl::StatusOr<StepStats> stats = worker_->Finish();
     Flush();
@@ -69,6 +77,7 @@ class Client::Impl {
       const Transport::Traffic traffic = transport_->TakeTraffic();
       stats->sent_bytes = traffic.sent_bytes;
       stats->received_bytes = traffic.received_bytes;
+      stats->select_time = select_time_;
       stats->blocked_time = blocked;
       stats->busy_time = std::exchange(push_time_, {}) + (MonotonicNow() - start) - blocked;
     }
@@ -82,7 +91,10 @@ class Client::Impl {
     while (worker_->exchanging()) {
       const bool heard =
           transport_->Receive([&](uint32_t shard, const absl::StatusOr<Message>& message) {
-            worker_->Handle(shard, message, MonotonicNow());
+            const bool selecting = worker_->selecting();
+            const absl::Time start = MonotonicNow();
+            worker_->Handle(shard, message, start);
+            if (selecting) select_time_ += MonotonicNow() - start;
             Flush();
           });
       const absl::Time now = MonotonicNow();
@@ -106,6 +118,7 @@ class Client::Impl {
   const std::unique_ptr<Transport> transport_;
   const std::function<bool()> interrupted_;
   absl::Duration push_time_;
+  absl::Duration select_time_;
 };
 
 void Client::Deleter::operator()(Impl* impl) const {
@@ -139,6 +152,18 @@ absl::Status Client::Push(std::span<const size_t> tensors, const Buffer& buffer)
   return impl_->Push(tensors, buffer);
 }
 
+bool Client::needs_weights() const { return impl_->needs_weights(); }
+
+absl::Status Client::PushWeights(const std::string& tensor, const Buffer& buffer) {
+  THRESHER_ASSIGN_OR_RETURN(const size_t place, impl_->layout().Find(tensor));
+  return PushWeights(std::span(&place, 1), buffer);
+}
+
+absl::Status Client::PushWeights(std::span<const size_t> tensors, const Buffer& buffer) {
+  THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
+  return worker->PushWeights(tensors, buffer);
+}
+
 absl::Status Client::MarkUnused(size_t tensor) {
   THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
   return worker->MarkUnused(tensor);
@@ -147,9 +172,18 @@ absl::Status Client::MarkUnused(size_t tensor) {
 absl::StatusOr<StepStats> Client::Wait() { return impl_->Wait(); }
 
 absl::StatusOr<StepStats> Client::AllReduce(const Buffer& buffer) {
-  std::vector<size_t> all(tensors().size());
-  std::iota(all.begin(), all.end(), size_t{0});
+  THRESHER_RETURN_IF_ERROR(Push(AllOf(tensors()), buffer));
+  return Wait();
+}
+
+absl::StatusOr<StepStats> Client::AllReduceWithWeights(const Buffer& buffer,
+                                                       const Buffer& weights) {
+  const std::vector<size_t> all = AllOf(tensors());
   THRESHER_RETURN_IF_ERROR(Push(all, buffer));
+  if (absl::Status refused = PushWeights(all, weights); !refused.ok()) {
+    CancelStep();
+    return refused;
+  }
   return Wait();
 }
 

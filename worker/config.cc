@@ -2,6 +2,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "worker/methods/method.h"
 
 namespace thresher {
 namespace {
@@ -57,9 +58,12 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
   spec.set_wire(options.wire == WireType::kFloat32 ? wire::VALUE_TYPE_FP32 : wire::VALUE_TYPE_BF16);
   spec.set_warmup_steps(options.warmup_steps);
   spec.set_warmup_density(options.warmup_density);
+  spec.set_mesh(options.topology == Topology::kMesh);
+  spec.set_method(options.method);
+  spec.mutable_method_options()->insert(options.method_options.begin(),
+                                        options.method_options.end());
   THRESHER_RETURN_IF_ERROR(Validate(spec));
-  THRESHER_ASSIGN_OR_RETURN(const Method* method,
-                            ChooseMethod(options.method, options.method_options, spec));
+  THRESHER_RETURN_IF_ERROR(MakeMethod(spec).status());
   const JobShape shape(options.job, spec);
   return Config{.job = options.job,
                 .run = options.run,
@@ -69,8 +73,7 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
                 .servers = std::move(servers),
                 .spec = std::move(spec),
                 .shape = shape,
-                .layout = Layout(std::move(tensors)),
-                .method = method};
+                .layout = Layout(std::move(tensors))};
 }
 
 }  // namespace thresher

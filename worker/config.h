@@ -10,7 +10,6 @@
 #include "common/job_spec.h"
 #include "thresher/options.h"
 #include "worker/layout.h"
-#include "worker/methods/method.h"
 
 namespace thresher {
 
@@ -26,7 +25,6 @@ struct Config {
   wire::JobSpec spec;
   JobShape shape;
   Layout layout;
-  const Method* method;  // Null in a dense job.
 };
 
 }  // namespace thresher

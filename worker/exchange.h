@@ -1,75 +1,51 @@
-// The content of a step's messages: from picks, through the selection, to the commit.
+// One round of any method: runs it on the replies, and commits once every shard has given a result.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "common/index_messages.h"
-#include "common/message.h"
-#include "kernels/backend.h"
-#include "thresher/stats.h"
+#include "absl/status/statusor.h"
 #include "worker/config.h"
+#include "worker/methods/method.h"
+#include "worker/step.h"
 
 namespace thresher {
-
-// With the residual, all that a worker carries from step to step.
-struct Progress {
-  uint64_t step = 0;
-  Assignment assignment;
-};
-
-struct Outgoing {
-  uint32_t shard;
-  Message message;
-};
 
 // Does no I/O and reads no clock. Changes neither the gradient nor the residual before Commit.
 class Exchange {
  public:
   // `config` outlives this.
-  explicit Exchange(const Config& config);
+  Exchange(const Config& config, std::unique_ptr<Method> method);
 
-  ScanRule Rule(const Progress& progress) const;
+  const Method& method() const { return *method_; }
+  Mailbox& mail() { return step_.mail; }
 
-  // Ends the scan, and gives each shard's first message. `backend` and the gradient's pieces stay
-  // valid until Commit.
-  absl::Status Start(const Progress& progress, Backend& backend, const Gradient& gradient,
-                     std::vector<Outgoing>& out);
+  // Begins a step. Returns what to scan for while its gradient is pushed.
+  ScanRule Open(const Progress& progress);
 
-  // Takes a Selection or a Result of this round. A repeat is ignored.
-  absl::Status Handle(uint32_t shard, const Message& reply, std::vector<Outgoing>& out);
+  // Ends the scan, and posts each shard's first message. `backend` and the pieces stay valid until
+  // Commit.
+  absl::Status Start(Backend& backend, const Gradient& gradient, const Gradient& weights);
 
-  bool WaitsFor(uint32_t shard) const { return !parts_[shard].result; }
-  bool complete() const { return num_results_ == parts_.size(); }
+  // Takes a Selection, a Relay or a Result of this round. A repeat is ignored.
+  absl::Status Handle(uint32_t shard, const Message& reply);
+
+  bool WaitsFor(uint32_t shard) const { return !has_result_[shard]; }
+  bool complete() const { return num_results_ == has_result_.size() && !step_.mail.awaited(); }
 
   // Once complete: applies the results, and moves `progress` on unless the step is skipped.
   absl::StatusOr<StepStats> Commit(Progress& progress);
 
  private:
-  // What is known of one shard.
-  struct Part {
-    PickList picks;
-    std::vector<uint64_t> starts;  // Of the selection's runs, in the vector's numbering.
-    bool selected = false;
-    std::optional<Message> result;
-  };
+  absl::Status TakeResult(uint32_t shard, const Message& reply);
 
-  StepContext ContextOf(const Progress& progress) const;
-  Runs RunsOf(const Part& part) const;
-  absl::Status SendPicks(const Progress& progress, std::vector<Outgoing>& out);
-  absl::Status SendValues(uint32_t shard, std::vector<Outgoing>& out);
-  absl::Status CheckResult(uint32_t shard, const Message& reply) const;
-
-  const Config& config_;
-  const JobShape& shape_ = config_.shape;
-  Backend* backend_ = nullptr;
-  Gradient gradient_;
-  ScanResult scan_;
-  uint64_t load_ = 0;
-  std::vector<Part> parts_;
+  const std::unique_ptr<Method> method_;
+  Step step_;
+  std::vector<bool> has_result_;
   size_t num_results_ = 0;
+  Assignment next_;
 };
 
 }  // namespace thresher

@@ -43,11 +43,9 @@ absl::Status CheckResiduals(const Layout& layout, const ClientState& state) {
 
 }  // namespace
 
-Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend)
+Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend, const Plan& first_plan)
     : config_(config), backend_(std::move(backend)) {
-  if (config.method != nullptr) {
-    progress_.assignment = config.method->FirstPlan(config.shape).ForPartition(config.rank);
-  }
+  progress_.assignment = first_plan.ForPartition(config.rank);
 }
 
 absl::Status Ledger::MoveTo(std::optional<int> device) {
@@ -83,7 +81,8 @@ absl::StatusOr<ClientState> Ledger::Save() {
                        .threshold = progress_.assignment.threshold,
                        .partition_begin = progress_.assignment.partition.begin,
                        .partition_end = progress_.assignment.partition.end,
-                       .residuals = {}};
+                       .residuals = {},
+                       .method_state = progress_.method_state};
   for (const Tensor& tensor : config_.layout.tensors()) {
     THRESHER_ASSIGN_OR_RETURN(std::vector<float> values, Residual(state.residuals.size()));
     state.residuals.push_back({tensor.name, std::move(values)});
@@ -98,7 +97,9 @@ absl::Status Ledger::Load(const ClientState& state) {
     THRESHER_RETURN_IF_ERROR(backend_->WriteResidual(range.begin, residual.values));
   }
   loaded_ = true;
-  progress_ = {state.step, AssignmentOf(state)};
+  // Without a controller the plan follows from the options, which may have changed.
+  progress_ = {state.step, config_.shape.steered() ? AssignmentOf(state) : progress_.assignment,
+               state.method_state};
   return absl::OkStatus();
 }
 

@@ -9,14 +9,14 @@
 #include "kernels/backend.h"
 #include "thresher/state.h"
 #include "worker/config.h"
-#include "worker/exchange.h"
+#include "worker/step.h"
 
 namespace thresher {
 
 class Ledger {
  public:
   // At step 0, with the zero residual of `backend`, which is the host's. `config` outlives this.
-  Ledger(const Config& config, std::unique_ptr<Backend> backend);
+  Ledger(const Config& config, std::unique_ptr<Backend> backend, const Plan& first_plan);
 
   Backend& backend() { return *backend_; }
   Progress& progress() { return progress_; }

@@ -57,4 +57,10 @@ absl::StatusOr<WireType> ParseWireType(const std::string& name) {
   return Invalid("wire is %s; expected bf16 or fp32", Quote(name));
 }
 
+absl::StatusOr<Topology> ParseTopology(const std::string& name) {
+  if (name == "servers") return Topology::kServers;
+  if (name == "mesh") return Topology::kMesh;
+  return Invalid("topology is %s; expected servers or mesh", Quote(name));
+}
+
 }  // namespace thresher

@@ -100,6 +100,7 @@ absl::Status Pushes::Borrow(std::span<const size_t> tensors, const Buffer& buffe
     return Invalid("the buffer for %s is %s", Describe(layout_, tensors),
                    begin == 0 ? "null" : "not aligned to its type");
   }
+  if (!written_) return absl::OkStatus();
   const uintptr_t end = begin + size * SizeOf(buffer.dtype);
   if (auto other = memory_.lower_bound(end);
       other != memory_.begin() && (--other)->second.end > begin) {

@@ -14,9 +14,9 @@ namespace thresher {
 
 class Pushes {
  public:
-  // `layout` outlives this.
-  explicit Pushes(const Layout& layout)
-      : layout_(layout), pushed_(layout.tensors().size()), unused_(pushed_) {}
+  // `layout` outlives this. Buffers that are `written` to may not overlap.
+  Pushes(const Layout& layout, bool written)
+      : layout_(layout), written_(written), pushed_(layout.tensors().size()), unused_(pushed_) {}
 
   // Makes the tensor's piece an idle one, when it is pushed in this step.
   absl::Status MarkUnused(size_t tensor);
@@ -42,6 +42,7 @@ class Pushes {
   void UnmarkFrom(size_t count);
 
   const Layout& layout_;
+  const bool written_;
   std::vector<bool> pushed_;
   std::vector<bool> unused_;
   std::vector<size_t> order_;

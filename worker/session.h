@@ -9,7 +9,7 @@
 #include "absl/time/time.h"
 #include "common/message.h"
 #include "worker/config.h"
-#include "worker/exchange.h"
+#include "worker/mailbox.h"
 
 namespace thresher {
 
@@ -24,7 +24,7 @@ class Session {
   void EndRound() { ++round_; }
   void Send(Outgoing outgoing);
 
-  // Returns whether `message` is a Selection or a Result of the current round.
+  // Returns whether `message` is a Selection, a Relay or a Result of the current round.
   absl::StatusOr<bool> Handle(uint32_t shard, const Message& message, absl::Time now);
 
   // Asks the shard whom it is waiting for. This is also how a restarted shard is noticed.

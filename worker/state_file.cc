@@ -73,6 +73,7 @@ std::string HeaderOf(const ClientState& state) {
   header.mutable_assignment()->set_threshold(state.threshold);
   header.mutable_assignment()->set_begin(state.partition_begin);
   header.mutable_assignment()->set_end(state.partition_end);
+  header.mutable_method_state()->Add(state.method_state.begin(), state.method_state.end());
   for (const ClientState::Residual& residual : state.residuals) {
     wire::Tensor& tensor = *header.add_tensors();
     tensor.set_name(residual.name);
@@ -145,6 +146,7 @@ absl::StatusOr<ClientState> Read(const std::string& path) {
                        .partition_begin = header.assignment().begin(),
                        .partition_end = header.assignment().end(),
                        .residuals = {}};
+  state.method_state.assign(header.method_state().begin(), header.method_state().end());
   for (const wire::Tensor& tensor : header.tensors()) {
     std::vector<float> values(tensor.size());
     THRESHER_RETURN_IF_ERROR(file.Read(values.data(), values.size() * sizeof(float)));

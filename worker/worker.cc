@@ -24,40 +24,46 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t i
                                                        Log log) {
   THRESHER_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
                             MakeCpuBackend(config.shape.vector_size(), config.threads));
-  return std::unique_ptr<Worker>(
-      new Worker(std::move(config), std::move(backend), incarnation, std::move(log)));
+  THRESHER_ASSIGN_OR_RETURN(std::unique_ptr<Method> method, MakeMethod(config.spec));
+  return std::unique_ptr<Worker>(new Worker(std::move(config), std::move(method),
+                                            std::move(backend), incarnation, std::move(log)));
 }
 
-Worker::Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarnation, Log log)
+Worker::Worker(Config config, std::unique_ptr<Method> method, std::unique_ptr<Backend> backend,
+               uint64_t incarnation, Log log)
     : config_(std::move(config)),
       log_(std::move(log)),
       query_interval_(std::min(kQueryInterval, config_.timeout / 8)),
-      ledger_(config_, std::move(backend)),
+      exchange_(config_, std::move(method)),
+      ledger_(config_, std::move(backend), exchange_.method().FirstPlan(config_.shape)),
       session_(config_, incarnation) {}
 
 absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
   THRESHER_RETURN_IF_ERROR(failure_);
-  if (buffer.size > 0) THRESHER_RETURN_IF_ERROR(Locate(buffer));
-  THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes_.Add(tensors, buffer));
-  if (pieces.empty()) return absl::OkStatus();
-  Backend& backend = ledger_.backend();
-  if (!std::exchange(scanning_, true)) {
-    THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(exchange_.Rule(ledger_.progress()))));
-  }
-  THRESHER_RETURN_IF_ERROR(Check(backend.Borrow(buffer)));
-  return Check(backend.Scan({pieces, scaling_}));
+  THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, Borrow(pushes_, tensors, buffer));
+  return pieces.empty() ? absl::OkStatus() : Check(ledger_.backend().Scan({pieces, scaling_}));
+}
+
+absl::Status Worker::PushWeights(std::span<const size_t> tensors, const Buffer& buffer) {
+  if (!failure_.ok() || !needs_weights()) return failure_;
+  const absl::Status status = Borrow(weights_, tensors, buffer).status();
+  return failure_.ok() ? WithContext(status, "weights") : failure_;
 }
 
 absl::Status Worker::Start(absl::Time now) {
   THRESHER_RETURN_IF_ERROR(failure_);
   THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes_.Whole());
+  absl::StatusOr<std::span<const Piece>> weights = std::span<const Piece>();
+  if (needs_weights()) weights = weights_.Whole();
+  THRESHER_RETURN_IF_ERROR(WithContext(
+      weights.status(), absl::StrFormat("method %s needs the weights", config_.spec.method())));
   exchanging_ = true;
   started_ = now;
   next_query_ = now + query_interval_;
   next_warning_ = now + std::min(kFirstWarning, config_.timeout / 2);
   session_.BeginRound(ledger_.progress().step);
   THRESHER_RETURN_IF_ERROR(
-      Check(exchange_.Start(ledger_.progress(), ledger_.backend(), {pieces, scaling_}, pending_)));
+      Check(exchange_.Start(ledger_.backend(), {pieces, scaling_}, {*weights, {}})));
   SendPending();
   return absl::OkStatus();
 }
@@ -114,7 +120,7 @@ absl::Status Worker::SetLossScale(double scale) {
 }
 
 absl::StatusOr<Ledger*> Worker::LedgerBetweenSteps() {
-  if (pushes_.empty()) return &ledger_;
+  if (pushes_.empty() && weights_.empty()) return &ledger_;
   return Precondition("a step is open; finish or cancel it first");
 }
 
@@ -123,9 +129,23 @@ absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& mes
   THRESHER_RETURN_IF_ERROR(message.status());
   THRESHER_ASSIGN_OR_RETURN(const bool for_exchange, session_.Handle(shard, *message, now));
   if (!for_exchange || !exchanging_) return absl::OkStatus();
-  THRESHER_RETURN_IF_ERROR(exchange_.Handle(shard, *message, pending_));
+  THRESHER_RETURN_IF_ERROR(exchange_.Handle(shard, *message));
   SendPending();
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::span<const Piece>> Worker::Borrow(Pushes& pushes,
+                                                      std::span<const size_t> tensors,
+                                                      const Buffer& buffer) {
+  if (buffer.size > 0) THRESHER_RETURN_IF_ERROR(Locate(buffer));
+  THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, pushes.Add(tensors, buffer));
+  if (pieces.empty()) return pieces;
+  Backend& backend = ledger_.backend();
+  if (!std::exchange(scanning_, true)) {
+    THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(exchange_.Open(ledger_.progress()))));
+  }
+  THRESHER_RETURN_IF_ERROR(Check(backend.Borrow(buffer)));
+  return pieces;
 }
 
 // The first buffer of a step decides where the residual lives.
@@ -140,19 +160,21 @@ absl::Status Worker::Locate(const Buffer& buffer) {
 
 absl::Status Worker::CloseStep() {
   pushes_.Clear();
+  weights_.Clear();
   return std::exchange(scanning_, false) ? ledger_.backend().GiveBack() : absl::OkStatus();
 }
 
 void Worker::SendPending() {
-  for (Outgoing& outgoing : pending_) session_.Send(std::move(outgoing));
-  pending_.clear();
+  std::vector<Outgoing>& pending = exchange_.mail().outgoing();
+  for (Outgoing& outgoing : pending) session_.Send(std::move(outgoing));
+  pending.clear();
 }
 
 std::string Worker::Where() {
   return absl::StrFormat("job %s, step %d", Quote(config_.job), ledger_.progress().step);
 }
 
-std::string Worker::ExplainDelay(absl::Time now) const {
+std::string Worker::ExplainDelay(absl::Time now) {
   std::vector<std::string> reasons;
   size_t num_late = 0;
   for (uint32_t shard = 0; shard < config_.servers.size(); ++shard) {
@@ -161,6 +183,9 @@ std::string Worker::ExplainDelay(absl::Time now) const {
   }
   if (num_late > reasons.size()) {
     reasons.push_back(absl::StrFormat("%d more shards are late", num_late - reasons.size()));
+  }
+  if (const std::optional<uint32_t> sender = exchange_.mail().awaited()) {
+    reasons.push_back(absl::StrFormat("the next relay must come from rank %d", *sender));
   }
   return absl::StrJoin(reasons, "; ");
 }

@@ -28,8 +28,11 @@ class Worker {
 
   const Config& config() const { return config_; }
   std::vector<Outgoing>& outbox() { return session_.outbox(); }
+  bool needs_weights() const { return exchange_.method().needs_weights(); }
+  bool selecting() const { return exchange_.method().selecting(); }
 
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
+  absl::Status PushWeights(std::span<const size_t> tensors, const Buffer& buffer);
   absl::Status MarkUnused(size_t tensor) { return pushes_.MarkUnused(tensor); }
   void CancelStep() { Check(CloseStep()).IgnoreError(); }
 
@@ -50,27 +53,31 @@ class Worker {
   absl::StatusOr<Ledger*> LedgerBetweenSteps();
 
  private:
-  Worker(Config config, std::unique_ptr<Backend> backend, uint64_t incarnation, Log log);
+  Worker(Config config, std::unique_ptr<Method> method, std::unique_ptr<Backend> backend,
+         uint64_t incarnation, Log log);
 
   absl::Status Dispatch(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
+  // Adds the buffer to `pushes`, and opens the step if it is the first. Returns its pieces.
+  absl::StatusOr<std::span<const Piece>> Borrow(Pushes& pushes, std::span<const size_t> tensors,
+                                                const Buffer& buffer);
   absl::Status Locate(const Buffer& buffer);
   // Gives the buffers back.
   absl::Status CloseStep();
   void SendPending();
   std::string Where();
-  std::string ExplainDelay(absl::Time now) const;
+  std::string ExplainDelay(absl::Time now);
   // Ends the worker if `status` is an error. Returns the failure, if there is one.
   absl::Status Check(const absl::Status& status);
 
   const Config config_;
   const Log log_;
   const absl::Duration query_interval_;
+  Exchange exchange_;
   Ledger ledger_;
-  Pushes pushes_{config_.layout};
-  Exchange exchange_{config_};
+  Pushes pushes_{config_.layout, /*written=*/true};
+  Pushes weights_{config_.layout, /*written=*/false};
   Session session_;
   Scaling scaling_;
-  std::vector<Outgoing> pending_;
   bool scanning_ = false;
   bool exchanging_ = false;
   absl::Status failure_;

@@ -22,6 +22,7 @@ class Mlp {
   // Sets gradient() for a batch, and returns the batch's mean loss.
   float Backward(const Images& images, std::span<const size_t> batch);
   std::span<float> gradient() { return gradient_; }
+  std::span<float> weights() { return weights_; }
 
   // One step of SGD along gradient().
   void Update(float learning_rate, float momentum);

@@ -16,6 +16,7 @@ namespace {
 struct Settings {
   std::string data = kDebianDataDirectory;
   std::string method = "trim";
+  std::string topology = "servers";
   std::string wire = "bf16";
   double density = 0.01;
   int steps = 1400;
@@ -37,6 +38,7 @@ void Train(const Settings& settings) {
   thresher::ClientOptions options = OrThrow(thresher::ClientOptions::FromEnv());
   options.method = settings.method;
   options.density = settings.density;
+  options.topology = OrThrow(thresher::ParseTopology(settings.topology));
   options.wire = OrThrow(thresher::ParseWireType(settings.wire));
   thresher::Client client = OrThrow(thresher::Client::Create(options, Mlp::Tensors()));
 
@@ -52,8 +54,9 @@ void Train(const Settings& settings) {
   double on_target = 0;
   for (int step = 0; step < settings.steps; ++step) {
     const float loss = model.Backward(images, sampler.NextBatch());
-    const thresher::StepStats stats =
-        OrThrow(client.AllReduce(thresher::Buffer::Of(model.gradient())));
+    // Only `importance` reads the weights. For the other methods, AllReduce(gradient) will do.
+    const thresher::StepStats stats = OrThrow(client.AllReduceWithWeights(
+        thresher::Buffer::Of(model.gradient()), thresher::Buffer::Of(model.weights())));
     const float decay = 1 - static_cast<float>(step) / static_cast<float>(settings.steps);
     if (!stats.skipped) model.Update(settings.learning_rate * decay, settings.momentum);
 
@@ -83,6 +86,7 @@ int main(int argc, char** argv) try {
   app.option_defaults()->always_capture_default();
   app.add_option("--data", settings.data, "The directory of the data set");
   app.add_option("--method", settings.method);
+  app.add_option("--topology", settings.topology);
   app.add_option("--wire", settings.wire);
   app.add_option("--density", settings.density);
   app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);

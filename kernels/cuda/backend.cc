@@ -46,6 +46,7 @@ class CudaBackend final : public Backend {
     THRESHER_ENTER_DEVICE();
     if (scanning_) THRESHER_RETURN_IF_ERROR(Drain());
     scanning_ = true;
+    draw_key_ = rule.draw_key;
     const uint64_t capacity = std::min(rule.capacity, rule.range.size());
     scan_ = {rule.range.begin, rule.range.end, rule.threshold, capacity, {}, {}, {}};
     THRESHER_ASSIGN_OR_RETURN(scan_.counters, device_->scratch().Take<ScanCounters>(1));
@@ -57,7 +58,9 @@ class CudaBackend final : public Backend {
   absl::Status Scan(const Gradient& part) override {
     THRESHER_ENTER_DEVICE();
     THRESHER_ASSIGN_OR_RETURN(const DeviceGradient table, UploadTable(part));
-    return ToStatus(LaunchScan(device_->stream(), table, scan_), "launching the scan");
+    return ToStatus(draw_key_ ? LaunchMark(device_->stream(), table, scan_, *draw_key_)
+                              : LaunchScan(device_->stream(), table, scan_),
+                    "launching the scan");
   }
 
   absl::Status FinishScan(ScanResult& result) override {
@@ -71,6 +74,44 @@ class CudaBackend final : public Backend {
       THRESHER_RETURN_IF_ERROR(FetchCandidates(result.count, result.candidates));
     }
     Recycle();
+    return absl::OkStatus();
+  }
+
+  absl::Status SumScores(const Gradient& gradient, std::span<Moments> out) override {
+    THRESHER_ENTER_DEVICE();
+    THRESHER_ASSIGN_OR_RETURN(const DeviceGradient table, UploadTable(gradient, kMomentChunk));
+    THRESHER_ASSIGN_OR_RETURN(Moments* const lanes,
+                              device_->scratch().Take<Moments>(table.num_tiles * kMomentLanes));
+    THRESHER_ASSIGN_OR_RETURN(Moments* const tiles,
+                              device_->scratch().Take<Moments>(table.num_tiles));
+    THRESHER_RETURN_IF_ERROR(
+        ToStatus(LaunchSumScores(device_->stream(), table, lanes, tiles), "launching the sums"));
+    THRESHER_ASSIGN_OR_RETURN(const Moments* staged, Download(tiles, table.num_tiles));
+    THRESHER_RETURN_IF_ERROR(Drain());
+    for (size_t p = 0; p < table_.size(); ++p) {
+      const uint64_t end = p + 1 < table_.size() ? table_[p + 1].first_tile : table.num_tiles;
+      out[p] = {};
+      for (uint64_t tile = table_[p].first_tile; tile < end; ++tile) out[p].Join(staged[tile]);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
+    THRESHER_ENTER_DEVICE();
+    THRESHER_ASSIGN_OR_RETURN(const DevicePairs first, UploadPairs(a));
+    THRESHER_ASSIGN_OR_RETURN(const DevicePairs second, UploadPairs(b));
+    DevicePairs merged = {a.size() + b.size(), {}, {}};
+    THRESHER_ASSIGN_OR_RETURN(merged.indices, device_->scratch().Take<uint64_t>(merged.size));
+    THRESHER_ASSIGN_OR_RETURN(merged.values, device_->scratch().Take<float>(merged.size));
+    THRESHER_RETURN_IF_ERROR(
+        ToStatus(LaunchMerge(device_->stream(), first, second, merged), "launching the merge"));
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t* indices, Download(merged.indices, merged.size));
+    THRESHER_ASSIGN_OR_RETURN(const float* values, Download(merged.values, merged.size));
+    THRESHER_RETURN_IF_ERROR(Drain());
+    sum.Resize(0);
+    for (uint64_t i = 0; i < merged.size; ++i) {
+      if (indices[i] != kHole) sum.Add(indices[i], values[i]);
+    }
     return absl::OkStatus();
   }
 
@@ -100,6 +141,10 @@ class CudaBackend final : public Backend {
       THRESHER_ASSIGN_OR_RETURN(DeviceRuns positions, UploadRuns(update.runs, wire));
       const std::span means(static_cast<const char*>(update.means), positions.count * SizeOf(wire));
       THRESHER_ASSIGN_OR_RETURN(positions.values, Upload<char>(means));
+      if (update.refunds != nullptr) {
+        THRESHER_ASSIGN_OR_RETURN(positions.refunds,
+                                  Upload<float>(std::span(update.refunds, positions.count)));
+      }
       all.push_back(positions);
     }
     cudaError_t error = LaunchAbsorb(device_->stream(), table);
@@ -162,12 +207,14 @@ class CudaBackend final : public Backend {
     return staged;
   }
 
-  absl::StatusOr<DeviceGradient> UploadTable(const Gradient& gradient) {
+  absl::StatusOr<DeviceGradient> UploadTable(const Gradient& gradient,
+                                             uint64_t tile_size = kTileSize) {
     table_.clear();
     uint64_t tiles = 0;
     for (const Piece& p : gradient.pieces) {
-      table_.push_back({p.range.begin, p.range.end, tiles, p.data, p.dtype, p.idle});
-      tiles += (p.range.size() + kTileSize - 1) / kTileSize;
+      table_.push_back({p.range.begin, p.range.end, tiles, p.data, p.weights, p.threshold, p.dtype,
+                        p.weight_dtype, p.idle});
+      tiles += (p.range.size() + tile_size - 1) / tile_size;
     }
     THRESHER_ASSIGN_OR_RETURN(const DevicePiece* pieces,
                               Upload<DevicePiece>(std::span<const DevicePiece>(table_)));
@@ -175,13 +222,20 @@ class CudaBackend final : public Backend {
   }
 
   absl::StatusOr<DeviceRuns> UploadRuns(Runs runs, WireType wire) {
-    DeviceRuns out = {{}, vector_size_ > UINT32_MAX, runs.length, runs.Count(vector_size_), wire,
-                      {}};
+    DeviceRuns out = {
+        {}, vector_size_ > UINT32_MAX, runs.length, runs.Count(vector_size_), wire, {}, {}};
     if (out.wide) {
       THRESHER_ASSIGN_OR_RETURN(out.starts, Upload<uint64_t>(runs.starts));
     } else {
       THRESHER_ASSIGN_OR_RETURN(out.starts, Upload<uint32_t>(runs.starts));
     }
+    return out;
+  }
+
+  absl::StatusOr<DevicePairs> UploadPairs(const Pairs& pairs) {
+    DevicePairs out = {pairs.size(), {}, {}};
+    THRESHER_ASSIGN_OR_RETURN(out.indices, Upload<uint64_t>(std::span(pairs.indices)));
+    THRESHER_ASSIGN_OR_RETURN(out.values, Upload<float>(std::span(pairs.values)));
     return out;
   }
 
@@ -203,6 +257,7 @@ class CudaBackend final : public Backend {
   std::vector<cudaStream_t> lenders_;
   std::vector<DevicePiece> table_;
   DeviceScan scan_{};
+  std::optional<uint64_t> draw_key_;
   bool scanning_ = false;
 };
 

@@ -105,6 +105,29 @@ struct Column {
   uint64_t first;
 };
 
+// Appends the values of a column whose bits are set in `chosen`.
+THRESHER_PORTABLE void Append(const DeviceScan& scan, const Column& column, uint32_t chosen,
+                              const float (&magnitudes)[kPerThread], bool finite) {
+  using Counter = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+  if (!finite) Counter(scan.counters->non_finite).store(1, cuda::memory_order_relaxed);
+  if (chosen == 0) return;
+  uint64_t count = 0;
+  THRESHER_UNROLL
+  for (uint64_t j = 0; j < kPerThread; ++j) count += (chosen >> j) & 1;
+  uint64_t slot = Counter(scan.counters->count).fetch_add(count, cuda::memory_order_relaxed);
+  if (slot + count > scan.capacity) return;
+  THRESHER_UNROLL
+  for (uint64_t j = 0; j < kPerThread; ++j) {
+    if (((chosen >> j) & 1) == 0) continue;
+    scan.indices[slot] = column.Index(j);
+    scan.magnitudes[slot++] = magnitudes[j];
+  }
+}
+
+THRESHER_PORTABLE float ThresholdOf(const DeviceScan& scan, const DevicePiece& piece) {
+  return piece.threshold > scan.threshold ? piece.threshold : scan.threshold;
+}
+
 // The tile passes issue all of a thread's loads before they use any, to keep memory busy.
 struct ScanPass {
   THRESHER_PORTABLE void operator()(uint64_t thread) const {
@@ -124,29 +147,111 @@ struct ScanPass {
       }
     });
     bool finite = true;
-    uint64_t count = 0;
     THRESHER_UNROLL
     for (uint64_t j = 0; j < kPerThread; ++j) {
       finite &= IsFinite(g[j]);
       g[j] = Magnitude(Accumulate(g[j], e[j], gradient.scaling.in));
-      if (!(g[j] >= scan.threshold)) owned &= ~(1U << j);
-      count += (owned >> j) & 1;
+      if (!(g[j] >= ThresholdOf(scan, column.piece))) owned &= ~(1U << j);
     }
-    using Counter = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
-    if (!finite) Counter(scan.counters->non_finite).store(1, cuda::memory_order_relaxed);
-    if (count == 0) return;
-    uint64_t slot = Counter(scan.counters->count).fetch_add(count, cuda::memory_order_relaxed);
-    if (slot + count > scan.capacity) return;
-    THRESHER_UNROLL
-    for (uint64_t j = 0; j < kPerThread; ++j) {
-      if (((owned >> j) & 1) == 0) continue;
-      scan.indices[slot] = column.Index(j);
-      scan.magnitudes[slot++] = g[j];
-    }
+    Append(scan, column, owned, g, finite);
   }
 
   DeviceGradient gradient;
   DeviceScan scan;
+};
+
+THRESHER_PORTABLE float Load(const void* data, DType dtype, uint64_t offset) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
+  if (dtype == DType::kBFloat16) return ToFloat(static_cast<const BFloat16*>(data)[offset]);
+  return ToFloat(static_cast<const Float16*>(data)[offset]);
+}
+
+// The score at `index`, where the gradient is `g`.
+THRESHER_PORTABLE float Score(const DeviceGradient& gradient, const DevicePiece& piece,
+                              uint64_t index, float g) {
+  const float magnitude = Magnitude(Accumulate(g, gradient.residual[index], gradient.scaling.in));
+  if (piece.weights == nullptr) return magnitude;
+  return Importance(magnitude, Load(piece.weights, piece.weight_dtype, index - piece.begin));
+}
+
+struct MarkPass {
+  THRESHER_PORTABLE void operator()(uint64_t thread) const {
+    const Column column(gradient, thread);
+    const DevicePiece& piece = column.piece;
+    if (piece.idle) return;
+    float scores[kPerThread] = {};
+    uint32_t marked = 0;
+    bool finite = true;
+    THRESHER_UNROLL
+    for (uint64_t j = 0; j < kPerThread; ++j) {
+      if (!column.Has(j)) continue;
+      const uint64_t index = column.Index(j);
+      const float g = Load(piece.data, piece.dtype, index - piece.begin);
+      finite &= IsFinite(g);
+      if (index < scan.begin || index >= scan.end) continue;
+      scores[j] = Score(gradient, piece, index, g);
+      if (IsMarked(scores[j], ThresholdOf(scan, piece), Draw(key, index))) marked |= 1U << j;
+    }
+    Append(scan, column, marked, scores, finite);
+  }
+
+  DeviceGradient gradient;
+  DeviceScan scan;
+  uint64_t key;
+};
+
+struct SumLanePass {
+  THRESHER_PORTABLE void operator()(uint64_t thread) const {
+    const uint64_t tile = thread / kMomentLanes;
+    const DevicePiece piece = FindPiece<&DevicePiece::first_tile>(gradient, tile);
+    const uint64_t begin = piece.begin + (tile - piece.first_tile) * kMomentChunk;
+    const uint64_t end = begin + kMomentChunk < piece.end ? begin + kMomentChunk : piece.end;
+    Moments lane;
+    for (uint64_t i = begin + thread % kMomentLanes; i < end && !piece.idle; i += kMomentLanes) {
+      lane.Add(Score(gradient, piece, i, Load(piece.data, piece.dtype, i - piece.begin)));
+    }
+    lanes[thread] = lane;
+  }
+
+  DeviceGradient gradient;
+  Moments* lanes;
+};
+
+struct JoinLanesPass {
+  THRESHER_PORTABLE void operator()(uint64_t tile) const {
+    Moments total;
+    for (uint64_t lane = 0; lane < kMomentLanes; ++lane) {
+      total.Join(lanes[tile * kMomentLanes + lane]);
+    }
+    tiles[tile] = total;
+  }
+
+  const Moments* lanes;
+  Moments* tiles;
+};
+
+// Each pair finds its own place, by counting those of the other list that go before it.
+struct MergePass {
+  THRESHER_PORTABLE void operator()(uint64_t thread) const {
+    const bool first = thread < a.size;
+    const DevicePairs own = first ? a : b;
+    const DevicePairs other = first ? b : a;
+    const uint64_t at = first ? thread : thread - a.size;
+    const uint64_t index = own.indices[at];
+    uint64_t below = 0;
+    for (uint64_t end = other.size; below < end;) {
+      const uint64_t middle = (below + end) / 2;
+      other.indices[middle] < index ? below = middle + 1 : end = middle;
+    }
+    const bool meets = below < other.size && other.indices[below] == index;
+    const uint64_t place = at + below + (meets && !first ? 1 : 0);
+    sum.indices[place] = meets && !first ? kHole : index;
+    sum.values[place] = meets ? AddFinite(own.values[at], other.values[below]) : own.values[at];
+  }
+
+  DevicePairs a;
+  DevicePairs b;
+  DevicePairs sum;
 };
 
 struct AbsorbPass {
@@ -217,6 +322,7 @@ struct SettlePass {
     VisitValue(piece, index, [&]<typename G>(G* g) {
       float& e = gradient.residual[index];
       if (!piece.idle) e -= ToFloat(Contribution<W>(e, ContributionLimit<G, W>(gradient.scaling)));
+      if (runs.refunds != nullptr) e = AddFinite(e, runs.refunds[position]);
       *g = Applied<G>(static_cast<const W*>(runs.values)[position], gradient.scaling);
     });
   }
@@ -236,6 +342,23 @@ cudaError_t ForEachPosition(cudaStream_t stream, DeviceGradient gradient, Device
 
 cudaError_t LaunchScan(cudaStream_t stream, DeviceGradient gradient, DeviceScan scan) {
   return ForEach(stream, gradient.num_tiles * kWarp, ScanPass{gradient, scan});
+}
+
+cudaError_t LaunchMark(cudaStream_t stream, DeviceGradient gradient, DeviceScan scan,
+                       uint64_t key) {
+  return ForEach(stream, gradient.num_tiles * kWarp, MarkPass{gradient, scan, key});
+}
+
+cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, Moments* lanes,
+                            Moments* tiles) {
+  const cudaError_t error =
+      ForEach(stream, gradient.num_tiles * kMomentLanes, SumLanePass{gradient, lanes});
+  if (error != cudaSuccess) return error;
+  return ForEach(stream, gradient.num_tiles, JoinLanesPass{lanes, tiles});
+}
+
+cudaError_t LaunchMerge(cudaStream_t stream, DevicePairs a, DevicePairs b, DevicePairs sum) {
+  return ForEach(stream, sum.size, MergePass{a, b, sum});
 }
 
 // A radix sort keeps a second copy of the pairs, and under a byte of tables for each.

@@ -19,7 +19,10 @@ struct DevicePiece {
   uint64_t end;
   uint64_t first_tile;  // The tiles of the pieces before this one.
   void* data;
+  const void* weights;
+  float threshold;
   DType dtype;
+  DType weight_dtype;
   bool idle;
 };
 
@@ -56,9 +59,30 @@ struct DeviceRuns {
   uint64_t count;  // Of positions.
   WireType wire;
   void* values;
+  const float* refunds;  // May be null.
 };
 
+struct DevicePairs {
+  uint64_t size;
+  uint64_t* indices;
+  float* values;
+};
+
+// In a merged list, where the second of two equal indices would be.
+inline constexpr uint64_t kHole = UINT64_MAX;
+
 cudaError_t LaunchScan(cudaStream_t stream, DeviceGradient gradient, DeviceScan scan);
+
+// The scan of a rule with a draw key.
+cudaError_t LaunchMark(cudaStream_t stream, DeviceGradient gradient, DeviceScan scan, uint64_t key);
+
+// For a gradient whose tiles have kMomentChunk values. Writes the moments of each tile to `tiles`,
+// by way of kMomentLanes times as many `lanes`.
+cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, Moments* lanes,
+                            Moments* tiles);
+
+// `sum` is as long as `a` and `b` together.
+cudaError_t LaunchMerge(cudaStream_t stream, DevicePairs a, DevicePairs b, DevicePairs sum);
 
 // The temporary memory that sorting `count` candidates may use.
 size_t SortScratchBytes(uint64_t count);
@@ -69,7 +93,7 @@ cudaError_t LaunchSort(cudaStream_t stream, DeviceScan scan, uint64_t count, cha
 cudaError_t LaunchGather(cudaStream_t stream, DeviceGradient gradient, DeviceRuns runs);
 // e = a and g = 0.
 cudaError_t LaunchAbsorb(cudaStream_t stream, DeviceGradient gradient);
-// After that: takes the contributions out of e, and writes runs.values into g.
+// After that: takes the contributions out of e, adds the refunds, and writes runs.values into g.
 cudaError_t LaunchSettle(cudaStream_t stream, DeviceGradient gradient, DeviceRuns runs);
 cudaError_t LaunchFillWithNan(cudaStream_t stream, DeviceGradient gradient);
 

@@ -34,7 +34,7 @@ DType DTypeOf(const std::string& what, nb::dlpack::dtype dtype) {
           .c_str());
 }
 
-bool IsContiguous(const nb::ndarray<>& array) {
+bool IsContiguous(const nb::ndarray<nb::ro>& array) {
   int64_t expected = 1;
   for (size_t axis = array.ndim(); axis-- > 0;) {
     if (array.shape(axis) != 1 && array.stride(axis) != expected) return array.size() == 0;
@@ -45,12 +45,17 @@ bool IsContiguous(const nb::ndarray<>& array) {
 
 }  // namespace
 
-BorrowedArray::BorrowedArray(const std::string& what, nb::handle capsule, uintptr_t stream) {
+BorrowedArray::BorrowedArray(const std::string& what, nb::handle capsule, uintptr_t stream,
+                             bool written) {
   // With no other constraint in the type, only the read-only flag can refuse a capsule.
-  if (!nb::try_cast(capsule, array, /*convert=*/false)) {
+  if (!written) {
+    array = nb::cast<nb::ndarray<nb::ro>>(capsule, /*convert=*/false);
+  } else if (nb::ndarray<> writable; nb::try_cast(capsule, writable, /*convert=*/false)) {
+    array = nb::ndarray<nb::ro>(writable);
+  } else {
     throw std::invalid_argument(what + " is read-only, and the result is written in place");
   }
-  buffer = {array.data(), array.size(), DTypeOf(what, array.dtype())};
+  buffer = {const_cast<void*>(array.data()), array.size(), DTypeOf(what, array.dtype())};
   if (!IsContiguous(array)) throw std::invalid_argument(what + " is not contiguous in C order");
   const int device = array.device_type();
   if (device == nb::device::cuda::value || device == nb::device::cuda_managed::value) {

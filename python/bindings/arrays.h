@@ -17,9 +17,9 @@ namespace nb = nanobind;
 // Keeps the memory behind `buffer` alive. Destroy it with the GIL held.
 struct BorrowedArray {
   // Consumes a DLPack capsule. `what` names the array in errors.
-  BorrowedArray(const std::string& what, nb::handle capsule, uintptr_t stream);
+  BorrowedArray(const std::string& what, nb::handle capsule, uintptr_t stream, bool written);
 
-  nb::ndarray<> array;
+  nb::ndarray<nb::ro> array;
   Buffer buffer;
 };
 

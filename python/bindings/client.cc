@@ -48,9 +48,12 @@ class PyClient {
   }
 
   void Push(const std::vector<size_t>& tensors, const std::string& what, nb::handle capsule,
-            uintptr_t stream) {
-    BorrowedArray array(what, capsule, stream);
-    Check(With([&](Client& client) { return client.Push(tensors, array.buffer); }));
+            uintptr_t stream, bool weights) {
+    BorrowedArray array(what, capsule, stream, /*written=*/!weights);
+    Check(With([&](Client& client) {
+      return weights ? client.PushWeights(tensors, array.buffer)
+                     : client.Push(tensors, array.buffer);
+    }));
     borrowed_.push_back(std::move(array));
   }
 
@@ -119,6 +122,12 @@ void BindOptions(nb::module_& module) {
           [](const ClientOptions& o) { return o.wire == WireType::kFloat32 ? "fp32" : "bf16"; },
           [](ClientOptions& o, const std::string& name) { o.wire = Unwrap(ParseWireType(name)); })
       .def_prop_rw(
+          "topology",
+          [](const ClientOptions& o) { return o.topology == Topology::kMesh ? "mesh" : "servers"; },
+          [](ClientOptions& o, const std::string& name) {
+            o.topology = Unwrap(ParseTopology(name));
+          })
+      .def_prop_rw(
           "timeout", [](const ClientOptions& o) { return absl::ToDoubleSeconds(o.timeout); },
           [](ClientOptions& o, double seconds) { o.timeout = absl::Seconds(seconds); });
   module.def("split_servers", SplitServers, nb::arg("text"));
@@ -133,12 +142,16 @@ void BindStats(nb::module_& module) {
       .def_ro("density", &StepStats::density)
       .def_ro("threshold", &StepStats::threshold)
       .def_ro("load", &StepStats::load)
+      .def_ro("mesh_rounds", &StepStats::mesh_rounds)
+      .def_ro("mesh_words", &StepStats::mesh_words)
       .def_ro("sent_bytes", &StepStats::sent_bytes)
       .def_ro("received_bytes", &StepStats::received_bytes)
       .def_prop_ro("blocked_seconds",
                    [](const StepStats& s) { return absl::ToDoubleSeconds(s.blocked_time); })
       .def_prop_ro("busy_seconds",
                    [](const StepStats& s) { return absl::ToDoubleSeconds(s.busy_time); })
+      .def_prop_ro("select_seconds",
+                   [](const StepStats& s) { return absl::ToDoubleSeconds(s.select_time); })
       .def("__repr__", [](const StepStats& s) {
         return absl::StrFormat(
             "StepStats(step=%d, skipped=%s, selected=%d, sent_bytes=%d, received_bytes=%d)", s.step,
@@ -157,6 +170,7 @@ void BindState(nb::module_& module) {
       .def_rw("threshold", &ClientState::threshold)
       .def_rw("partition_begin", &ClientState::partition_begin)
       .def_rw("partition_end", &ClientState::partition_end)
+      .def_rw("method_state", &ClientState::method_state)
       .def(
           "add_residual",
           [](ClientState& state, const std::string& name, const Values& values) {
@@ -185,7 +199,9 @@ void BindClient(nb::module_& module) {
   nb::class_<PyClient>(module, "Client")
       .def(nb::init<ClientOptions, const NamedSizes&>(), nb::arg("options"), nb::arg("tensors"))
       .def("push", &PyClient::Push, nb::arg("tensors"), nb::arg("what"), nb::arg("capsule"),
-           nb::arg("stream"))
+           nb::arg("stream"), nb::arg("weights"))
+      .def("needs_weights",
+           [](PyClient& self) { return self.With([](Client& c) { return c.needs_weights(); }); })
       .def("wait", &PyClient::Wait, nb::arg("watch"))
       .def("cancel_step", &PyClient::CancelStep)
       .def("close", &PyClient::Close)

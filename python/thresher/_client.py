@@ -39,6 +39,7 @@ class Client:
         density: float = 0.01,
         method: str = "trim",
         method_options: Mapping[str, object] | None = None,
+        topology: str = "servers",
         wire: str = "bf16",
         warmup_steps: int = 0,
         warmup_density: float = 0.25,
@@ -57,6 +58,7 @@ class Client:
                 "density": density,
                 "method": method,
                 "method_options": _as_text(method_options or {}),
+                "topology": topology,
                 "wire": wire,
                 "warmup_steps": warmup_steps,
                 "warmup_density": warmup_density,
@@ -66,23 +68,34 @@ class Client:
         )
         self._native = _core.Client(options, _sizes(tensors))
         self._places = {name: place for place, name in enumerate(tensors)}
+        self._needs_weights = self._native.needs_weights()
         weakref.finalize(self, self._native.close)
 
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the method reads the weights. If not, those handed over are ignored."""
+        return self._needs_weights
+
     def all_reduce(
-        self, gradients: Mapping[str, Any] | Any, *, stream: int | None = None
+        self,
+        gradients: Mapping[str, Any] | Any,
+        *,
+        weights: Mapping[str, Any] | Any | None = None,
+        stream: int | None = None,
     ) -> _core.StepStats:
         """Runs a whole step, on an array for each tensor or on one that holds them all."""
-        if not isinstance(gradients, Mapping):
-            self.push(list(self._places), gradients, stream=stream)
-            return self.wait()
-        if missing := [name for name in self._places if name not in gradients]:
-            raise ValueError(f"there is no gradient for tensor {missing[0]!r}")
-        try:
-            for name, array in gradients.items():
-                self.push(name, array, stream=stream)
-        except (ValueError, TypeError, KeyboardInterrupt):
-            self.cancel_step()
-            raise
+        pushes = [(self.push, *part) for part in self._parts("gradient", gradients)]
+        if self._needs_weights:
+            if weights is None:
+                raise ValueError("this method needs the weights; pass weights=")
+            pushes += [(self.push_weights, *part) for part in self._parts("weight", weights)]
+        for done, (push, names, array) in enumerate(pushes):
+            try:
+                push(names, array, stream=stream)
+            except (ValueError, TypeError, KeyboardInterrupt):
+                if done > 0:
+                    self.cancel_step()
+                raise
         return self.wait()
 
     def push(self, names: str | Sequence[str], array: Any, *, stream: int | None = None) -> None:
@@ -91,10 +104,16 @@ class Client:
         Leave the array alone until `wait` returns. For a CUDA array, `stream` is the raw stream
         on which the result will be read: by default PyTorch's current one, or the default stream.
         """
-        names = [names] if isinstance(names, str) else names
-        places = [self._place(name) for name in names]
-        what = f"tensor {names[0]!r}" if len(names) == 1 else f"the array of {len(names)} tensors"
-        self._native.push(places, what, *_dlpack.export(what, array, stream))
+        self._push(names, array, stream, weights=False)
+
+    def push_weights(
+        self, names: str | Sequence[str], array: Any, *, stream: int | None = None
+    ) -> None:
+        """Hands over weights as `push` does gradients, at any time in a step, to be read."""
+        if self._needs_weights:
+            # PyTorch exports no tensor that requires a gradient.
+            plain = array.detach() if getattr(array, "requires_grad", False) else array
+            self._push(names, plain, stream, weights=True)
 
     def wait(self) -> _core.StepStats:
         """Finishes the step: each array then holds the mean where selected, and zero elsewhere."""
@@ -132,6 +151,22 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _parts(self, kind: str, arrays: Any) -> list[tuple[str | list[str], Any]]:
+        if not isinstance(arrays, Mapping):
+            return [(list(self._places), arrays)]
+        if missing := [name for name in self._places if name not in arrays]:
+            raise ValueError(f"there is no {kind} for tensor {missing[0]!r}")
+        return list(arrays.items())
+
+    def _push(
+        self, names: str | Sequence[str], array: Any, stream: int | None, *, weights: bool
+    ) -> None:
+        names = [names] if isinstance(names, str) else names
+        places = [self._place(name) for name in names]
+        what = f"tensor {names[0]!r}" if len(names) == 1 else f"the array of {len(names)} tensors"
+        what = f"weights: {what}" if weights else what
+        self._native.push(places, what, *_dlpack.export(what, array, stream), weights)
 
     def _wait(self, *, main_thread_waits: bool) -> _core.StepStats:
         if threading.current_thread() is threading.main_thread():

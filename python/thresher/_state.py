@@ -12,7 +12,7 @@ _FIELDS = ("rank", "world_size", "method", "step", "threshold", "partition_begin
 
 
 def to_dict(state: _core.State) -> dict[str, Any]:
-    fields = {field: getattr(state, field) for field in _FIELDS}
+    fields = {field: getattr(state, field) for field in (*_FIELDS, "method_state")}
     return {"version": _VERSION, **fields, "residuals": state.take_residuals()}
 
 
@@ -37,6 +37,7 @@ def from_dict(saved: Mapping[str, Any]) -> _core.State:
     check_layout(saved)
     state = _core.State()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
+    _fields.assign(state, {"method_state": saved.get("method_state", [])})
     for name, values in saved["residuals"].items():
         array = np.asarray(values)
         if array.dtype != np.float32:

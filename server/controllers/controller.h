@@ -17,6 +17,7 @@ struct Loads {
   std::vector<wire::LoadReport> reports;  // By partition.
   uint64_t target = 0;                    // k at this step.
   uint64_t next_target = 0;
+  uint64_t selected = 0;  // Over all shards, if the method's workers report it.
 };
 
 // Keeps no state between steps, so any shard gives the same plan for the same loads.
@@ -28,12 +29,13 @@ class Controller {
 
 using ControllerOr = absl::StatusOr<std::unique_ptr<Controller>>;
 
-// The controller of the spec's method, or null for a method that has no plan.
+// The controller of the spec's method, or null for a job that is not steered.
 ControllerOr MakeController(const wire::JobSpec& spec);
 
 ControllerOr MakeTrimController(const wire::JobSpec& spec);
 ControllerOr MakeMicroController(const wire::JobSpec& spec);
 ControllerOr MakeExDynaController(const wire::JobSpec& spec);
+ControllerOr MakeImportanceController(const wire::JobSpec& spec);
 
 // MiCRO's rule for the threshold, which ExDyna shares.
 double NudgeThreshold(const Loads& loads);

@@ -40,6 +40,12 @@ expect 1 "in use" "$bin/thresher" serve --listen "${servers%%,*}"
   jq -es 'map([.selected, .wrong]) == [[1, 0], [3, 0], [200, 0], [20000, 0]]' >/dev/null ||
   fail "bench selected or summed wrongly"
 
+for method in deft importance "spardl --topology mesh --method-options teams=2,variant=rsag"; do
+  # shellcheck disable=SC2086  # The words are flags.
+  expect 0 '"wrong": 0' "$bin/thresher" bench --servers "$servers" --method $method \
+    --sizes 20000 --densities 0.01 --steps 3 --json
+done
+
 # A short run of the example, as two processes.
 export THRESHER_SERVERS=$servers THRESHER_WORLD_SIZE=2
 THRESHER_RANK=1 "$bin/train_mlp" --steps 60 --batch-size 32 --learning-rate 0.1 &

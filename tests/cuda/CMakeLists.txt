@@ -17,6 +17,8 @@ thresher_test(gpu LABEL gpu LIBRARIES ${suites} CUDA::cudart_static SOURCES gpu_
 thresher_test(cuda_host LABEL emulated LIBRARIES ${suites}
   SOURCES emulated_runtime.cc emulated_test.cc host_passes.cc)
 target_compile_definitions(cuda_host_test PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+# Thrust's host system picks an overload by binding a reference to a null pointer.
+set_source_files_properties(host_passes.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=null)
 find_path(CCCL_INCLUDE_DIR thrust/sort.h HINTS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl REQUIRED)
 target_include_directories(cuda_host_test SYSTEM PRIVATE ${CCCL_INCLUDE_DIR})
 

@@ -7,6 +7,7 @@
 #include "tests/cuda/device_rank.h"
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
+#include "tests/support/methods.h"
 
 namespace thresher::test {
 namespace {
@@ -24,26 +25,29 @@ class DeviceClient : public testing::Test {
 
 TEST_F(DeviceClient, RanksOnEveryDeviceGiveTheBitsOfRanksOnTheHost) {
   constexpr uint64_t kSize = 50'003;
-  for (const char* method : {"trim", "exdyna", "micro", "dense"}) {
-    Cluster cluster(2, 3);
-    cluster.options.method = method;
-    std::vector<Client> on_host = cluster.ConnectAll({{"v", kSize}});
+  const std::vector<Tensor> tensors = {{"w", kSize - 100}, {"b", 100}};
+  std::vector<float> weights = Noise(kSize, 99);
+  for (const Variant& variant : AllVariants()) {
+    SCOPED_TRACE(testing::PrintToString(variant));
+    Cluster cluster(2, 4);
+    variant.Configure(cluster.options);
+    std::vector<Client> on_host = cluster.ConnectAll(tensors);
     cluster.options.job = "device";
-    std::vector<Client> on_device = cluster.ConnectAll({{"v", kSize}});
+    std::vector<Client> on_device = cluster.ConnectAll(tensors);
     std::deque<DeviceRank> ranks;
-    for (int rank = 0; rank < 3; ++rank) ranks.emplace_back(kSize, rank % num_devices_);
+    for (int i = 0; i < 8; ++i) ranks.emplace_back(kSize, i % 4 % num_devices_);  // Then weights.
     for (uint64_t step = 0; step < 8; ++step) {
-      Vectors gradients = NoiseForRanks(3, kSize, step, step < 5 ? 0.01F : 10);
+      Vectors gradients = NoiseForRanks(4, kSize, step, step < 5 ? 0.01F : 10);
       if (step == 3) gradients[1][777] = INFINITY;
       std::vector<std::future<absl::StatusOr<StepStats>>> steps;
-      for (size_t r = 0; r < 3; ++r) {
-        steps.push_back(std::async(std::launch::async, &Client::AllReduce, &on_device[r],
-                                   ranks[r].Write(gradients[r])));
+      for (size_t r = 0; r < 4; ++r) {
+        steps.push_back(std::async(std::launch::async, &Client::AllReduceWithWeights, &on_device[r],
+                                   ranks[r].Write(gradients[r]), ranks[4 + r].Write(weights)));
       }
-      StepAll(on_host, gradients);
-      for (size_t r = 0; r < 3; ++r) {
+      StepAll(on_host, gradients, weights);
+      for (size_t r = 0; r < 4; ++r) {
         EXPECT_EQ(steps[r].get().value().skipped, step == 3);
-        ASSERT_EQ(Bits(ranks[r].Read()), Bits(gradients[r])) << method << ", step " << step;
+        ASSERT_EQ(Bits(ranks[r].Read()), Bits(gradients[r])) << "step " << step;
         ASSERT_EQ(on_device[r].SaveState().value(), on_host[r].SaveState().value());
       }
     }

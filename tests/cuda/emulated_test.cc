@@ -58,6 +58,25 @@ TEST_F(Emulated, SteadyStepAllocatesNothingAndCopiesAndLaunchesLittle) {
   EXPECT_EQ(runtime_.launches - before.launches, 3U + 2 * 2);
 }
 
+TEST_F(Emulated, LaunchesOfThePerTensorMethodsDoNotGrowWithTheTensors) {
+  constexpr uint64_t kSize = 400'000;
+  for (const char* method : {"deft", "importance"}) {
+    Cluster cluster(1, 1);
+    cluster.options.method = method;
+    std::vector<Tensor> tensors;
+    while (tensors.size() < 400) tensors.push_back({std::to_string(tensors.size()), kSize / 400});
+    Client client = cluster.Connect(0, tensors);
+    DeviceRank gradient(kSize, 0);
+    DeviceRank weights(kSize, 0);
+    const uint64_t before = runtime_.launches;
+    ASSERT_OK(client.AllReduceWithWeights(gradient.Write(Noise(kSize, 1)),
+                                          weights.Write(Noise(kSize, 2))));
+    gradient.Read();
+    weights.Read();
+    EXPECT_LE(runtime_.launches - before, 10U) << method;
+  }
+}
+
 TEST_F(Emulated, CancelledStepsDoNotPileUp) {
   const Cluster cluster(1, 1);
   Client client = cluster.Connect(0, {{"v", 2}});

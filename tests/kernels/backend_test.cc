@@ -81,6 +81,19 @@ struct Loaded {
     }
   }
 
+  // Gives most pieces weights, of another type than their own, and a threshold.
+  void AddWeights(const Subject& subject) {
+    for (size_t p = 0; p < pieces.size(); ++p) {
+      Piece& piece = pieces[p];
+      piece.threshold = static_cast<float>(p % 3) * 2;
+      if (p % 4 == 2) continue;
+      piece.weight_dtype = kDTypes[(piece.range.end + p) % kDTypes.size()];
+      const std::vector<float> values = AwkwardInput(piece.range.size(), p).gradient;
+      piece.weights =
+          memory.emplace_back(subject.upload(Encode(values, piece.weight_dtype)))->data();
+    }
+  }
+
   // Feeds the odd pieces first, as a backward pass might.
   ScanResult Scan(const ScanRule& rule) {
     EXPECT_OK(backend->BeginScan(rule));
@@ -98,6 +111,14 @@ struct Loaded {
     std::vector<uint8_t> values(runs.Count(pieces.back().range.end) * SizeOf(wire));
     EXPECT_OK(backend->Gather(gradient, runs, wire, values.data()));
     return values;
+  }
+
+  std::vector<double> SumScores() const {
+    std::vector<Moments> moments(pieces.size());
+    EXPECT_OK(backend->SumScores(gradient, moments));
+    std::vector<double> sums;
+    for (const Moments& piece : moments) sums.insert(sums.end(), {piece.sum, piece.squares});
+    return sums;
   }
 
   std::vector<float> Residual() const {
@@ -150,6 +171,7 @@ class BackendTest : public testing::TestWithParam<Subject> {
       if (random() % one_in == 0) starts[random() % 2].push_back(start);
     }
     std::array<std::vector<uint8_t>, 2> means;
+    const std::vector<float> refunds = AwkwardInput(input.gradient.size(), 5).residual;
     std::vector<Update> updates;
     for (const size_t shard : {0U, 1U}) {
       const Runs runs = {starts[shard], length};
@@ -158,7 +180,7 @@ class BackendTest : public testing::TestWithParam<Subject> {
       const std::vector<float> others =
           AwkwardInput(means[shard].size() / SizeOf(wire), 9).residual;
       means[shard] = Encode(others, wire == WireType::kFloat32 ? kDTypes[0] : kDTypes[1]);
-      updates.push_back({runs, means[shard].data()});
+      updates.push_back({runs, means[shard].data(), shard == 0 ? nullptr : refunds.data()});
     }
     ASSERT_EQ(Bits(actual.Residual()), Bits(input.residual));
     ASSERT_OK(expected.backend->Commit(expected.gradient, updates, wire));
@@ -293,6 +315,79 @@ TEST_P(BackendTest, TopIsExactWhereASampleMisleads) {
   for (const std::vector<float>& values :
        {std::vector<float>(kSize), ramp, few, late_plateau, sampled}) {
     for (const uint64_t count : {5U, 1000U}) ExpectTop(PlainInput(values), {0, kSize}, count);
+  }
+}
+
+TEST_P(BackendTest, TopOfEachMatchesReference) {
+  for (const uint64_t size : kSizes) {
+    Input input = AwkwardInput(size, size + 1);
+    std::mt19937_64 random(size);
+    std::vector<TopRequest> requests;
+    for (uint64_t begin = 0; begin < size; begin = requests.back().range.end + random() % 2) {
+      const Range range = Intersect({0, size}, {begin, begin + random() % (2 + size / 8)});
+      requests.push_back({range, range.size() / (1 + random() % 200) + random() % 3});
+      // A segment of zeros, with a few values among them.
+      for (uint64_t i = range.begin; i < range.end && requests.size() % 4 == 0; ++i) {
+        if (i % 997 != 0) input.gradient[i] = input.residual[i] = 0;
+      }
+    }
+    const Loaded expected(Reference(), input);
+    const Loaded actual(GetParam(), input);
+    const std::vector<Candidates> tops =
+        TopOfEach(*actual.backend, actual.gradient, requests).value();
+    for (size_t r = 0; r < requests.size(); ++r) {
+      const Candidates wanted =
+          reference::Top(expected.gradient, input.residual, requests[r].range, requests[r].count);
+      ASSERT_EQ(tops[r].indices, wanted.indices) << "size " << size << ", request " << r;
+      ASSERT_EQ(tops[r].magnitudes, wanted.magnitudes);
+    }
+  }
+}
+
+TEST_P(BackendTest, SumsOfScoresAndMarksMatchReference) {
+  for (const uint64_t size : kSizes) {
+    const Input input = AwkwardInput(size, size);
+    Loaded expected(Reference(), input);
+    Loaded actual(GetParam(), input);
+    expected.AddWeights(Reference());
+    actual.AddWeights(GetParam());
+    ASSERT_EQ(actual.SumScores(), expected.SumScores());
+    for (const std::optional<uint64_t> key :
+         {std::optional<uint64_t>(), std::optional(Mix(size))}) {
+      const ScanRule rule = {{size / 9, size}, 1, size, key};
+      const ScanResult wanted = expected.Scan(rule);
+      const ScanResult found = actual.Scan(rule);
+      ASSERT_EQ(found.candidates.indices, wanted.candidates.indices) << "size " << size;
+      ASSERT_EQ(found.candidates.magnitudes, wanted.candidates.magnitudes);
+    }
+  }
+}
+
+TEST_P(BackendTest, SumsOfScoresAreTheNormsWithoutWeights) {
+  Input input = PlainInput({3, -1, 7, 2});
+  input.residual = {0, -3, 0, 0};
+  input.layout = {{.range = {0, 2}}, {.range = {2, 3}, .idle = true}, {.range = {3, 4}}};
+  EXPECT_THAT(Loaded(GetParam(), input).SumScores(), ElementsAre(7, 25, 0, 0, 2, 4));
+}
+
+TEST_P(BackendTest, MergeMatchesReference) {
+  const std::unique_ptr<Backend> backend = GetParam().make(1);
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    std::array<Pairs, 2> lists;
+    for (Pairs& list : lists) {
+      const uint64_t longest_gap = 1 + random() % 30;
+      uint64_t index = (uint64_t{1} << 32) - 50;
+      for (const float value : AwkwardInput(random() % 4 * (random() % 90), random()).gradient) {
+        list.Add(index += 1 + random() % longest_gap, value);
+      }
+    }
+    Pairs expected;
+    Pairs actual = lists[0];
+    ASSERT_OK(reference::MakeBackend(1)->Merge(lists[0], lists[1], expected));
+    ASSERT_OK(backend->Merge(lists[0], lists[1], actual));
+    ASSERT_EQ(actual.indices, expected.indices);
+    ASSERT_EQ(Bits(actual.values), Bits(expected.values));
   }
 }
 

@@ -16,7 +16,7 @@ assert all((package / name).exists() for name in ("py.typed", "_core.pyi", "torc
 
 
 def step(address, rank):
-    gradient = np.array([4, 1, 0, 2], np.float32) * (1 + 2 * rank)
+    gradient = np.array([4, 1, 0, 1], np.float32) * (1 + 2 * rank)
     options = {"rank": rank, "world_size": 2, "density": 0.25, "timeout": 60}
     with thresher.Client(servers=[address], tensors={"w": 4}, **options) as client:
         client.all_reduce({"w": gradient})

@@ -61,11 +61,11 @@ std::vector<Client> Cluster::ConnectAll(const std::vector<Tensor>& tensors) cons
   return clients;
 }
 
-Outcomes StepAll(std::span<Client> clients, Vectors& gradients) {
+Outcomes StepAll(std::span<Client> clients, Vectors& gradients, std::span<float> weights) {
   std::vector<std::future<absl::StatusOr<StepStats>>> steps;
   for (size_t i = 0; i < clients.size(); ++i) {
-    steps.push_back(
-        std::async(std::launch::async, &Client::AllReduce, &clients[i], Buffer::Of(gradients[i])));
+    steps.push_back(std::async(std::launch::async, &Client::AllReduceWithWeights, &clients[i],
+                               Buffer::Of(gradients[i]), Buffer::Of(weights)));
   }
   Outcomes outcomes;
   for (auto& step : steps) outcomes.push_back(step.get());

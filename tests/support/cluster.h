@@ -44,7 +44,7 @@ struct Cluster {
 };
 
 // AllReduce on each client at once.
-Outcomes StepAll(std::span<Client> clients, Vectors& gradients);
+Outcomes StepAll(std::span<Client> clients, Vectors& gradients, std::span<float> weights = {});
 
 // Each sample at http://`address`/metrics, by its name with its labels.
 std::map<std::string, double> Scrape(const std::string& address);

@@ -44,6 +44,7 @@ Simulation::Simulation(ClientOptions options, uint32_t shards, const std::vector
         Worker::Create(Config::Create(options, tensors).value(), random_(), Log(MemoryLogger()))
             .value());
   }
+  if (worker(0).needs_weights()) weights_ = Noise(worker(0).config().shape.vector_size(), 0);
 }
 
 Simulation::~Simulation() = default;
@@ -99,6 +100,7 @@ void Simulation::Push(size_t rank, std::span<float> gradient) {
   std::vector<size_t> all(worker(rank).config().layout.tensors().size());
   std::iota(all.begin(), all.end(), size_t{0});
   OrThrow(worker(rank).Push(all, Buffer::Of(gradient)));
+  OrThrow(worker(rank).PushWeights(all, Buffer::Of(weights_)));
 }
 
 void Simulation::Advance() {

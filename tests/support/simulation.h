@@ -62,6 +62,7 @@ class Simulation {
   Faults faults_;
   absl::Time now_ = absl::UnixEpoch();
   uint64_t num_connections_ = 0;
+  std::vector<float> weights_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::unique_ptr<Host>> hosts_;
 };

@@ -46,6 +46,25 @@ TEST(Failure, RankThatStopsSendingIsNamedAndItsLatePushCountsForNothing) {
   EXPECT_TRUE(FailsWith(clients[0].AllReduce(Buffer::Of(gradients[0])), {"rank 2 (connected"}));
 }
 
+TEST(Failure, InTheMeshOnlyTheMissingRankIsBlamedAndNothingIsCommitted) {
+  for (const char* method : {"spardl", "deft", "dense"}) {
+    Cluster cluster(2, 4);
+    cluster.options.method = method;
+    cluster.options.topology = Topology::kMesh;
+    cluster.options.timeout = absl::Seconds(2);
+    std::vector<Client> clients = cluster.ConnectAll(kTensors);
+    for (const auto& outcome : Step(clients)) ASSERT_OK(outcome);
+    const ClientState before = clients[0].SaveState().value();
+    std::swap(clients[1], clients[3]);  // Rank 1 leads this step of deft.
+    Vectors gradients = NoiseForRanks(3, 100, 7);
+    for (const auto& outcome : StepAll(std::span(clients).first(3), gradients)) {
+      EXPECT_TRUE(FailsWith(outcome, {"step 1", "is waiting for rank 1 (connected"}));
+    }
+    EXPECT_EQ(gradients, NoiseForRanks(3, 100, 7));
+    EXPECT_EQ(clients[0].SaveState().value(), before);
+  }
+}
+
 TEST(Failure, RankThatClosesEarlyIsReportedWithoutWaitingForTheDeadline) {
   const Cluster cluster(2, 2);
   std::vector<Client> clients = cluster.ConnectAll(kTensors);
@@ -154,6 +173,7 @@ TEST(Failure, RanksThatDisagreeAreBothToldTheFieldAndTheValues) {
       {[](auto& o, auto&) { o.density = 0.02; }, {"density", "0 has 0.01", "1 has 0.02"}},
       {[](auto& o, auto&) { o.method = "micro"; }, {"method", "0 has 'trim'", "1 has 'micro'"}},
       {[](auto& o, auto&) { o.wire = WireType::kFloat32; }, {"wire", "0 has bf16", "1 has fp32"}},
+      {[](auto& o, auto&) { o.topology = Topology::kMesh; }, {"topology", "1 has mesh"}},
       {[](auto& o, auto&) { o.warmup_steps = 9; }, {"warmup_steps", "0 has 0", "1 has 9"}},
       {[](auto&, auto& t) { std::swap(t[0].size, t[1].size); },
        {"tensors[0]", "0 has 'w' of 90 values", "1 has 'w' of 10 values"}},

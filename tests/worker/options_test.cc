@@ -10,6 +10,16 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
+auto Method(const std::string& name, const std::map<std::string, std::string>& own,
+            Topology topology = Topology::kServers) {
+  return [=](ClientOptions& options, Tensors&) {
+    options.world_size = 6;
+    options.method = name;
+    options.method_options = own;
+    options.topology = topology;
+  };
+}
+
 TEST(Options, BadOnesAreNamedWithTheirValue) {
   const ReservedPort port;
   const std::vector<std::pair<std::function<void(ClientOptions&, Tensors&)>, std::string>> cases = {
@@ -31,7 +41,15 @@ TEST(Options, BadOnesAreNamedWithTheirValue) {
       {[](auto& o, auto&) { o.timeout = absl::InfiniteDuration(); }, "timeout is inf"},
       {[](auto& o, auto&) { o.timeout = {}; }, "timeout is 0"},
       {[](auto& o, auto&) { o.threads = 0; }, "threads is 0"},
-      {[](auto& o, auto&) { o.method = "top"; }, "'top'; expected one of dense, exdyna, micro"},
+      {[](auto& o, auto&) { o.method = "top"; }, "'top'; expected one of deft, dense, exdyna"},
+      {Method("spardl", {{"variant", "bsag"}}), "use topology=mesh with variant bsag or rsag, or"},
+      {Method("spardl", {{"teams", "2"}}), "topology=servers, variant=server and teams=2; use"},
+      {Method("spardl", {{"variant", "server"}}, Topology::kMesh), "cannot run with topology=mesh"},
+      {Method("spardl", {{"teams", "4"}}, Topology::kMesh), "teams is 4; expected a divisor"},
+      {Method("spardl", {{"teams", "3"}, {"variant", "rsag"}}, Topology::kMesh), "a power of two"},
+      {Method("spardl", {{"teams", "1.5"}}), "teams is '1.5'; expected a whole number from 1 to 6"},
+      {Method("spardl", {{"team", "2"}}), "the options of spardl are: variant, teams"},
+      {Method("importance", {{"tau0", "nan"}}), "tau0 is 'nan'; expected a number from"},
       {[](auto& o, auto&) { o.method_options["balance"] = "prefix"; }, "options of trim are: none"},
       {[](auto& o, auto&) {
          o.method = "exdyna";

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "tests/support/matchers.h"
+#include "tests/support/methods.h"
 #include "tests/support/simulation.h"
 
 namespace thresher::test {
@@ -9,16 +10,16 @@ namespace {
 
 using testing::Each;
 
-ClientOptions Options(const std::string& method, int n, double density, WireType wire) {
+ClientOptions Options(const Variant& variant, int n, double density, WireType wire) {
   ClientOptions options;
-  options.method = method;
   options.world_size = n;
+  variant.Configure(options);
   options.density = density;
   options.wire = wire;
   return options;
 }
 
-class MethodTest : public testing::TestWithParam<std::string> {
+class MethodTest : public testing::TestWithParam<Variant> {
  protected:
   // Runs two schedules side by side, and balances what went in against what came out.
   static void CheckRun(const ClientOptions& options, uint32_t shards, uint64_t size,
@@ -74,8 +75,8 @@ TEST_P(MethodTest, ConservesAndGivesTheSameBitsInAnyOrder) {
 TEST_P(MethodTest, RepeatsDisconnectsAndShardRestartsChangeNoBit) {
   for (uint64_t seed = 0; seed < 60; ++seed) {
     const ClientOptions options =
-        Options(GetParam(), 1 + static_cast<int>(seed % 4), 0.05, WireType::kBFloat16);
-    const auto shards = static_cast<uint32_t>(1 + seed % 3);
+        Options(GetParam(), 1 + static_cast<int>(seed % 6), 0.05, WireType::kBFloat16);
+    const auto shards = static_cast<uint32_t>(1 + seed / 6 % 3);
     std::vector<Vectors> calm;
     while (calm.size() < 8) calm.push_back(NoiseForRanks(options.world_size, 500, calm.size()));
     std::vector<Vectors> stormy = calm;
@@ -125,18 +126,58 @@ TEST_P(MethodTest, LossScaleDoesNotReachTheResidual) {
   }
 }
 
+TEST_P(MethodTest, TensorThatNoRankUsedKeepsItsResidual) {
+  Simulation simulation(Options(GetParam(), 4, 0.2, WireType::kBFloat16), 2, {{"a", 50}, {"b", 70}},
+                        1);
+  std::vector<double> balance(120);
+  for (uint64_t step = 0; step < 8; ++step) {
+    Vectors gradients = NoiseForRanks(4, 120, step);
+    const Vectors before = simulation.Residuals();
+    const size_t num_idle = step % 5;
+    for (size_t rank = 0; rank < 4; ++rank) {
+      if (rank < num_idle) {
+        ASSERT_OK(simulation.worker(rank).MarkUnused(0));
+      }
+      for (size_t i = rank < num_idle ? 50 : 0; i < 120; ++i) balance[i] += gradients[rank][i];
+    }
+    simulation.Step(gradients);
+    const Vectors after = simulation.Residuals();
+    for (size_t i = 0; i < 120; ++i) {
+      balance[i] -= 4.0 * gradients[0][i];
+      double held = 0;
+      for (size_t rank = 0; rank < 4; ++rank) {
+        held += after[rank][i];
+        ASSERT_TRUE(num_idle < 4 || i >= 50 || after[rank][i] == before[rank][i]);
+      }
+      ASSERT_NEAR(balance[i], held, 1e-4 + 0x1p-6 * std::abs(gradients[0][i])) << "step " << step;
+      balance[i] = held;
+    }
+  }
+}
+
+TEST_P(MethodTest, HugeAndZeroGradientsGiveFiniteResults) {
+  Simulation simulation(Options(GetParam(), 4, 0.3, WireType::kBFloat16), 2, {{"v", 40}}, 1);
+  for (const float value : {0.0F, kLargest<float>, kLargest<float>, -kLargest<float>, 0.0F}) {
+    Vectors gradients(4, std::vector(40, value));
+    ASSERT_FALSE(simulation.Step(gradients)[0].skipped);
+    ASSERT_THAT(gradients, Each(Each(testing::Truly(IsFinite))));
+    ASSERT_THAT(simulation.Residuals(), Each(Each(testing::Truly(IsFinite))));
+  }
+}
+
 TEST_P(MethodTest, ResumedRunEqualsTheUnbrokenOne) {
-  ClientOptions options = Options(GetParam(), 3, 0.02, WireType::kBFloat16);
+  ClientOptions options = Options(GetParam(), 6, 0.02, WireType::kBFloat16);
   options.warmup_steps = 8;
   const std::vector<Tensor> tensors = {{"w", 3000}, {"empty", 0}, {"b", 10}};
   Simulation unbroken(options, 2, tensors, 1);
   std::optional<Simulation> resumed;
-  for (uint64_t step = 0; step < 12; ++step) {
-    if (step == 5) resumed.emplace(options, 2, tensors, 2);
-    for (size_t rank = 0; step == 5 && rank < 3; ++rank) {
+  for (uint64_t step = 0; step < 14; ++step) {
+    const bool resumes = step == 5 || step == 11;
+    if (resumes) resumed.emplace(options, 2, tensors, 2);
+    for (size_t rank = 0; resumes && rank < 6; ++rank) {
       ASSERT_OK(resumed->worker(rank).LedgerBetweenSteps().value()->Load(unbroken.State(rank)));
     }
-    Vectors expected = NoiseForRanks(3, 3010, step);
+    Vectors expected = NoiseForRanks(6, 3010, step);
     Vectors actual = expected;
     unbroken.Step(expected);
     if (!resumed) continue;
@@ -145,13 +186,13 @@ TEST_P(MethodTest, ResumedRunEqualsTheUnbrokenOne) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, MethodTest, testing::Values("trim", "exdyna", "micro", "dense"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(All, MethodTest, testing::ValuesIn(AllVariants()),
+                         testing::PrintToStringParamName());
 
 TEST(Numbers, HalfPrecisionMeansNeitherOverflowNorVanish) {
   for (const WireType wire : {WireType::kBFloat16, WireType::kFloat32}) {
     for (const float value : {60000.0F, 1e-7F}) {
-      Simulation simulation(Options("dense", 8, 1, wire), 2, {{"v", 40}}, 1);
+      Simulation simulation(Options({"dense"}, 8, 1, wire), 2, {{"v", 40}}, 1);
       std::vector gradients(8, std::vector(40, RoundTo<Float16>(value)));
       const float sent = ToFloat(gradients[0][0]);
       for (size_t rank = 0; rank < 8; ++rank) {
@@ -165,7 +206,7 @@ TEST(Numbers, HalfPrecisionMeansNeitherOverflowNorVanish) {
 }
 
 TEST(Numbers, LossScaleCanGrowAsFarAsAFloat) {
-  Simulation simulation(Options("dense", 1, 1, WireType::kFloat32), 1, {{"v", 1}}, 1);
+  Simulation simulation(Options({"dense"}, 1, 1, WireType::kFloat32), 1, {{"v", 1}}, 1);
   ASSERT_OK(simulation.worker(0).SetLossScale(0x1p127));
   Vectors gradients = {{0x1p120F}};
   simulation.Step(gradients);
@@ -173,7 +214,7 @@ TEST(Numbers, LossScaleCanGrowAsFarAsAFloat) {
 }
 
 TEST(Numbers, TheLargestFloatIsSaturatedAndItsExcessKept) {
-  Simulation simulation(Options("trim", 3, 0.5, WireType::kBFloat16), 1, {{"v", 2}}, 1);
+  Simulation simulation(Options({"trim"}, 3, 0.5, WireType::kBFloat16), 1, {{"v", 2}}, 1);
   Vectors gradients(3, {kLargest<float>, 0});
   EXPECT_FALSE(simulation.Step(gradients)[0].skipped);
   EXPECT_THAT(gradients, Each(std::vector<float>{kLargest<BFloat16>, 0}));

@@ -1,65 +1,56 @@
 #include "worker/methods/method.h"
 
 #include <algorithm>
-#include <vector>
+#include <array>
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "worker/methods/parts/picker.h"
 
 namespace thresher {
 namespace {
 
+MethodOr MakeDense(MethodOptions& /*options*/, wire::JobSpec& spec) {
+  spec.set_density(1);
+  spec.clear_scheme();
+  return WithSharedSelection(nullptr, spec);
+}
+
 struct Entry {
-  const Method* method;
-  // The values that each option may take. The first is the default.
-  std::map<std::string, std::vector<std::string>> options;
+  absl::string_view name;
+  MethodOr (*make)(MethodOptions&, wire::JobSpec&);
 };
 
-std::map<std::string, Entry> Methods() {
-  return {
-      {"trim", {&TrimMethod(), {}}},
-      {"exdyna", {&ExDynaMethod(), {{"balance", {"neighbour", "prefix"}}}}},
-      {"micro", {&MicroMethod(), {}}},
-      {"dense", {nullptr, {}}},
-  };
-}
-
-template <typename Map>
-std::string Keys(const Map& map) {
-  if (map.empty()) return "none";
-  return absl::StrJoin(map, ", ", [](std::string* out, const auto& item) { *out += item.first; });
-}
+constexpr std::array kMethods = {
+    Entry{"deft", MakeDeft},      //
+    Entry{"dense", MakeDense},    //
+    Entry{"exdyna", MakeExDyna},  //
+    Entry{"importance", MakeImportance},
+    Entry{"micro", MakeMicro},          //
+    Entry{"spardl", MakeSparDl},        //
+    Entry{"threshold", MakeThreshold},  //
+    Entry{"topk", MakeTopK},            //
+    Entry{"trim", MakeTrim},
+};
 
 }  // namespace
 
-absl::StatusOr<const Method*> ChooseMethod(const std::string& name,
-                                           const std::map<std::string, std::string>& options,
-                                           wire::JobSpec& spec) {
-  const std::map<std::string, Entry> methods = Methods();
-  const auto found = methods.find(name);
-  if (found == methods.end()) {
-    return Invalid("method is %s; expected one of %s", Quote(name), Keys(methods));
+absl::Status Method::TakeSelection(Step& /*step*/, uint32_t /*shard*/, const Message& /*reply*/) {
+  return Invalid("it sent a selection, and this method has none");
+}
+
+MethodOr MakeMethod(wire::JobSpec& spec) {
+  const auto* const entry = std::ranges::find(kMethods, spec.method(), &Entry::name);
+  if (entry == kMethods.end()) {
+    const auto name = [](std::string* out, const Entry& each) { absl::StrAppend(out, each.name); };
+    return Invalid("method is %s; expected one of %s", Quote(spec.method()),
+                   absl::StrJoin(kMethods, ", ", name));
   }
-  const Entry& entry = found->second;
-  auto& recorded = *spec.mutable_method_options();
-  for (const auto& [option, choices] : entry.options) recorded[option] = choices[0];
-  for (const auto& [option, value] : options) {
-    const auto choices = entry.options.find(option);
-    if (choices == entry.options.end()) {
-      return Invalid("method_options has %s, but the options of %s are: %s", Quote(option), name,
-                     Keys(entry.options));
-    }
-    if (std::ranges::count(choices->second, value) == 0) {
-      return Invalid("method_options: %s is %s; expected %s", option, Quote(value),
-                     absl::StrJoin(choices->second, " or "));
-    }
-    recorded[option] = value;
-  }
-  spec.set_method(name);
-  if (entry.method == nullptr) spec.set_density(1);
-  if (spec.density() == 1) return nullptr;
-  spec.set_shuffle_owners(entry.method->shuffles_owners());
-  return entry.method;
+  MethodOptions options(spec);
+  MethodOr method = entry->make(options, spec);
+  THRESHER_RETURN_IF_ERROR(options.Finish());
+  if (method.ok() && spec.density() == 1) return MakeDense(options, spec);
+  return method;
 }
 
 }  // namespace thresher

@@ -1,53 +1,60 @@
-// How an owner picks in its partition.
+// How the ranks get from their gradients to one sparse update.
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <string>
+#include <memory>
 
 #include "absl/status/statusor.h"
-#include "common/job_spec.h"
-#include "common/plan.h"
-#include "kernels/backend.h"
+#include "worker/methods/parts/options.h"
+#include "worker/step.h"
 
 namespace thresher {
 
-struct StepContext {
-  const JobShape& shape;
-  uint64_t step;
-  uint64_t target;  // k.
-  Assignment assignment;
-};
-
-// Has no state: what changes from step to step is in the plan.
+// One rank's side of a method. Its members are only the workings of the open step: what lasts is in
+// Step::progress.
+//
+// In each step it sends one Values message to every shard, after all else that it has for that
+// shard and saying whether the gradient is finite. It does so even if the gradient is not.
 class Method {
  public:
   virtual ~Method() = default;
 
-  virtual Plan FirstPlan(const JobShape& shape) const = 0;
+  virtual bool needs_weights() const { return false; }
+
+  virtual Plan FirstPlan(const JobShape& shape) const { return {0, {0, shape.vector_size()}}; }
 
   // What to look for while the gradient is being pushed.
-  virtual ScanRule Rule(const StepContext& context) const = 0;
+  virtual ScanRule Rule(const Step& /*step*/) const { return {}; }
 
-  // Turns the result of that scan over a finite gradient into the picks, in scan.candidates, and
-  // fills in what the method's controller needs of `report`.
-  virtual absl::Status Pick(const StepContext& context, Backend& backend, const Gradient& gradient,
-                            ScanResult& scan, wire::LoadReport& report) const = 0;
+  virtual absl::Status Start(Step& step) = 0;
+  // Whether this rank has yet to choose its own values.
+  virtual bool selecting() const { return false; }
+  virtual absl::Status TakeSelection(Step& step, uint32_t shard, const Message& reply);
+  // Does whatever has become possible. Called after Start, and after each selection or relay.
+  virtual absl::Status Advance(Step& /*step*/) { return absl::OkStatus(); }
+  // Called once for each shard, unless it has skipped the step.
+  virtual absl::Status TakeResult(Step& /*step*/, uint32_t /*shard*/, const Message& /*reply*/) {
+    return absl::OkStatus();
+  }
 
-  // Whether picks go with their magnitudes, for the shards to keep the largest k.
-  virtual bool trims() const = 0;
-  // Whether the rotation of owners starts each lap at a scrambled place.
-  virtual bool shuffles_owners() const = 0;
+  // Returns how many values were selected.
+  virtual absl::StatusOr<uint64_t> Commit(Step& step) = 0;
 };
 
-// Checks a method's name and options, and records them in `spec` with the defaults filled in.
-// Returns null if every value is sent, as with `dense` or at density 1.
-absl::StatusOr<const Method*> ChooseMethod(const std::string& name,
-                                           const std::map<std::string, std::string>& options,
-                                           wire::JobSpec& spec);
+using MethodOr = absl::StatusOr<std::unique_ptr<Method>>;
 
-const Method& TrimMethod();
-const Method& MicroMethod();
-const Method& ExDynaMethod();
+// The method that `spec` names. Checks its options, fills in their defaults, and sets the scheme.
+// At density 1 every method is `dense`.
+MethodOr MakeMethod(wire::JobSpec& spec);
+
+// Each reads its options, and sets the scheme in `spec`.
+MethodOr MakeDeft(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeExDyna(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeImportance(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeMicro(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeSparDl(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeThreshold(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeTopK(MethodOptions& options, wire::JobSpec& spec);
+MethodOr MakeTrim(MethodOptions& options, wire::JobSpec& spec);
 
 }  // namespace thresher

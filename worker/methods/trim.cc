@@ -5,7 +5,7 @@
 #include "common/key_histogram.h"
 #include "common/status.h"
 #include "kernels/top.h"
-#include "worker/methods/method.h"
+#include "worker/methods/parts/picker.h"
 
 namespace thresher {
 namespace {
@@ -19,10 +19,10 @@ struct Quota {
   uint64_t most;
 };
 
-Quota QuotaOf(const StepContext& context) {
-  const uint64_t k = context.target;
-  const uint64_t n = context.shape.world_size();
-  const uint64_t shards = context.shape.num_shards();
+Quota QuotaOf(const Step& step) {
+  const uint64_t k = step.target();
+  const uint64_t n = step.shape.world_size();
+  const uint64_t shards = step.shape.num_shards();
   uint64_t spare = (k + 3) / 4;
   if (shards > 1) {
     // A shard's count of candidates varies like a Poisson count. For a small k, a quarter more
@@ -31,7 +31,8 @@ Quota QuotaOf(const StepContext& context) {
     spare = std::max(spare, 4 * deviation + 8 * shards);
   }
   const uint64_t least = (k + spare + n - 1) / n;
-  return {std::min(least, context.assignment.partition.size()), std::max({k, 4 * k / n, least})};
+  return {std::min(least, step.progress.assignment.partition.size()),
+          std::max({k, 4 * k / n, least})};
 }
 
 void SummariseMagnitudes(const Candidates& picks, wire::LoadReport& report) {
@@ -60,28 +61,29 @@ void SummarisePositions(const Candidates& picks, uint64_t begin, wire::LoadRepor
   }
 }
 
-class Trim final : public Method {
+class Trim final : public Picker {
  public:
+  Trim() : Picker({.partitioned = true, .shuffle_owners = true, .steered = true, .trims = true}) {}
+
   Plan FirstPlan(const JobShape& shape) const override {
     return {0, EvenBounds(shape.vector_size(), shape.world_size())};
   }
 
-  ScanRule Rule(const StepContext& context) const override {
-    const auto threshold = static_cast<float>(context.assignment.threshold);
+  ScanRule Rule(const Step& step) const override {
+    const Assignment& assignment = step.progress.assignment;
+    const auto threshold = static_cast<float>(assignment.threshold);
     // Everything passes a threshold of 0, so there is no need to look.
-    return {threshold > 0 ? context.assignment.partition : Range{}, threshold,
-            2 * QuotaOf(context).most};
+    return {threshold > 0 ? assignment.partition : Range{}, threshold, 2 * QuotaOf(step).most};
   }
 
-  absl::Status Pick(const StepContext& context, Backend& backend, const Gradient& gradient,
-                    ScanResult& scan, wire::LoadReport& report) const override {
-    const Range partition = context.assignment.partition;
-    const uint64_t load = Rule(context).threshold > 0 ? scan.count : partition.size();
-    const Quota quota = QuotaOf(context);
+  absl::Status Pick(Step& step, wire::LoadReport& report) override {
+    const Range partition = step.progress.assignment.partition;
+    const uint64_t load = Rule(step).threshold > 0 ? step.scan.count : partition.size();
+    const Quota quota = QuotaOf(step);
     const uint64_t count = std::clamp(load, quota.least, quota.most);
-    Candidates& picks = scan.candidates;
+    Candidates& picks = step.scan.candidates;
     if (picks.size() < count) {
-      THRESHER_RETURN_IF_ERROR(Top(backend, gradient, partition, count, picks));
+      THRESHER_RETURN_IF_ERROR(Top(*step.backend, step.gradient, partition, count, picks));
     }
     KeepLargest(count, picks);
     report.set_load(load);
@@ -90,16 +92,12 @@ class Trim final : public Method {
     SummarisePositions(picks, partition.begin, report);
     return absl::OkStatus();
   }
-
-  bool trims() const override { return true; }
-  bool shuffles_owners() const override { return true; }
 };
 
 }  // namespace
 
-const Method& TrimMethod() {
-  static const Trim kMethod;
-  return kMethod;
+MethodOr MakeTrim(MethodOptions& /*options*/, wire::JobSpec& spec) {
+  return WithSharedSelection(std::make_unique<Trim>(), spec);
 }
 
 }  // namespace thresher

@@ -122,6 +122,9 @@ class Hook:
                 self._kept.append((parameter.grad, _model.bucket_view(view, parameter)))
 
     def _finish_step(self) -> None:
+        if self._client.needs_weights:
+            for name, parameter in self._parameters.items():
+                self._client.push_weights(name, _model.in_bucket_order(parameter))
         # With CUDA, backward runs on a thread of its own while the main thread waits.
         self.stats = self._client._wait(main_thread_waits=True)
         with torch.no_grad():

@@ -90,3 +90,11 @@ def _check_parameters(parameters: dict[str, nn.Parameter]) -> None:
 def bucket_view(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """`flat` in the parameter's shape. Buckets hold values in memory order, not in logical."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+
+
+def in_bucket_order(parameter: torch.Tensor) -> torch.Tensor:
+    """The parameter's values, flat and as a bucket orders them. Copies only one with gaps."""
+    values = parameter.detach()
+    if values.stride() != torch.empty_like(values, device="meta").stride():
+        values = values.clone()
+    return values.as_strided((values.numel(),), (1,))

@@ -43,6 +43,12 @@ class Client {
   // Hands over several tensors that lie end to end in `buffer`, in the order given.
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
 
+  // Whether the method reads the weights. If not, weights that are handed over are ignored.
+  bool needs_weights() const;
+  // Hands over weights as Push does gradients, at any time in each step. They are only read.
+  absl::Status PushWeights(const std::string& tensor, const Buffer& buffer);
+  absl::Status PushWeights(std::span<const size_t> tensors, const Buffer& buffer);
+
   // Says, before its Push, that this rank has no gradient for a tensor in this step. The rank then
   // sends none of it, and keeps its residual for it. If no rank has one, the result there is zero.
   absl::Status MarkUnused(size_t tensor);
@@ -54,6 +60,8 @@ class Client {
 
   // Push and Wait for a buffer that holds the whole vector.
   absl::StatusOr<StepStats> AllReduce(const Buffer& buffer);
+  // The same with the whole vector's weights, which suits every method.
+  absl::StatusOr<StepStats> AllReduceWithWeights(const Buffer& buffer, const Buffer& weights);
 
   // Forgets what has been pushed since the last Wait.
   void CancelStep();

@@ -24,6 +24,11 @@ struct Tensor {
   uint64_t size = 0;  // In values.
 };
 
+enum class Topology : uint8_t {
+  kServers,  // The shards sum.
+  kMesh,     // The workers sum among themselves, and the shards pass their messages on.
+};
+
 struct ClientOptions {
   // The defaults, with `servers` from THRESHER_SERVERS, `rank` from THRESHER_RANK or RANK, and
   // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job` and `run` come from THRESHER_JOB and
@@ -42,9 +47,10 @@ struct ClientOptions {
 
   // The fraction of the values sent in a step, above 0 and at most 1.
   double density = 0.01;
-  // trim, exdyna, micro or dense; see docs/methods.md.
+  // trim, exdyna, micro, deft, importance, spardl, topk, threshold or dense. See docs/methods.md.
   std::string method = "trim";
   std::map<std::string, std::string> method_options;
+  Topology topology = Topology::kServers;
   WireType wire = WireType::kBFloat16;
   // Over this many steps the density falls geometrically from `warmup_density` to `density`.
   uint64_t warmup_steps = 0;
@@ -69,5 +75,8 @@ std::vector<std::string> SplitServers(const std::string& list);
 
 // From "bf16" or "fp32".
 absl::StatusOr<WireType> ParseWireType(const std::string& name);
+
+// From "servers" or "mesh".
+absl::StatusOr<Topology> ParseTopology(const std::string& name);
 
 }  // namespace thresher

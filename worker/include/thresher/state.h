@@ -34,6 +34,8 @@ struct ClientState {
   uint64_t partition_begin = 0;
   uint64_t partition_end = 0;
   std::vector<Residual> residuals;
+  // What else the method carries from step to step, if anything.
+  std::vector<int64_t> method_state = {};
 };
 
 }  // namespace thresher

@@ -21,14 +21,20 @@ struct StepStats {
 
   // ---- This rank's own.
 
-  // Values at or above the threshold in the partition that this rank owned.
+  // How many values it found: in its partition at or above the threshold, or else its picks.
   uint64_t load = 0;
+  // With topology=mesh: its sends to other ranks, each of which follows a receive but the first,
+  // and the indices and values in them.
+  uint64_t mesh_rounds = 0;
+  uint64_t mesh_words = 0;
   // Since the previous step, with headers and ZeroMQ's framing.
   uint64_t sent_bytes = 0;
   uint64_t received_bytes = 0;
   // The time in Push and Wait, split into blocking on the network or on other ranks, and the rest.
   absl::Duration blocked_time;
   absl::Duration busy_time;
+  // The part of the busy time that it took to choose this rank's values.
+  absl::Duration select_time;
 };
 
 }  // namespace thresher

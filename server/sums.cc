@@ -1,0 +1,74 @@
+#include "server/sums.h"
+
+#include <algorithm>
+
+#include "common/index_messages.h"
+#include "common/status.h"
+#include "kernels/mean.h"
+#include "kernels/merge.h"
+#include "kernels/top.h"
+#include "server/fold.h"
+
+namespace thresher {
+namespace {
+
+absl::StatusOr<Message> SumValues(WireType wire, std::span<const Message> values, uint64_t count) {
+  const uint64_t size_bytes = count * SizeOf(wire);
+  std::vector<const void*> inputs;
+  for (const Message& part : values) {
+    if (part.payload.size() != size_bytes) {
+      return Invalid("rank %d sent %d bytes of values, where the selection takes %d", inputs.size(),
+                     part.payload.size(), size_bytes);
+    }
+    inputs.push_back(part.payload.bytes().data());
+  }
+  std::vector<uint8_t> means(size_bytes);
+  if (!Mean(inputs, count, wire, means.data())) {
+    return Invalid("a rank sent Inf or NaN without saying so");
+  }
+  Message result;
+  result.SetPayload(Payload(std::move(means)));
+  return result;
+}
+
+absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step,
+                                 std::span<const Message> values, uint64_t& selected) {
+  const uint64_t size = selected;
+  std::vector<Pairs> lists;
+  for (const Message& part : values) {
+    absl::StatusOr<Pairs> pairs =
+        ReadPairs(part.header.values().indices(), part.payload, size, shape.wire());
+    if (!pairs.ok()) {
+      return WithContext(pairs.status(), absl::StrCat("bad pairs from rank ", lists.size()));
+    }
+    lists.push_back(*std::move(pairs));
+  }
+  Pairs sums = FoldInPairs(std::move(lists), Merge);
+  Pairs means =
+      TakeLargest(shape.CountIn(BlockSize(shape.vector_size(), shape.num_shards()), step), sums);
+  for (float& value : means.values) value /= static_cast<float>(shape.world_size());
+  selected = means.size();
+  Message result;
+  result.SetPayload(
+      WritePairs(means, size, shape.wire(), *result.header.mutable_result()->mutable_indices()));
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<Message> Sum(const JobShape& shape, uint64_t step, std::span<const Message> values,
+                            uint64_t& selected) {
+  switch (shape.summing()) {
+    case wire::Scheme::SUMMING_VALUES: return SumValues(shape.wire(), values, selected);
+    case wire::Scheme::SUMMING_PAIRS: return SumPairs(shape, step, values, selected);
+    default: break;
+  }
+  if (!shape.picks() && !shape.dense()) {
+    uint64_t survivors = 0;
+    for (const Message& part : values) survivors += part.header.values().survivors();
+    selected = std::min(selected, survivors);
+  }
+  return Message();
+}
+
+}  // namespace thresher

@@ -1,0 +1,108 @@
+// DEFT (Yoon and Oh, ICPP 2023): one rank deals the segments out, and each rank picks the exact top
+// of its own, with more from those whose norm is larger.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "common/bit_packing.h"
+#include "common/status.h"
+#include "kernels/top.h"
+#include "worker/methods/deft_plan.h"
+#include "worker/methods/parts/picker.h"
+
+namespace thresher {
+namespace {
+
+// The leader's relay has a field for each segment: its bin, or n for a common one.
+class Deft final : public Picker {
+ public:
+  Deft() : Picker(Traits()) {}
+
+  absl::Status Prepare(Step& step) override {
+    if (segments_.empty()) segments_ = deft::Segments(step.layout, step.shape.world_size());
+    if (step.finite()) THRESHER_RETURN_IF_ERROR(SetQuotas(step));
+    if (step.rank != Leader(step)) return absl::OkStatus();
+    Message deal;
+    deal.header.set_rank(step.rank);
+    deal.header.mutable_relay()->set_non_finite(!step.finite());
+    if (step.finite()) deal.SetPayload(Deal(step));
+    step.mail.Relay(kPickerStage, std::nullopt, deal);
+    return step.mail.Accept(deal);  // The leader need not wait for its own.
+  }
+
+  bool CanPick(Step& step) const override {
+    return step.mail.Await(kPickerStage, Leader(step)) != nullptr;
+  }
+
+  absl::Status Pick(Step& step, wire::LoadReport& report) override {
+    Candidates& picks = step.scan.candidates;
+    picks.clear();
+    const Message& deal = *step.mail.Await(kPickerStage, Leader(step));
+    if (deal.header.relay().non_finite()) return absl::OkStatus();
+    const uint32_t bits = FieldBits(step);
+    if (deal.payload.size() != BytesForBits(segments_.size() * bits)) {
+      return Invalid("the bins from rank %d take %d bytes, which does not fit %d segments",
+                     Leader(step), deal.payload.size(), segments_.size());
+    }
+    std::vector<TopRequest> requests;
+    for (size_t j = 0; j < segments_.size(); ++j) {
+      const uint64_t bin = UnpackField(deal.payload.bytes(), bits, j);
+      if (bin == step.shape.OwnedPartition(step.rank, step.number())) {
+        requests.push_back({segments_[j], quotas_[j]});
+      } else if (bin == step.shape.world_size() && step.rank == Leader(step)) {
+        requests.push_back({segments_[j], segments_[j].size()});
+      }
+    }
+    THRESHER_ASSIGN_OR_RETURN(const std::vector<Candidates> tops,
+                              TopOfEach(*step.backend, step.gradient, requests));
+    for (const Candidates& top : tops) picks.Append(top, 0, top.size());
+    report.set_load(picks.size());
+    return absl::OkStatus();
+  }
+
+ private:
+  static uint32_t Leader(const Step& step) {
+    return static_cast<uint32_t>(step.number() % step.shape.world_size());
+  }
+  static uint32_t FieldBits(const Step& step) {
+    return static_cast<uint32_t>(std::bit_width(step.shape.world_size()));
+  }
+
+  absl::Status SetQuotas(Step& step) {
+    std::vector<Piece> pieces;  // A tensor, and so a segment, lies within one piece.
+    for (const Range segment : segments_) {
+      step.gradient.ForEachPart(segment, [&](const Piece& part) { pieces.push_back(part); });
+    }
+    std::vector<Moments> moments(pieces.size());
+    THRESHER_RETURN_IF_ERROR(step.backend->SumScores({pieces, step.gradient.scaling}, moments));
+    std::vector<float> norms(moments.size());
+    std::ranges::transform(moments, norms.begin(), [](Moments sums) {
+      return static_cast<float>(std::min<double>(std::sqrt(sums.squares), kLargest<float>));
+    });
+    quotas_ = deft::Quotas(segments_, norms, step.target());
+    return absl::OkStatus();
+  }
+
+  Payload Deal(const Step& step) const {
+    const uint32_t n = step.shape.world_size();
+    const deft::Packing packing = deft::Pack(segments_, quotas_, n);
+    std::vector<uint32_t> fields(segments_.size(), n);
+    for (uint32_t bin = 0; bin < n; ++bin) {
+      for (const size_t j : packing.bins[bin]) fields[j] = bin;
+    }
+    std::vector<uint8_t> bytes(BytesForBits(fields.size() * FieldBits(step)));
+    PackFields<uint32_t>(fields, 0, FieldBits(step), bytes.data());
+    return Payload(std::move(bytes));
+  }
+
+  std::vector<Range> segments_;
+  std::vector<uint64_t> quotas_;
+};
+
+}  // namespace
+
+MethodOr MakeDeft(MethodOptions& /*options*/, wire::JobSpec& spec) {
+  return WithSharedSelection(std::make_unique<Deft>(), spec);
+}
+
+}  // namespace thresher

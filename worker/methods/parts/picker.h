@@ -1,0 +1,48 @@
+// The part that differs between methods in which every rank contributes at every picked index.
+#pragma once
+
+#include <memory>
+
+#include "worker/methods/method.h"
+
+namespace thresher {
+
+// A picker may use relays of this stage.
+inline constexpr uint32_t kPickerStage = 0;
+
+// What is named as in Method means the same.
+class Picker {
+ public:
+  struct Traits {
+    bool partitioned = false;     // Whether a rank picks only in its assignment's range.
+    bool shuffle_owners = false;  // Whether each lap of the rotation starts at a scrambled place.
+    bool steered = false;         // Whether the method has a controller.
+    bool steered_by_selected = false;  // Whether that needs the size of the whole selection.
+    bool trims = false;  // Whether picks go with their magnitudes, for the shards to keep k.
+    bool needs_weights = false;
+  };
+
+  explicit Picker(Traits own) : traits(own) {}
+  virtual ~Picker() = default;
+
+  virtual Plan FirstPlan(const JobShape& shape) const { return {0, {0, shape.vector_size()}}; }
+  virtual ScanRule Rule(const Step& /*step*/) const { return {}; }
+
+  // Called in every step, also if the gradient is not finite.
+  virtual absl::Status Prepare(Step& /*step*/) { return absl::OkStatus(); }
+  // Whether the relay that Pick needs, if any, has come.
+  virtual bool CanPick(Step& /*step*/) const { return true; }
+  // For a finite gradient: leaves the picks in step.scan.candidates, and fills in the load and
+  // what else the controller needs of `report`.
+  virtual absl::Status Pick(Step& step, wire::LoadReport& report) = 0;
+
+  const Traits traits;
+};
+
+// The method that sums at the picks, in the spec's topology. With no picker, it sums everything.
+std::unique_ptr<Method> WithSharedSelection(std::unique_ptr<Picker> picker, wire::JobSpec& spec);
+
+// For a rule whose picks have no limit: scans `gradient` again if they did not fit.
+absl::Status CollectAll(Step& step, const Gradient& gradient, ScanRule rule);
+
+}  // namespace thresher
