@@ -1,4 +1,5 @@
 find_package(benchmark CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
 
 function(thresher_benchmark name)
   add_executable(${name}_bench ${name}.cc)
@@ -8,7 +9,10 @@ endfunction()
 thresher_benchmark(kernels thresher::kernels benchmark::benchmark_main)
 target_sources(kernels_bench PRIVATE floor.cc)
 target_link_libraries(kernels_bench PRIVATE hwy::hwy)
-thresher_benchmark(density thresher::server mlp)
+add_library(training STATIC training.cc)
+target_link_libraries(training PUBLIC mlp PRIVATE thresher_internal thresher::server)
+thresher_benchmark(density training)
+thresher_benchmark(trace training CLI11::CLI11)
 if(THRESHER_HAS_CUDA)
   thresher_benchmark(gpu thresher::cuda thresher::kernels thresher::server thresher::worker
     CUDA::cudart_static)

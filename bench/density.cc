@@ -1,12 +1,9 @@
 // How well `trim` holds its density on the demo's real gradients, also when their scale jumps.
-#include <algorithm>
 #include <cstdlib>
-#include <future>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "mlp.h"
-#include "thresher/server.h"
+#include "bench/training.h"
 
 namespace thresher::bench {
 namespace {
@@ -21,36 +18,15 @@ struct Phase {
   float scale;
 };
 
-// Every rank's statistics. The gradients are multiplied by the phase's scale from its start on.
-std::vector<StepStats> Train(const ClientOptions& options, const example::Images& images,
-                             Phase phase) {
-  Client client = Client::Create(options, example::Mlp::Tensors()).value();
-  example::Sampler sampler(images.labels.size(), options.rank, kWorkers, 64, 1);
-  example::Mlp model(1);
-  std::vector<StepStats> stats;
-  for (size_t step = 0; step < phase.end; ++step) {
-    const float scale = step < phase.begin ? 1 : phase.scale;
-    model.Backward(images, sampler.NextBatch());
-    for (float& value : model.gradient()) value *= scale;
-    stats.push_back(client.AllReduce(Buffer::Of(model.gradient())).value());
-    const float decay = 1 - static_cast<float>(step) / kSteps;
-    model.Update(0.4F * decay / std::max(scale, 1.0F), 0);
-  }
-  return stats;
-}
-
 // Returns whether no step was over k, and at least 99% were within 1% of it.
-bool Measure(ClientOptions options, const example::Images& images, const Phase& phase) {
-  std::vector<std::future<std::vector<StepStats>>> runs;
-  for (; options.rank < kWorkers; ++options.rank) {
-    runs.push_back(std::async(std::launch::async, Train, options, std::cref(images), phase));
-  }
+bool Measure(const ClientOptions& options, const example::Images& images, const Phase& phase) {
+  Training training = {.steps = phase.end};
+  training.scale = [&](size_t step) { return step < phase.begin ? 1 : phase.scale; };
   double over = 0;
   double near = 0;
   double topped_up = 0;
-  for (auto& run : runs) {
-    const std::vector<StepStats> all = run.get();
-    for (const StepStats& stats : std::span(all).subspan(phase.begin)) {
+  for (const Trained& rank : Train(options, images, training)) {
+    for (const StepStats& stats : std::span(rank.steps).subspan(phase.begin)) {
       over += stats.selected > stats.target ? 1 : 0;
       near += 100 * stats.selected >= 99 * stats.target ? 1 : 0;
       topped_up += stats.load * 4 * kWorkers < 5 * stats.target ? 1 : 0;
@@ -64,14 +40,9 @@ bool Measure(ClientOptions options, const example::Images& images, const Phase& 
 }
 
 bool MeasureAll() {
-  ServerOptions listen;
-  listen.listen = "127.0.0.1:0";
-  const Server first = Server::Start(listen).value();
-  const Server second = Server::Start(listen).value();
   const example::Images images =
       example::Images::Load(example::kDebianDataDirectory, "train").value();
   ClientOptions options;
-  options.servers = {first.address(), second.address()};
   options.world_size = kWorkers;
   absl::PrintF("%8s %-22s %6s %8s %12s %10s\n", "density", "gradients", "steps", "over k",
                "within 1%", "topped up");

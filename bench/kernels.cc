@@ -102,6 +102,39 @@ void TopOfQuarter(benchmark::State& state) {
 }
 BENCHMARK(TopOfQuarter)->ArgName("one_in")->Arg(1000)->Arg(100)->Unit(benchmark::kMillisecond);
 
+// Exact top-k of the whole vector, beside std::nth_element on magnitudes that are laid out for it.
+void TopOfAll(benchmark::State& state) {
+  constexpr uint64_t kCount = kSize / 1000;
+  std::vector<float> values = Noise(kSize);
+  const std::unique_ptr<Backend> backend = MakeCpuBackend(kSize, 1).value();
+  const Piece piece = {{0, kSize}, values.data()};
+  std::vector<float> magnitudes(kSize);
+  Candidates top;
+  std::map<std::string, std::vector<double>> samples;
+  // The time of std::nth_element turns on its first pivots, so each run has the values in a new
+  // order.
+  for ([[maybe_unused]] auto iteration : state) {
+    std::ranges::rotate(values, values.begin() + kSize / 33);
+    Check(backend->WriteResidual(0, values));
+    std::ranges::transform(values, magnitudes.begin(), [](float v) { return Magnitude(2 * v); });
+    const auto nth = magnitudes.begin() + kCount - 1;
+    const double peer = Seconds(
+        [&] { std::nth_element(magnitudes.begin(), nth, magnitudes.end(), std::greater()); });
+    const double own = Seconds([&] {
+      Check(Top(*backend, {{&piece, 1}, {}}, {0, kSize}, kCount, top));
+    });
+    if (top.size() != kCount || std::ranges::min(top.magnitudes) != *nth) {
+      state.SkipWithError("the two disagree");
+    }
+    state.SetIterationTime(own);
+    samples["nth_element_ms"].push_back(1e3 * peer);
+    samples["top_ms"].push_back(1e3 * own);
+    samples["times_faster"].push_back(peer / own);
+  }
+  for (const auto& [name, sample] : samples) state.counters[name] = Median(sample);
+}
+BENCHMARK(TopOfAll)->Iterations(31)->UseManualTime()->Unit(benchmark::kMillisecond);
+
 void ShardMean(benchmark::State& state) {
   constexpr uint64_t kCount = kSize / 100;
   const std::vector<std::vector<BFloat16>> values(static_cast<size_t>(state.range(0)),
