@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import subprocess
 from dataclasses import dataclass
 from functools import cache
@@ -41,7 +42,8 @@ def train(method: str, workers: int, flags: str = "") -> Run:
 
 def short_run(method: str, workers: int) -> Run:
     topology = "mesh" if method == "spardl" else "servers"
-    flags = f"--steps 400 --batch-size 32 --learning-rate 0.1 --topology {topology}"
+    steps = 1400 if method in ("micro", "exdyna") else 400  # Their thresholds take long to settle.
+    flags = f"--steps {steps} --batch-size 32 --learning-rate 0.1 --topology {topology}"
     return train(method, workers, flags)
 
 
@@ -61,7 +63,7 @@ def build_up(axes: Axes) -> Figures:
         figures[method] = [100 * short_run(method, n)["density"][0, -100:].mean() for n in WORKERS]
         axes.plot(WORKERS, figures[method], "o-", color=COLOURS[method], label=method)
     over_workers(axes)
-    axes.set(ylabel="density (%), steps 300 to 400", title="Density for a target of 1%")
+    axes.set(ylabel="density (%), last 100 steps", title="Density for a target of 1%")
     return figures
 
 
@@ -157,10 +159,16 @@ CLAIMS = (
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="where the plots and figures.json go")
-    directory = parser.parse_args().directory
+    parser.add_argument("--only", nargs="+", choices=[claim.__name__ for claim in CLAIMS])
+    arguments = parser.parse_args()
+    directory = arguments.directory
+    # With more ranks than cores, a thread that wakes must not cut into another's selection time.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     directory.mkdir(parents=True, exist_ok=True)
     figures = {}
     for claim in CLAIMS:
+        if arguments.only and claim.__name__ not in arguments.only:
+            continue
         figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
         figures[claim.__name__] = claim(axes)
         axes.grid(alpha=0.3)
