@@ -6,6 +6,7 @@ option(THRESHER_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(THRESHER_BUILD_BENCHMARKS "Build the benchmarks in bench/" ${PROJECT_IS_TOP_LEVEL})
 option(THRESHER_BUILD_PYTHON "Build the Python extension; needs nanobind" OFF)
 option(THRESHER_WERROR "Treat warnings as errors" OFF)
+option(THRESHER_FUZZ "Build the fuzzers in tests/fuzz; needs clang" OFF)
 set(THRESHER_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)

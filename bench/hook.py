@@ -87,11 +87,9 @@ def measure(sizes: list[int], density: float) -> None:
     stock = TimedDDP(Probe(sizes))
     stock.register_comm_hook(None, noop_hook)
     model = TimedDDP(Probe(sizes))
-    hook = thresher.torch.register(model, density)
-    assert hook.server is not None
-    client = thresher.Client(
-        servers=hook.server.address, tensors={"vector": sum(sizes)}, density=density
-    )
+    shard = thresher.Server(metrics_listen=None)
+    hook = thresher.torch.register(model, density, servers=shard.address)
+    client = thresher.Client(servers=shard.address, tensors={"vector": sum(sizes)}, density=density)
     hooked, plain = [], []
     for _ in range(WARMUP_STEPS + STEPS):
         gradient = torch.randn(sum(sizes))
@@ -109,6 +107,7 @@ def measure(sizes: list[int], density: float) -> None:
     )
     client.close()
     hook.close()
+    shard.close()
 
 
 def ctrl_c_milliseconds() -> float:

@@ -1,9 +1,12 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
-add_library(thresher_cli STATIC bench.cc bench_run.cc flags.cc serve.cc)
+add_library(thresher_cli STATIC
+  bench.cc bench_run.cc doctor.cc flags.cc inquiry.cc keygen.cc serve.cc status.cc)
 target_link_libraries(thresher_cli
   PUBLIC thresher_internal
-  PRIVATE thresher::kernels thresher::server thresher::worker CLI11::CLI11)
+  PRIVATE thresher::kernels thresher::server thresher::worker CLI11::CLI11
+          nlohmann_json::nlohmann_json)
 
 add_executable(thresher main.cc)
 target_link_libraries(thresher PRIVATE thresher_cli)

@@ -53,7 +53,11 @@ void PrintRow(uint64_t size, double density, const BenchRow& row, bool json) {
 
 absl::Status Bench(const BenchSettings& settings) {
   ClientOptions options;
-  options.servers = SplitServers(settings.servers);
+  options.servers = SplitServers(settings.access.servers);
+  if (!options.servers.empty()) {
+    options.key = settings.access.key;
+    options.server_keys = settings.access.server_keys;
+  }
   THRESHER_ASSIGN_OR_RETURN(const std::vector<Server> shards,
                             StartShards(options.servers.empty() ? settings.shards : 0));
   for (const Server& shard : shards) options.servers.push_back(shard.address());

@@ -1,4 +1,4 @@
-// The subcommands of the `thresher` program. main.cc fills in their settings.
+// The subcommands of the `thresher` program. flags.cc fills in their settings.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +18,35 @@ struct ServeSettings {
 // Runs a shard until SIGINT or SIGTERM.
 absl::Status Serve(const ServeSettings& settings);
 
+// How to reach running shards. The fields are as in ClientOptions.
+struct Access {
+  std::string servers;
+  std::string key;
+  std::string server_keys;
+};
+
+struct CheckSettings {
+  Access access = {"127.0.0.1:7470", "", ""};
+  double timeout_seconds = 5;
+  bool json = false;
+};
+
+// Tries each shard stage by stage, and says what to fix. Fails if any stage does.
+absl::Status Doctor(const CheckSettings& settings);
+
+// Lists the jobs that the key may see. Fails if a shard does not answer.
+absl::Status ShowStatus(const CheckSettings& settings);
+
+struct KeygenSettings {
+  std::string name = "thresher";
+  bool json = false;
+};
+
+// Writes NAME.key and NAME.pub, neither of which may exist.
+absl::Status Keygen(const KeygenSettings& settings);
+
 struct BenchSettings {
-  std::string servers;  // Empty starts `shards` of them in this process.
+  Access access;  // With no servers, `shards` of them are started in this process.
   int shards = 2;
   int workers = 4;
   std::vector<uint64_t> sizes = {10'000, 1'000'000, 10'000'000};

@@ -1,5 +1,7 @@
 #include "cli/flags.h"
 
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 
 #include <cstdlib>
@@ -20,13 +22,41 @@ void AddFlags(CLI::App& command, ServeSettings& settings) {
   command.add_option("--listen", settings.server.listen, "host:port for workers; port 0 picks one");
   command.add_option("--metrics-listen", settings.server.metrics_listen,
                      "host:port for Prometheus; none if empty");
+  command.add_option("--key", settings.server.key, "The file of this shard's secret key");
+  command.add_option("--allowed-keys", settings.server.allowed_keys,
+                     "The file of the clients' public keys; changes take effect as it runs");
+  command.add_option("--max-jobs", settings.server.max_jobs, "Jobs at a time");
+  command
+      .add_option("--max-buffered-bytes", settings.server.max_buffered_bytes,
+                  "For all jobs' messages, such as 4GiB; 0 is the machine's memory")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
   command.add_flag("--insecure", settings.server.insecure,
                    "Allow unencrypted traffic on an address other than loopback");
   command.add_flag("--json", settings.json, "Print the bound addresses as one line of JSON");
 }
 
+void AddFlags(CLI::App& command, Access& access) {
+  command.add_option("--servers", access.servers, "Running shards, as a:1,b:2");
+  command.add_option("--key", access.key, "The file of this client's secret key");
+  command.add_option("--server-keys", access.server_keys,
+                     "The file of the shards' public key, or of one for each");
+}
+
+void AddFlags(CLI::App& command, CheckSettings& settings) {
+  AddFlags(command, settings.access);
+  command.add_option("--timeout", settings.timeout_seconds, "Seconds to wait for an answer")
+      ->check(CLI::Range(0.001, 3600.0));
+  command.add_flag("--json", settings.json, "Print each shard as one line of JSON");
+}
+
+void AddFlags(CLI::App& command, KeygenSettings& settings) {
+  command.add_option("name,--name", settings.name,
+                     "Writes NAME.key, which is secret, and NAME.pub");
+  command.add_flag("--json", settings.json, "Print the paths and the public key as JSON");
+}
+
 void AddFlags(CLI::App& command, BenchSettings& settings) {
-  command.add_option("--servers", settings.servers, "Running shards, as a:1,b:2");
+  AddFlags(command, settings.access);
   command.add_option("--shards", settings.shards, "Shards to start if there is no --servers")
       ->check(CLI::Range(1, int{kMaxShards}));
   command.add_option("--workers", settings.workers, "Workers, each a thread with its own sockets")
@@ -50,32 +80,36 @@ void AddFlags(CLI::App& command, BenchSettings& settings) {
 }
 
 template <typename Settings>
-CLI::App& AddCommand(CLI::App& app, const char* name, const char* summary, Settings& settings) {
+void AddCommand(CLI::App& app, const char* name, const char* summary,
+                absl::Status (*run)(const Settings&), absl::Status& status) {
+  const auto settings = std::make_shared<Settings>();
   CLI::App& command = *app.add_subcommand(name, summary);
+  command.callback([=, &status] { status = run(*settings); });
   command.option_defaults()->always_capture_default();
-  AddFlags(command, settings);
+  AddFlags(command, *settings);
   for (CLI::Option* flag : command.get_options()) {
     if (flag == command.get_help_ptr()) continue;
     flag->envname("THRESHER_" +
                   absl::AsciiStrToUpper(absl::StrReplaceAll(flag->get_lnames()[0], {{"-", "_"}})));
   }
-  return command;
 }
 
 int Run(std::span<const char* const> argv) {
   CLI::App app("Sparse gradient aggregation", "thresher");
   app.set_version_flag("--version", std::string("thresher ") + kVersion);
   app.require_subcommand(1);
-  ServeSettings serve;
-  BenchSettings bench;
-  const CLI::App& serve_command = AddCommand(app, "serve", "Run a shard", serve);
-  AddCommand(app, "bench", "Time and check exchanges between real workers and shards", bench);
+  absl::Status status;
+  AddCommand(app, "serve", "Run a shard", Serve, status);
+  AddCommand(app, "doctor", "Check the way to each shard, and say what to fix", Doctor, status);
+  AddCommand(app, "status", "List the jobs, and whom each is waiting for", ShowStatus, status);
+  AddCommand(app, "keygen", "Make a pair of keys for a shard or a client", Keygen, status);
+  AddCommand(app, "bench", "Time and check exchanges between real workers and shards", Bench,
+             status);
   try {
     app.parse(static_cast<int>(argv.size()), argv.data());
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : kUsageError;
   }
-  const absl::Status status = serve_command.parsed() ? Serve(serve) : Bench(bench);
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << "thresher: " << status.message() << '\n';
   return absl::IsInvalidArgument(status) ? kUsageError : EXIT_FAILURE;
@@ -84,6 +118,11 @@ int Run(std::span<const char* const> argv) {
 }  // namespace
 
 int Main(std::span<const char* const> argv) {
+  // Each connection takes a descriptor, and the usual soft limit is 1024.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   try {
     return Run(argv);
   } catch (const std::exception& error) {

@@ -11,12 +11,14 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace thresher {
 
 absl::StatusOr<Address> Address::Parse(absl::string_view text) {
-  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
-  const absl::string_view rest = absl::StripPrefix(lower, "tcp://");
+  const std::string lower =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(WithoutByteOrderMark(text)));
+  const absl::string_view rest = absl::StripSuffix(absl::StripPrefix(lower, "tcp://"), "/");
   const size_t colon = rest.rfind(':');
   if (colon == absl::string_view::npos || rest.back() == ']') {
     return Invalid("%s has no port; expected host:port", Quote(text));

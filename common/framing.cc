@@ -9,7 +9,7 @@ namespace thresher {
 namespace {
 
 // Below this, a copy costs less than the two allocations that sharing takes.
-constexpr size_t kSmallestSharedFrame = size_t{16} << 10;
+constexpr size_t kSmallestSharedFrame = 1024;
 
 void ReleasePayload(void* /*data*/, void* owner) { delete static_cast<Payload*>(owner); }
 
@@ -33,7 +33,7 @@ std::vector<zmq::message_t> ToFrames(const Message& message) {
   return frames;
 }
 
-absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames) {
+absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames, uint64_t max_bytes) {
   Message message;
   if (frames.empty() || frames[0].size() > kMaxFrameBytes ||
       !message.header.ParseFromArray(frames[0].data(), static_cast<int>(frames[0].size())) ||
@@ -46,6 +46,11 @@ absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames) {
   if (size != message.header.payload_bytes()) {
     return Invalid("the header announces %d bytes, but %d follow", message.header.payload_bytes(),
                    size);
+  }
+  if (size > max_bytes) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "a message has %d bytes, and the limit is %d; use more shards or a lower density", size,
+        max_bytes));
   }
   if (size == 0) return message;
   std::vector<uint8_t> bytes;

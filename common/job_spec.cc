@@ -46,6 +46,10 @@ absl::Status ValidateTensors(const wire::JobSpec& spec) {
     }
     total += tensor.size();
   }
+  if (spec.ByteSizeLong() > kMaxSpecBytes) {
+    return Invalid("the tensors' names take %d bytes; the limit is %d", spec.ByteSizeLong(),
+                   kMaxSpecBytes);
+  }
   if (total == 0) return Invalid("tensors hold no values; expected at least one");
   return absl::OkStatus();
 }
@@ -80,6 +84,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"warmup_steps", absl::StrCat(spec.warmup_steps())},
       {"warmup_density", Shortest(spec.warmup_density())},
       {"topology", spec.mesh() ? "mesh" : "servers"},
+      {"heartbeat_timeout", absl::FormatDuration(absl::Milliseconds(spec.heartbeat_timeout_ms()))},
       {"the scheme of a round", Quote(spec.scheme().SerializeAsString())},
   };
 }
@@ -125,6 +130,11 @@ absl::Status Validate(const wire::JobSpec& spec) {
   }
   THRESHER_RETURN_IF_ERROR(ValidateDensity("density", spec.density()));
   THRESHER_RETURN_IF_ERROR(ValidateDensity("warmup_density", spec.warmup_density()));
+  if (spec.heartbeat_timeout_ms() < kMinHeartbeatMilliseconds ||
+      spec.heartbeat_timeout_ms() > kMaxHeartbeatMilliseconds) {
+    return Invalid("heartbeat_timeout is %s; expected 1s to 24h",
+                   absl::FormatDuration(absl::Milliseconds(spec.heartbeat_timeout_ms())));
+  }
   THRESHER_RETURN_IF_ERROR(ValidateScheme(spec.scheme()));
   THRESHER_RETURN_IF_ERROR(ValidateServers(spec));
   return ValidateTensors(spec);
@@ -138,6 +148,11 @@ absl::Status ValidateName(absl::string_view field, const std::string& name) {
     return Invalid("%s is %s; expected printable ASCII", field, Quote(name));
   }
   return absl::OkStatus();
+}
+
+absl::Duration PatienceOf(const wire::JobSpec& spec) {
+  const absl::Duration timeout = absl::Milliseconds(spec.heartbeat_timeout_ms());
+  return std::min(0.8 * timeout, timeout - absl::Milliseconds(400));
 }
 
 std::string Shortest(double value) {

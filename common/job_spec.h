@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "common/stripes.h"
 #include "proto/wire.pb.h"
 #include "thresher/buffer.h"
@@ -18,6 +19,10 @@ absl::Status Validate(const wire::JobSpec& spec);
 
 // Checks a job name or a run id, which may be empty. `field` names it in the message.
 absl::Status ValidateName(absl::string_view field, const std::string& name);
+
+// After how much silence a process counts as dead. Leaves time for the news to arrive within the
+// job's heartbeat timeout.
+absl::Duration PatienceOf(const wire::JobSpec& spec);
 
 // The fewest digits that tell `value` from every other double.
 std::string Shortest(double value);

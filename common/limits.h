@@ -18,6 +18,16 @@ inline constexpr uint64_t kMaxVectorSize = uint64_t{1} << 40;
 inline constexpr size_t kMaxJobNameBytes = 128;
 inline constexpr size_t kMaxTensorNameBytes = 1024;
 
+// A shard parses a job's description before it can check it. Room for 100,000 long names.
+inline constexpr size_t kMaxSpecBytes = size_t{64} << 20;
+
+// Below this, an ordinary hiccup of the scheduler would pass for a death.
+inline constexpr uint32_t kMinHeartbeatMilliseconds = 1000;
+inline constexpr uint32_t kMaxHeartbeatMilliseconds = 24 * 3600 * 1000;
+
+// Key files are read whole, and an allow-list again and again. Room for 100,000 keys.
+inline constexpr size_t kMaxKeyFileBytes = size_t{16} << 20;
+
 // Reasons and notes are cut to this, so that a header always fits one frame.
 inline constexpr size_t kMaxReasonBytes = 4096;
 

@@ -1,6 +1,7 @@
 #include "common/message.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,14 @@
 #include "common/limits.h"
 
 namespace thresher {
+
+Payload Payload::Holding(std::shared_ptr<const void> companion) const {
+  const auto both = std::make_shared<std::pair<Payload, std::shared_ptr<const void>>>(
+      *this, std::move(companion));
+  Payload holder;
+  holder.bytes_ = {both, bytes_.get()};
+  return holder;
+}
 
 Message MakeRefusal(const absl::Status& error) {
   Message message;
@@ -38,6 +47,30 @@ std::string DescribeRanks(std::span<const uint32_t> ranks) {
     absl::StrAppend(&text, " and ", ranks.size() - named.size(), " more");
   }
   return text;
+}
+
+std::string DescribeAwaited(const wire::Waiting& waiting) {
+  std::vector<std::string> groups;
+  const auto add = [&](const auto& ranks, absl::string_view state) {
+    if (ranks.empty()) return;
+    const std::span<const uint32_t> all(ranks.data(), static_cast<size_t>(ranks.size()));
+    groups.push_back(absl::StrCat(DescribeRanks(all), " (", state, ")"));
+  };
+  add(waiting.absent(), "not joined");
+  add(waiting.late(), "connected, nothing sent");
+  add(waiting.disconnected(), "disconnected");
+  return absl::StrJoin(groups, ", ");
+}
+
+Payload Serialise(const google::protobuf::MessageLite& message) {
+  std::vector<uint8_t> bytes(message.ByteSizeLong());
+  message.SerializeWithCachedSizesToArray(bytes.data());
+  return Payload(std::move(bytes));
+}
+
+bool Parse(const Payload& payload, google::protobuf::MessageLite& message) {
+  return payload.size() <= INT_MAX &&
+         message.ParseFromArray(payload.bytes().data(), static_cast<int>(payload.size()));
 }
 
 }  // namespace thresher

@@ -25,6 +25,9 @@ class Payload {
   std::span<const uint8_t> bytes() const { return bytes_ ? *bytes_ : std::span<const uint8_t>(); }
   size_t size() const { return bytes().size(); }
 
+  // The same bytes. `companion` lives for as long as any copy of the result does.
+  Payload Holding(std::shared_ptr<const void> companion) const;
+
  private:
   std::shared_ptr<const std::vector<uint8_t>> bytes_;
 };
@@ -49,5 +52,11 @@ std::string CleanReason(absl::string_view text);
 
 // "rank 2", "ranks 2, 5", or the first few and a count of the rest.
 std::string DescribeRanks(std::span<const uint32_t> ranks);
+
+// Each group of ranks with its state, or "" if there are none.
+std::string DescribeAwaited(const wire::Waiting& waiting);
+
+Payload Serialise(const google::protobuf::MessageLite& message);
+bool Parse(const Payload& payload, google::protobuf::MessageLite& message);
 
 }  // namespace thresher

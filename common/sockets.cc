@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <csignal>
 
 #include "common/limits.h"
 
@@ -12,6 +13,9 @@ namespace {
 // Keeps idle connections open through NAT and load balancers, and finds those whose host is gone.
 constexpr int kKeepAliveIdleSeconds = 30;
 constexpr int kKeepAliveIntervalSeconds = 5;
+
+// What CURVE adds to a frame, which counts towards ZeroMQ's limit.
+constexpr int64_t kEncryptionBytes = 33;
 
 template <typename Call>
 bool RetryOnSignal(Call call) {
@@ -26,7 +30,7 @@ bool RetryOnSignal(Call call) {
 zmq::socket_t MakeSocket(zmq::context_t& context, zmq::socket_type type, const Address& address) {
   zmq::socket_t socket(context, type);
   socket.set(zmq::sockopt::linger, 0);
-  socket.set(zmq::sockopt::maxmsgsize, int64_t{kMaxFrameBytes});
+  socket.set(zmq::sockopt::maxmsgsize, int64_t{kMaxFrameBytes} + kEncryptionBytes);
   socket.set(zmq::sockopt::ipv6, address.IsIpv6());
   socket.set(zmq::sockopt::tcp_keepalive, 1);
   socket.set(zmq::sockopt::tcp_keepalive_idle, kKeepAliveIdleSeconds);
@@ -60,6 +64,12 @@ void Poll(std::span<zmq::pollitem_t> items, absl::Duration timeout) {
   const absl::Duration bounded = std::clamp(timeout, absl::ZeroDuration(), absl::Hours(1));
   zmq_poll(items.data(), static_cast<int>(items.size()),
            absl::ToInt64Milliseconds(absl::Ceil(bounded, absl::Milliseconds(1))));
+}
+
+void BlockSignals() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
 }
 
 absl::Time MonotonicNow() {

@@ -23,6 +23,9 @@ bool TryReceive(zmq::socket_t& socket, std::vector<zmq::message_t>& frames);
 // Sleeps until an item is ready, `timeout` has passed or a signal arrives.
 void Poll(std::span<zmq::pollitem_t> items, absl::Duration timeout);
 
+// Call first in a thread of thresher's own, so that signals go to the program's threads.
+void BlockSignals();
+
 // Time on a clock that is never set back. Only differences mean anything.
 absl::Time MonotonicNow();
 

@@ -11,7 +11,7 @@ build_packages=(
   dataset-fashion-mnist jq libbenchmark-dev libeigen3-dev libgmock-dev libgtest-dev nlohmann-json3-dev
 )
 # shellcheck disable=SC2034
-python_packages=(python3-dev python3-venv)
+python_packages=(iproute2 python3-dev python3-venv)
 
 # Outside the checkout, since PyTorch takes gigabytes and clones can share it.
 venv=${THRESHER_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/thresher/venv}
@@ -65,7 +65,8 @@ pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@
 
 # Configures build/ with the Python extension, which then imports from build/python.
 configure_with_python() {
-  configure build -DTHRESHER_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python" "$@"
+  configure build -DTHRESHER_BUILD_PYTHON=ON -DPython_EXECUTABLE="$python" \
+    ${THRESHER_WERROR:+"-DTHRESHER_WERROR=$THRESHER_WERROR"} "$@"
 }
 
 # configure DIRECTORY [CMAKE OPTION...]
@@ -79,6 +80,11 @@ configure() {
 build() {
   local targets=("${@:2}")
   cmake --build "$1" --parallel "$(nproc)" --target "${targets[@]:-all}" >&2
+}
+
+# Sanitizers of this age cannot start under the widest address randomisation of newer kernels.
+without_randomisation() {
+  if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
 }
 
 # Lets every clone and build directory share ccache's entries.

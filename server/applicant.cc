@@ -1,23 +1,31 @@
 #include "server/applicant.h"
 
-#include <climits>
-
 #include "common/job_spec.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "server/controllers/controller.h"
 
 namespace thresher {
+namespace {
 
-absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello, absl::Time now) {
+// A description of nothing but empty tensors takes about this many times its size once parsed.
+constexpr uint64_t kParsedGrowth = 32;
+
+}  // namespace
+
+absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello,
+                                               const Budget& budget, absl::Time now) {
   const wire::Header& header = hello.header;
   THRESHER_RETURN_IF_ERROR(ValidateName("job", header.job()));
   THRESHER_RETURN_IF_ERROR(ValidateName("run", header.run()));
-  auto spec = std::make_shared<wire::JobSpec>();
-  const std::span<const uint8_t> bytes = hello.payload.bytes();
-  if (bytes.size() > INT_MAX ||
-      !spec->ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-    return Invalid("the payload of Hello is not a job description");
+  if (hello.payload.size() > kMaxSpecBytes) {
+    return Invalid("the job's description has %d bytes; the limit is %d", hello.payload.size(),
+                   kMaxSpecBytes);
   }
+  const auto charged = std::make_shared<std::pair<Charge, wire::JobSpec>>();
+  THRESHER_ASSIGN_OR_RETURN(charged->first, budget.Take(kParsedGrowth * hello.payload.size()));
+  std::shared_ptr<wire::JobSpec> spec(charged, &charged->second);
+  if (!Parse(hello.payload, *spec)) return Invalid("the payload of Hello is not a job description");
   THRESHER_RETURN_IF_ERROR(Validate(*spec));
   THRESHER_RETURN_IF_ERROR(MakeController(*spec).status());
   if (header.rank() >= spec->world_size()) {

@@ -7,13 +7,15 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/message.h"
+#include "server/budget.h"
 #include "server/shard_events.h"
 
 namespace thresher {
 
 struct Applicant {
   // Checks all that can be checked without the other ranks.
-  static absl::StatusOr<Applicant> FromHello(PeerId peer, const Message& hello, absl::Time now);
+  static absl::StatusOr<Applicant> FromHello(PeerId peer, const Message& hello,
+                                             const Budget& budget, absl::Time now);
 
   // Fails if this shard is also known to the job by another place in its list.
   absl::Status CheckShard(uint32_t known_as) const;
@@ -26,6 +28,9 @@ struct Applicant {
   uint64_t round = 0;
   std::shared_ptr<const wire::JobSpec> spec;
   absl::Time arrived;
+  // Both count only the time in which the shard was running.
+  absl::Duration waited = {};
+  absl::Duration silence = {};
 };
 
 }  // namespace thresher

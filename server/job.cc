@@ -6,14 +6,18 @@
 
 namespace thresher {
 
-Job::Job(std::string name, const Cohort& cohort, ShardEvents events)
-    : name_(std::move(name)),
+Job::Job(JobId id, const Cohort& cohort, Budget budget, ShardEvents events)
+    : id_(std::move(id)),
+      method_(CleanReason(cohort.members[0].spec->method())),
+      patience_(PatienceOf(*cohort.members[0].spec)),
       cohort_(cohort.id),
       events_(events),
       // Applicant::FromHello has seen that there is a controller.
-      context_{JobShape(name_, *cohort.members[0].spec), cohort.members[0].shard,
-               *MakeController(*cohort.members[0].spec)} {
-  events_.observer->OnJobStarted(name_, context_.shape.world_size());
+      context_{JobShape(id_.name, *cohort.members[0].spec), cohort.members[0].shard,
+               *MakeController(*cohort.members[0].spec), std::move(budget)} {
+  const auto under_way = [](const Applicant& member) { return member.cohort != 0; };
+  events_.observer->OnJobStarted(id_, context_.shape.world_size(),
+                                 std::ranges::all_of(cohort.members, under_way));
   for (const Applicant& applicant : cohort.members) {
     Member& member = members_.emplace_back();
     member.incarnation = applicant.incarnation;
@@ -23,7 +27,7 @@ Job::Job(std::string name, const Cohort& cohort, ShardEvents events)
   }
 }
 
-Job::~Job() { events_.observer->OnJobEnded(name_); }
+Job::~Job() { events_.observer->OnJobEnded(id_); }
 
 bool Job::Readmit(const Applicant& applicant) {
   if (applicant.rank >= members_.size()) return false;
@@ -37,13 +41,60 @@ bool Job::Readmit(const Applicant& applicant) {
 
 void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   const uint32_t rank = ranks_.at(peer);
-  if (message.header.has_query()) return AnswerQuery(rank, message.header.round());
-  if (message.header.has_bye()) {
-    Leave(rank, CleanReason(message.header.bye().error()));
+  const wire::Header& header = message.header;
+  Hear(members_[rank], header.round());
+  if (header.query().closing()) return AnswerClosing(rank, header.round());
+  if (header.has_query()) return AnswerQuery(rank, header.round());
+  if (header.has_bye()) {
+    Detach(members_[rank]);
+    const std::string cause =
+        header.bye().error().empty()
+            ? "has closed its client; every rank must take the same number of steps"
+            : absl::StrCat("has failed (", CleanReason(header.bye().error()), ")");
+    Leave(rank, absl::AbortedError(absl::StrCat("rank ", rank, " ", cause)));
   } else if (const absl::Status error = Contribute(rank, message, now); !error.ok()) {
     for (Member& member : members_) Dismiss(member, error);
   }
   DismissStranded();
+}
+
+bool Job::TakePulse(const wire::Header& pulse) {
+  if (pulse.rank() >= members_.size()) return false;
+  Member& member = members_[pulse.rank()];
+  if (member.incarnation != pulse.pulse().incarnation()) return false;
+  Hear(member, pulse.round());
+  return member.peer.has_value();
+}
+
+void Job::Age(absl::Duration elapsed) {
+  silence_ += elapsed;
+  for (uint32_t rank = 0; rank < members_.size(); ++rank) {
+    Member& member = members_[rank];
+    if (silence_ > patience_) Detach(member);
+    if (!member.departure.ok() || silence_ > patience_ / 2 + elapsed) continue;
+    if ((member.silence += elapsed) <= patience_) continue;
+    const auto is_witness = [&](const Member& other) {
+      return other.departure.ok() && other.silence < patience_ / 2;
+    };
+    if (std::ranges::none_of(members_, is_witness)) continue;
+    events_.observer->OnWorkerLost(id_, rank);
+    Leave(rank, absl::AbortedError(absl::StrFormat(
+                    "rank %d has given no sign of life for %s: it is dead, frozen or cut off; "
+                    "restart every rank from the last checkpoint",
+                    rank, absl::FormatDuration(patience_))));
+  }
+  DismissStranded();
+}
+
+void Job::Describe(wire::ShardStatus::Job& status) const {
+  status.set_started(true);
+  status.set_world_size(context_.shape.world_size());
+  status.set_method(method_);
+  status.set_step(step_);
+  status.set_density(density_);
+  for (const auto& [number, round] : rounds_) {
+    if (!round.complete()) return ListAwaited(round, *status.mutable_waiting());
+  }
 }
 
 bool Job::Probe(uint32_t rank) {
@@ -68,6 +119,9 @@ void Job::ProbeAwaited() {
 void Job::Admit(const Applicant& applicant) {
   Member& member = members_[applicant.rank];
   Detach(member);
+  // A connection stands for one rank.
+  if (Has(applicant.peer)) Detach(members_[ranks_.at(applicant.peer)]);
+  Hear(member, applicant.round);
   member.peer = applicant.peer;
   member.cursor = {};
   ranks_[applicant.peer] = applicant.rank;
@@ -87,15 +141,14 @@ void Job::Dismiss(Member& member, const absl::Status& reason) {
   Detach(member);
 }
 
-void Job::Leave(uint32_t rank, const std::string& error) {
-  Member& member = members_[rank];
-  member.departure = absl::AbortedError(
-      error.empty() ? absl::StrFormat("rank %d has closed its client; every rank must take the "
-                                      "same number of steps",
-                                      rank)
-                    : absl::StrFormat("rank %d has failed (%s)", rank, error));
+void Job::Hear(Member& member, uint64_t round) {
+  member.finished = std::max(member.finished, round);
+  member.silence = silence_ = absl::ZeroDuration();
+}
+
+void Job::Leave(uint32_t rank, const absl::Status& reason) {
+  Dismiss(members_[rank], reason);
   departed_.push_back(rank);
-  Detach(member);
 }
 
 absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time now) {
@@ -133,9 +186,17 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
     return absl::OkStatus();
   }
   // Before the replies, so that a worker that has its result also finds it in the metrics.
-  if (round.complete()) events_.observer->OnRoundCompleted(name_, round.summary());
+  if (round.complete()) Record(round.summary());
   for (uint32_t each = 0; each < members_.size(); ++each) SendReplies(each);
   return absl::OkStatus();
+}
+
+void Job::Record(const RoundSummary& summary) {
+  events_.observer->OnRoundCompleted(id_, summary);
+  if (summary.skipped) return;
+  step_ = summary.step + 1;
+  density_ = static_cast<double>(summary.selected) /
+             static_cast<double>(std::max<uint64_t>(1, summary.shard_size));
 }
 
 void Job::SendReplies(uint32_t rank) {
@@ -156,12 +217,19 @@ void Job::SendReplies(uint32_t rank) {
 void Job::DismissStranded() {
   for (const auto& [number, round] : rounds_) {
     const auto missing =
-        std::ranges::find_if(departed_, [&open = round](uint32_t r) { return open.WaitsFor(r); });
+        std::ranges::find_if(departed_, [&open = round](uint32_t r) { return open.Needs(r); });
     if (missing == departed_.end()) continue;
     const absl::Status reason = members_[*missing].departure;
     for (Member& member : members_) {
       if (member.round == number) Dismiss(member, reason);
     }
+  }
+}
+
+void Job::ListAwaited(const Round& round, wire::Waiting& waiting) const {
+  for (uint32_t rank = 0; rank < members_.size(); ++rank) {
+    if (!round.WaitsFor(rank)) continue;
+    members_[rank].peer ? waiting.add_late(rank) : waiting.add_disconnected(rank);
   }
 }
 
@@ -171,12 +239,27 @@ void Job::AnswerQuery(uint32_t rank, uint64_t number) {
   wire::Waiting& waiting = *reply.header.mutable_waiting();
   if (const auto found = rounds_.find(number); found != rounds_.end()) {
     if (found->second.complete()) events_.observer->OnResultAwaited();
-    for (uint32_t other = 0; other < members_.size(); ++other) {
-      if (!found->second.WaitsFor(other)) continue;
-      members_[other].peer ? waiting.add_late(other) : waiting.add_disconnected(other);
-    }
+    ListAwaited(found->second, waiting);
   }
   events_.outbox->Send(*members_[rank].peer, reply);
+}
+
+void Job::AnswerClosing(uint32_t rank, uint64_t number) {
+  Message reply;
+  reply.header.set_round(number);
+  wire::Waiting& waiting = *reply.header.mutable_waiting();
+  for (uint32_t other = 0; other < members_.size(); ++other) {
+    if (members_[other].departure.ok() && members_[other].finished < number) {
+      waiting.add_late(other);
+    }
+  }
+  waiting.set_all_finished(waiting.late().empty());
+  // All hear it once, since this shard may be gone by the time that they close.
+  const bool news = waiting.all_finished() && std::exchange(all_finished_, number) != number;
+  for (uint32_t other = 0; other < members_.size(); ++other) {
+    const std::optional<PeerId>& peer = members_[other].peer;
+    if (peer && (news || other == rank)) events_.outbox->Send(*peer, reply);
+  }
 }
 
 }  // namespace thresher

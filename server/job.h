@@ -18,7 +18,7 @@ namespace thresher {
 class Job {
  public:
   // Welcomes every member.
-  Job(std::string name, const Cohort& cohort, ShardEvents events);
+  Job(JobId id, const Cohort& cohort, Budget budget, ShardEvents events);
   ~Job();
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -30,6 +30,14 @@ class Job {
 
   // Takes anything but Hello from a peer that the job has.
   void Handle(const PeerId& peer, const Message& message, absl::Time now);
+
+  // Returns false if the pulse is not from a member that is connected.
+  bool TakePulse(const wire::Header& pulse);
+  // Declares dead those that have been silent for too long while others were heard. If all are
+  // silent, the fault may be this shard's, and it only forgets them.
+  void Age(absl::Duration elapsed);
+
+  void Describe(wire::ShardStatus::Job& status) const;
 
   // Whether `rank` is still connected.
   bool Probe(uint32_t rank);
@@ -44,21 +52,29 @@ class Job {
   struct Member {
     uint64_t incarnation = 0;
     std::optional<PeerId> peer;
-    uint64_t round = 0;      // The latest that it has been heard in; it has finished those before.
-    Round::Cursor cursor;    // The replies of that round that have been sent on this connection.
+    uint64_t round = 0;     // The latest that it has been heard in; it has finished those before.
+    Round::Cursor cursor;   // The replies of that round that have been sent on this connection.
+    uint64_t finished = 0;  // How many rounds it has said that it has finished.
+    absl::Duration silence;
     absl::Status departure;  // Why it is gone for good, if it is.
   };
 
   void Admit(const Applicant& applicant);
   void Detach(Member& member);
   void Dismiss(Member& member, const absl::Status& reason);
-  void Leave(uint32_t rank, const std::string& error);
+  void Hear(Member& member, uint64_t round);
+  void Leave(uint32_t rank, const absl::Status& reason);
   absl::Status Contribute(uint32_t rank, const Message& message, absl::Time now);
+  void Record(const RoundSummary& summary);
   void SendReplies(uint32_t rank);
   void DismissStranded();
+  void ListAwaited(const Round& round, wire::Waiting& waiting) const;
   void AnswerQuery(uint32_t rank, uint64_t number);
+  void AnswerClosing(uint32_t rank, uint64_t number);
 
-  const std::string name_;
+  const JobId id_;
+  const std::string method_;
+  const absl::Duration patience_;
   const uint64_t cohort_;
   const ShardEvents events_;
   const JobContext context_;
@@ -68,6 +84,10 @@ class Job {
   // A rank can be one round ahead of the slowest, so there are at most two.
   std::map<uint64_t, Round> rounds_;
   std::map<uint64_t, uint32_t> members_by_round_;
+  absl::Duration silence_;     // Since any member was heard.
+  uint64_t all_finished_ = 0;  // As last announced.
+  uint64_t step_ = 0;
+  double density_ = 0;
 };
 
 }  // namespace thresher

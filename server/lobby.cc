@@ -11,6 +11,8 @@ namespace thresher {
 namespace {
 
 constexpr absl::Duration kFailureMemory = absl::Minutes(1);
+// Long enough for a launcher to stop the rest of a run whose ranks it has begun to start again.
+constexpr absl::Duration kReplacementGrace = absl::Seconds(5);
 
 absl::Status Compare(const Applicant& first, const Applicant& other) {
   if (first.spec != other.spec) {
@@ -29,7 +31,8 @@ absl::Status Compare(const Applicant& first, const Applicant& other) {
 void Lobby::Add(Applicant applicant) {
   // A worker that has reconnected takes its own place.
   std::erase_if(applicants_, [&](const Applicant& other) {
-    return other.incarnation == applicant.incarnation && other.shard == applicant.shard;
+    return other.peer == applicant.peer ||
+           (other.incarnation == applicant.incarnation && other.shard == applicant.shard);
   });
   const auto same = std::ranges::find_if(applicants_, [&](const Applicant& other) {
     return !FirstDifference(*other.spec, *applicant.spec);
@@ -51,6 +54,49 @@ void Lobby::Remove(const PeerId& peer, const std::string& error, absl::Time now)
 void Lobby::DropDisconnected() {
   std::erase_if(applicants_,
                 [&](const Applicant& other) { return !events_.outbox->IsConnected(other.peer); });
+}
+
+bool Lobby::TakePulse(const wire::Header& pulse) {
+  const auto sender =
+      std::ranges::find(applicants_, pulse.pulse().incarnation(), &Applicant::incarnation);
+  if (sender != applicants_.end()) sender->silence = absl::ZeroDuration();
+  return sender != applicants_.end();
+}
+
+void Lobby::Age(absl::Duration elapsed, bool running) {
+  for (Applicant& other : applicants_) {
+    other.waited += elapsed;
+    other.silence += elapsed;
+  }
+  std::erase_if(applicants_,
+                [](const Applicant& other) { return other.silence > PatienceOf(*other.spec); });
+  // A survivor that has waited this long while it was itself heard is waiting for the dead.
+  const auto forsaken = std::ranges::find_if(applicants_, [](const Applicant& other) {
+    const absl::Duration patience = PatienceOf(*other.spec);
+    return other.cohort != 0 && other.waited > patience && other.silence < patience / 2;
+  });
+  absl::Status loss;
+  if (forsaken != applicants_.end()) {
+    loss = absl::AbortedError(absl::StrFormat(
+        "since this shard lost the job it has waited %s for %s, who must be dead, closed or cut "
+        "off; restart every rank from the last checkpoint",
+        absl::FormatDuration(PatienceOf(*forsaken->spec)),
+        DescribeAwaited(WaitingFor(forsaken->peer))));
+  }
+  RefuseWhere([&](const Applicant& other) {
+    if (other.cohort != 0) return loss;
+    if (!running || other.waited < kReplacementGrace) return absl::OkStatus();
+    return Precondition(
+        "rank %d cannot join a run that has begun without it; restart every rank from the last "
+        "checkpoint",
+        other.rank);
+  });
+}
+
+void Lobby::Describe(wire::ShardStatus::Job& status) const {
+  status.set_world_size(applicants_[0].spec->world_size());
+  status.set_method(CleanReason(applicants_[0].spec->method()));
+  *status.mutable_waiting() = WaitingFor(applicants_[0].peer);
 }
 
 std::optional<Cohort> Lobby::Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now) {

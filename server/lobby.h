@@ -32,6 +32,16 @@ class Lobby {
   void Remove(const PeerId& peer, const std::string& error, absl::Time now);
   void DropDisconnected();
 
+  // Returns false if the pulse is from no applicant.
+  bool TakePulse(const wire::Header& pulse);
+  // Forgets the silent, and refuses those whose wait has become hopeless. `running` says that an
+  // earlier run of this name still has workers here.
+  void Age(absl::Duration elapsed, bool running);
+
+  bool empty() const { return applicants_.empty(); }
+  // For a lobby that is not empty.
+  void Describe(wire::ShardStatus::Job& status) const;
+
   // Refuses those who cannot start, and hands over the cohort once it is whole.
   // is_taken(rank) says whether a live worker of a running job of this name has that rank.
   std::optional<Cohort> Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now);

@@ -10,6 +10,7 @@
 #include <map>
 #include <optional>
 
+#include "common/key_text.h"
 #include "common/status.h"
 #include "thresher/version.h"
 
@@ -34,7 +35,7 @@ double Ratio(uint64_t part, uint64_t whole) {
 // The series of one job. They are made on first use and removed with this object.
 class JobSeries {
  public:
-  explicit JobSeries(std::string job) : job_(std::move(job)) {}
+  explicit JobSeries(JobId job) : job_(std::move(job)) {}
   ~JobSeries() {
     for (const auto& [key, entry] : series_) entry.remove();
   }
@@ -46,7 +47,8 @@ class JobSeries {
     Entry& entry = series_[{&family, partition}];
     if (entry.metric == nullptr) {
       // Not "job": Prometheus gives that label to the scrape target.
-      Labels labels = {{"job_name", job_}};
+      Labels labels = {{"job_name", job_.name}};
+      if (!job_.client.empty()) labels["client"] = Fingerprint(job_.client);
       if (partition) labels["partition"] = absl::StrCat(*partition);
       Metric* metric = nullptr;
       if constexpr (std::is_same_v<Metric, Histogram>) {
@@ -67,7 +69,7 @@ class JobSeries {
     std::function<void()> remove;
   };
 
-  std::string job_;
+  JobId job_;
   std::map<std::pair<const void*, std::optional<uint32_t>>, Entry> series_;
 };
 
@@ -93,6 +95,12 @@ struct Metrics::State {
   Counter& sent = NewCounter("sent_bytes_total", "Bytes to workers.").Add({});
   Counter& rounds = NewCounter("rounds_total", "Rounds completed.").Add({});
   Counter& refusals = NewCounter("refusals_total", "Errors sent to peers.").Add({});
+  Counter& rebuilt =
+      NewCounter("rebuilt_jobs_total", "Jobs rebuilt after their state here was lost.").Add({});
+  Counter& lost = NewCounter("lost_workers_total", "Workers declared dead.").Add({});
+  Counter& denied =
+      NewCounter("denied_connections_total", "Connections with a key that is not allowed.").Add({});
+  Gauge& buffered = NewGauge("buffered_bytes", "What counts towards max_buffered_bytes.").Add({});
   Histogram& duration =
       NewHistogram("round_duration_seconds", "From a round's first message to its last.")
           .Add({}, RoundBuckets());
@@ -116,7 +124,7 @@ struct Metrics::State {
   Family<Gauge>& load = NewGauge("job_partition_load", "Values at or above the threshold.");
   Family<Gauge>& start = NewGauge("job_partition_start", "The first index of the partition.");
 
-  std::map<std::string, JobSeries> jobs;
+  std::map<JobId, JobSeries> jobs;
   std::unique_ptr<prometheus::Exposer> exposer;
 };
 
@@ -136,19 +144,20 @@ absl::StatusOr<uint16_t> Metrics::Expose(const Address& address) {
   return static_cast<uint16_t>(state_->exposer->GetListeningPorts().front());
 }
 
-void Metrics::StartJob(const std::string& job, uint32_t world_size) {
+void Metrics::StartJob(const JobId& job, uint32_t world_size, bool rebuilt) {
   JobSeries& series = state_->jobs.try_emplace(job, job).first->second;
   ++series.num_runs;
   series.In(state_->workers).Set(world_size);
   state_->running.Increment();
+  if (rebuilt) state_->rebuilt.Increment();
 }
 
-void Metrics::EndJob(const std::string& job) {
+void Metrics::EndJob(const JobId& job) {
   if (--state_->jobs.at(job).num_runs == 0) state_->jobs.erase(job);
   state_->running.Decrement();
 }
 
-void Metrics::RecordRound(const std::string& job, const RoundSummary& summary) {
+void Metrics::RecordRound(const JobId& job, const RoundSummary& summary) {
   State& s = *state_;
   JobSeries& series = s.jobs.at(job);
   s.rounds.Increment();
@@ -171,14 +180,14 @@ void Metrics::RecordRound(const std::string& job, const RoundSummary& summary) {
   }
 }
 
-void Metrics::RecordReceived(const std::string& job, uint64_t size_bytes) {
+void Metrics::RecordReceived(const JobId& job, uint64_t size_bytes) {
   state_->received.Increment(static_cast<double>(size_bytes));
   if (const auto found = state_->jobs.find(job); found != state_->jobs.end()) {
     found->second.In(state_->job_received).Increment(static_cast<double>(size_bytes));
   }
 }
 
-void Metrics::RecordSent(const std::string& job, uint64_t size_bytes) {
+void Metrics::RecordSent(const JobId& job, uint64_t size_bytes) {
   state_->sent.Increment(static_cast<double>(size_bytes));
   if (const auto found = state_->jobs.find(job); found != state_->jobs.end()) {
     found->second.In(state_->job_sent).Increment(static_cast<double>(size_bytes));
@@ -186,5 +195,13 @@ void Metrics::RecordSent(const std::string& job, uint64_t size_bytes) {
 }
 
 void Metrics::RecordRefusal() { state_->refusals.Increment(); }
+
+void Metrics::RecordLostWorker() { state_->lost.Increment(); }
+
+void Metrics::RecordDenied(int connections) { state_->denied.Increment(connections); }
+
+void Metrics::RecordBuffered(uint64_t size_bytes) {
+  state_->buffered.Set(static_cast<double>(size_bytes));
+}
 
 }  // namespace thresher

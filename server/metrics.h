@@ -21,14 +21,17 @@ class Metrics {
   absl::StatusOr<uint16_t> Expose(const Address& address);
 
   // A job's series exist from the start of its first run to the end of its last.
-  void StartJob(const std::string& job, uint32_t world_size);
-  void EndJob(const std::string& job);
+  void StartJob(const JobId& job, uint32_t world_size, bool rebuilt);
+  void EndJob(const JobId& job);
 
-  void RecordRound(const std::string& job, const RoundSummary& summary);
+  void RecordRound(const JobId& job, const RoundSummary& summary);
   // Counts for the shard, and for `job` if it is running.
-  void RecordReceived(const std::string& job, uint64_t size_bytes);
-  void RecordSent(const std::string& job, uint64_t size_bytes);
+  void RecordReceived(const JobId& job, uint64_t size_bytes);
+  void RecordSent(const JobId& job, uint64_t size_bytes);
   void RecordRefusal();
+  void RecordLostWorker();
+  void RecordDenied(int connections);
+  void RecordBuffered(uint64_t size_bytes);
 
  private:
   struct State;

@@ -33,7 +33,7 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   } else if (message.header.has_values() && !part.contributed) {
     // After a restart, values that answer the old shard's selection may precede others' picks.
     part.contributed = true;
-    values_[rank] = message;
+    THRESHER_RETURN_IF_ERROR(Keep(values_[rank] = message));
     ++num_contributed_;
   }
   if (picking() || num_contributed_ < parts_.size()) return absl::OkStatus();
@@ -48,6 +48,7 @@ bool Round::WaitsFor(uint32_t rank) const {
 }
 
 std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
+  if (!parts_[rank].present) return std::nullopt;
   if (cursor.own < parts_[rank].relays.size()) return parts_[rank].relays[cursor.own++];
   if (cursor.common == common_.size()) return std::nullopt;
   Message reply = common_[cursor.common++];
@@ -59,6 +60,10 @@ std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
 }
 
 absl::Status Round::AddPicks(uint32_t rank, const Message& message) {
+  // An index takes at least a bit on the wire, and once decoded ten bytes with its key.
+  const uint64_t count =
+      std::min(message.header.picks().indices().count(), 8 * message.payload.size());
+  THRESHER_ASSIGN_OR_RETURN(pick_charges_.emplace_back(), job_.budget.Take(10 * count));
   THRESHER_RETURN_IF_ERROR(ReadPicks(message, summary_.shard_size, picks_[rank]));
   return monitor_ ? monitor_->Add(rank, message.header.picks().report()) : absl::OkStatus();
 }
@@ -73,10 +78,17 @@ absl::Status Round::AddRelay(uint32_t rank, const Message& message) {
   if (!relayed_.emplace(relay.to_all() ? n : relay.to(), relay.stage()).second) {
     return absl::OkStatus();
   }
+  THRESHER_ASSIGN_OR_RETURN(relay_charges_.emplace_back(),
+                            job_.budget.Take(sizeof(Message) + message.header.ByteSizeLong()));
   Message& copy = (relay.to_all() ? common_ : parts_[relay.to()].relays).emplace_back();
   copy.header.set_rank(rank);
   *copy.header.mutable_relay() = relay;
   copy.SetPayload(message.payload);
+  return Keep(copy);
+}
+
+absl::Status Round::Keep(Message& message) const {
+  THRESHER_ASSIGN_OR_RETURN(message.payload, job_.budget.Keep(message.payload));
   return absl::OkStatus();
 }
 
@@ -92,9 +104,10 @@ absl::Status Round::FinishPicking() {
                                                                      ? Select(picks_, share)
                                                                      : Unite(std::move(picks_)));
   picks_.clear();
+  pick_charges_.clear();
   summary_.selected = indices.size();
   WriteSelection(indices, summary_.shard_size, common_.emplace_back());
-  return absl::OkStatus();
+  return Keep(common_.back());
 }
 
 absl::Status Round::FinishSumming() {
@@ -108,6 +121,7 @@ absl::Status Round::FinishSumming() {
   }
   result.header.mutable_result()->set_skipped(summary_.skipped);
   values_.clear();
+  THRESHER_RETURN_IF_ERROR(Keep(result));
   common_.push_back(std::move(result));
   complete_ = true;
   return absl::OkStatus();

@@ -12,6 +12,7 @@
 #include "common/index_messages.h"
 #include "common/job_spec.h"
 #include "common/message.h"
+#include "server/budget.h"
 #include "server/controllers/controller.h"
 #include "server/load_monitor.h"
 #include "server/shard_events.h"
@@ -25,6 +26,7 @@ struct JobContext {
   JobShape shape;
   uint32_t shard = 0;
   std::unique_ptr<Controller> controller;  // Null unless the job is steered.
+  Budget budget;
 };
 
 // The replies depend on what the ranks sent, never on the order of arrival.
@@ -43,13 +45,16 @@ class Round {
 
   // Whether the round cannot go on until it hears from `rank`.
   bool WaitsFor(uint32_t rank) const;
+  // Whether it ever will have to.
+  bool Needs(uint32_t rank) const { return !parts_[rank].contributed || WaitsFor(rank); }
 
   // How far a rank has read its replies.
   struct Cursor {
     size_t own = 0;
     size_t common = 0;
   };
-  // The rank's next reply, if there is one yet. The result comes last.
+  // The rank's next reply, if there is one yet and the rank has begun the round. The result comes
+  // last.
   std::optional<Message> NextReply(uint32_t rank, Cursor& cursor) const;
   // How many replies there are that go to every rank.
   size_t num_common() const { return common_.size(); }
@@ -68,6 +73,7 @@ class Round {
   bool picking() const { return job_.shape.picks() && num_picked_ < parts_.size(); }
   absl::Status AddPicks(uint32_t rank, const Message& message);
   absl::Status AddRelay(uint32_t rank, const Message& message);
+  absl::Status Keep(Message& message) const;
   absl::Status FinishPicking();
   absl::Status FinishSumming();
 
@@ -75,6 +81,8 @@ class Round {
   absl::Time started_;
   std::vector<Part> parts_;
   std::vector<PickList> picks_;
+  std::vector<Charge> pick_charges_;
+  std::vector<Charge> relay_charges_;  // For their headers.
   std::vector<Message> values_;
   uint32_t num_present_ = 0;
   uint32_t num_picked_ = 0;

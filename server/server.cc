@@ -1,8 +1,11 @@
 #include "thresher/server.h"
 
+#include <unistd.h>
+
 #include <thread>
 
 #include "common/process.h"
+#include "common/sockets.h"
 #include "common/status.h"
 #include "server/metrics.h"
 #include "server/shard_loop.h"
@@ -17,11 +20,19 @@ absl::StatusOr<Address> BindAddress(absl::string_view field, const std::string& 
   return address;
 }
 
+ShardLimits LimitsOf(const ServerOptions& options) {
+  const auto memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const uint64_t wanted = options.max_buffered_bytes == 0 ? memory : options.max_buffered_bytes;
+  return {static_cast<size_t>(options.max_jobs),
+          std::min(wanted, ShardLimits().max_buffered_bytes)};
+}
+
 }  // namespace
 
 class Server::Impl {
  public:
-  explicit Impl(const ServerOptions& options) : loop_(Log(options.logger), metrics_) {}
+  explicit Impl(const ServerOptions& options)
+      : loop_(Log(options.logger), LimitsOf(options), metrics_) {}
   ~Impl() {
     loop_.Stop();
     if (thread_.joinable()) thread_.join();
@@ -29,13 +40,14 @@ class Server::Impl {
 
   absl::Status Start(const ServerOptions& options) {
     THRESHER_ASSIGN_OR_RETURN(Address listen, BindAddress("listen", options.listen));
-    if (!listen.IsLoopback() && !options.insecure) {
+    if (!listen.IsLoopback() && options.key.empty() && !options.insecure) {
       return Invalid(
-          "listen is %s, which other hosts can reach, and traffic is not encrypted; set insecure "
+          "listen is %s, which other hosts can reach, and traffic is not encrypted; set key and "
+          "allowed_keys, or set insecure "
           "to accept that on a network that you trust",
           listen.ToString());
     }
-    THRESHER_ASSIGN_OR_RETURN(listen.port, loop_.Listen(listen));
+    THRESHER_ASSIGN_OR_RETURN(listen.port, loop_.Listen(listen, options));
     address = listen.ToString();
     if (!options.metrics_listen.empty()) {
       THRESHER_ASSIGN_OR_RETURN(Address http,
@@ -43,7 +55,10 @@ class Server::Impl {
       THRESHER_ASSIGN_OR_RETURN(http.port, metrics_.Expose(http));
       metrics_address = http.ToString();
     }
-    thread_ = std::thread([this, drain = options.drain_timeout] { loop_.Run(drain); });
+    thread_ = std::thread([this, drain = options.drain_timeout] {
+      BlockSignals();
+      loop_.Run(drain);
+    });
     return absl::OkStatus();
   }
 
@@ -62,6 +77,7 @@ void Server::Deleter::operator()(Impl* impl) const {
 }
 
 absl::StatusOr<Server> Server::Start(const ServerOptions& options) {
+  if (options.max_jobs < 1) return Invalid("max_jobs is %d; expected 1 or more", options.max_jobs);
   std::unique_ptr<Impl, Deleter> impl(new Impl(options));
   THRESHER_RETURN_IF_ERROR(impl->Start(options));
   return Server(std::move(impl));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "thresher/version.h"
 
 namespace thresher {
 namespace {
@@ -19,7 +20,8 @@ absl::Status CheckHeader(const wire::Header& header) {
   }
   if (header.roster() != 0) return Invalid("roster is %d; expected 0", header.roster());
   if (header.has_hello() || header.has_picks() || header.has_values() || header.has_query() ||
-      header.has_bye() || header.has_ready() || header.has_relay()) {
+      header.has_bye() || header.has_ready() || header.has_relay() || header.has_pulse() ||
+      header.has_inquiry()) {
     return absl::OkStatus();
   }
   return Invalid("a shard does not take messages of kind %d", header.body_case());
@@ -27,12 +29,15 @@ absl::Status CheckHeader(const wire::Header& header) {
 
 }  // namespace
 
-void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now) {
+void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
+                   const std::string& client) {
   const wire::Header& header = message.header;
   if (const absl::Status error = CheckHeader(header); !error.ok()) {
     return events_.Refuse(peer, error);
   }
-  const Key key = {header.job(), header.run()};
+  if (header.has_inquiry()) return AnswerInquiry(client, peer);
+  const Key key = {{client, header.job()}, header.run()};
+  if (header.has_pulse()) return AnswerPulse(key, peer, header);
   if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
   if (found != names_.end() && Route(found->second, peer, message, now)) {
@@ -46,27 +51,73 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now) {
 }
 
 void Shard::Tick(absl::Time now) {
+  // While this shard was frozen or busy it could hear nobody, so that time counts for little.
+  const absl::Duration elapsed =
+      std::clamp(now - (next_tick_ - kTickInterval), absl::ZeroDuration(), kTickInterval * 3 / 2);
   next_tick_ = now + kTickInterval;
   const bool sweep = now >= next_sweep_;
   if (sweep) next_sweep_ = now + kSweepInterval;
   for (auto entry = names_.begin(); entry != names_.end();) {
     Runs& runs = entry->second;
     runs.lobby.DropDisconnected();
-    for (Job& job : runs.jobs) sweep ? job.ProbeAll() : job.ProbeAwaited();
+    for (Job& job : runs.jobs) {
+      sweep || !runs.lobby.empty() ? job.ProbeAll() : job.ProbeAwaited();
+      job.Age(elapsed);
+    }
+    runs.lobby.Age(elapsed, !std::ranges::all_of(runs.jobs, &Job::Deserted));
     Settle(entry->first, runs, now);
     entry = runs.Prune(now) ? names_.erase(entry) : std::next(entry);
   }
 }
 
 void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now) {
-  absl::StatusOr<Applicant> applicant = Applicant::FromHello(peer, hello, now);
+  absl::StatusOr<Applicant> applicant =
+      Applicant::FromHello(peer, hello, budget_.ForAnotherJob(), now);
   if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
+  if (names_.size() >= max_jobs_ && !names_.contains(key)) {
+    return events_.Refuse(
+        peer, absl::ResourceExhaustedError(absl::StrFormat(
+                  "this shard already has %d jobs, which is its max_jobs", names_.size())));
+  }
   Runs& runs = names_.try_emplace(key, events_).first->second;
   for (Job& job : runs.jobs) {
     if (job.Readmit(*applicant)) return;
   }
   runs.lobby.Add(*std::move(applicant));
   Settle(key, runs, now);
+}
+
+void Shard::AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse) {
+  bool known = false;
+  if (const auto found = names_.find(key); found != names_.end()) {
+    for (Job& job : found->second.jobs) known |= job.TakePulse(pulse);
+    known |= found->second.lobby.TakePulse(pulse);
+  }
+  Message echo;
+  echo.header.mutable_echo()->set_stranger(!known);
+  events_.outbox->Send(peer, echo);
+}
+
+void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
+  wire::ShardStatus status;
+  status.set_release(kVersion);
+  for (const auto& [key, runs] : names_) {
+    if (key.first.client != client) continue;
+    const auto add = [&, &own = key]() -> wire::ShardStatus::Job& {
+      wire::ShardStatus::Job& entry = *status.add_jobs();
+      entry.set_name(own.first.name);
+      entry.set_run(own.second);
+      return entry;
+    };
+    for (const Job& job : runs.jobs) job.Describe(add());
+    if (!runs.lobby.empty()) runs.lobby.Describe(add());
+  }
+  const absl::StatusOr<Payload> payload = budget_.Keep(Serialise(status));
+  if (!payload.ok()) return events_.Refuse(peer, payload.status());
+  Message report;
+  report.header.mutable_report();
+  report.SetPayload(*payload);
+  events_.outbox->Send(peer, report);
 }
 
 bool Shard::Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) const {
@@ -92,7 +143,7 @@ void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
     return std::ranges::any_of(runs.jobs, [&](Job& job) { return job.Probe(rank); });
   };
   const std::optional<Cohort> cohort = runs.lobby.Settle(is_taken, now);
-  if (cohort) runs.jobs.emplace_back(key.first, *cohort, events_);
+  if (cohort) runs.jobs.emplace_back(key.first, *cohort, budget_.ForAnotherJob(), events_);
 }
 
 bool Shard::Runs::Prune(absl::Time now) {

@@ -12,21 +12,31 @@
 
 namespace thresher {
 
+struct ShardLimits {
+  size_t max_jobs = SIZE_MAX;
+  uint64_t max_buffered_bytes = uint64_t{1} << 62;
+};
+
 // Does no I/O and reads no clock. Nothing that a peer sends can stop it. Not thread-safe.
 class Shard {
  public:
-  explicit Shard(ShardEvents events) : events_(events) {}
+  explicit Shard(ShardEvents events, ShardLimits limits = {})
+      : events_(events), max_jobs_(limits.max_jobs), budget_(limits.max_buffered_bytes) {}
 
-  void Handle(const PeerId& peer, const Message& message, absl::Time now);
+  // `client` is as in JobId.
+  void Handle(const PeerId& peer, const Message& message, absl::Time now,
+              const std::string& client = "");
 
-  // Judges conflicts that have stood long enough and forgets deserted jobs.
+  uint64_t buffered_bytes() const { return budget_.total_bytes(); }
+
+  // Judges conflicts and silences that have stood long enough, and forgets deserted jobs.
   void Tick(absl::Time now);
   bool idle() const { return names_.empty(); }
   // When Tick is next due.
   absl::Time next_tick() const { return idle() ? absl::InfiniteFuture() : next_tick_; }
 
  private:
-  using Key = std::pair<std::string, std::string>;  // Job name and run id.
+  using Key = std::pair<JobId, std::string>;  // With the run id.
 
   // A new run may form, and start, while the survivors of an old one are still connected.
   struct Runs {
@@ -39,12 +49,16 @@ class Shard {
   };
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
+  void AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse);
+  void AnswerInquiry(const std::string& client, const PeerId& peer) const;
   // Returns false if the peer is a stranger.
   bool Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) const;
   // Starts a job that is ready.
   void Settle(const Key& key, Runs& runs, absl::Time now);
 
   ShardEvents events_;
+  size_t max_jobs_;
+  Budget budget_;
   std::map<Key, Runs> names_;
   absl::Time next_tick_ = absl::InfinitePast();
   absl::Time next_sweep_ = absl::InfinitePast();

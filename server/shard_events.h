@@ -16,6 +16,14 @@ namespace thresher {
 // One connection. A worker that reconnects is a new peer.
 using PeerId = std::string;
 
+// Jobs of different clients never meet, whatever their names.
+struct JobId {
+  auto operator<=>(const JobId&) const = default;
+
+  std::string client;  // A public key, or empty where clients are not told apart.
+  std::string name;
+};
+
 // Neither call blocks, or calls back into the shard.
 class Outbox {
  public:
@@ -48,11 +56,13 @@ struct RoundSummary {
 class ShardObserver {
  public:
   virtual ~ShardObserver() = default;
-  virtual void OnJobStarted(const std::string& /*job*/, uint32_t /*world_size*/) {}
-  virtual void OnRoundCompleted(const std::string& /*job*/, const RoundSummary& /*summary*/) {}
+  // `rebuilt` says that its workers were under way, so this shard's state for it had been lost.
+  virtual void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool /*rebuilt*/) {}
+  virtual void OnWorkerLost(const JobId& /*job*/, uint32_t /*rank*/) {}
+  virtual void OnRoundCompleted(const JobId& /*job*/, const RoundSummary& /*summary*/) {}
   // A worker is still waiting in a round that is complete here, so its result may be under way.
   virtual void OnResultAwaited() {}
-  virtual void OnJobEnded(const std::string& /*job*/) {}
+  virtual void OnJobEnded(const JobId& /*job*/) {}
   virtual void OnRefused(const absl::Status& /*reason*/) {}
 };
 

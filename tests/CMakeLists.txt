@@ -7,12 +7,20 @@ include(GoogleTest)
 # Test code is quick to run and slow to optimise.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 
-add_library(test_support STATIC support/cluster.cc support/data.cc support/simulation.cc)
-target_compile_definitions(test_support PRIVATE
+add_library(simulation STATIC
+  support/data.cc support/network.cc support/simulation.cc support/storm.cc)
+target_compile_definitions(simulation PRIVATE
   THRESHER_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
-target_link_libraries(test_support
-  PUBLIC thresher_internal thresher::kernels thresher::server thresher::worker GTest::gmock_main
-  PRIVATE CURL::libcurl spdlog::spdlog)
+target_link_libraries(simulation
+  PUBLIC thresher_internal thresher::kernels thresher::server thresher::worker
+  PRIVATE spdlog::spdlog)
+
+add_library(test_support STATIC support/cluster.cc)
+target_link_libraries(test_support PUBLIC simulation GTest::gmock_main PRIVATE CURL::libcurl)
+
+add_executable(simulate faults/simulate.cc)
+target_link_libraries(simulate PRIVATE simulation)
+add_subdirectory(fuzz)
 
 # The label `threads` marks the tests that are worth running under ThreadSanitizer.
 function(thresher_test name)
@@ -31,10 +39,11 @@ thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
 thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
   SOURCES kernels/cpu_subjects.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic
-  SOURCES server/shard_test.cc server/trim_controller_test.cc worker/property_test.cc
-          worker/trim_test.cc)
+  SOURCES faults/scenario_test.cc server/shard_test.cc server/trim_controller_test.cc
+          worker/property_test.cc worker/trim_test.cc)
 thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
-  SOURCES server/server_test.cc worker/client_test.cc worker/failure_test.cc worker/golden_test.cc
+  SOURCES faults/access_test.cc faults/peer_test.cc server/server_test.cc worker/client_test.cc
+          worker/failure_test.cc worker/golden_test.cc
           worker/methods_test.cc worker/options_test.cc worker/state_test.cc)
 
 add_subdirectory(cuda)

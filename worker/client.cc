@@ -4,10 +4,8 @@
 #include <random>
 
 #include "common/process.h"
-#include "common/sockets.h"
 #include "common/status.h"
-#include "worker/transport.h"
-#include "worker/worker.h"
+#include "worker/driver.h"
 
 namespace thresher {
 namespace {
@@ -25,100 +23,38 @@ std::vector<size_t> AllOf(const std::vector<Tensor>& tensors) {
 
 }  // namespace
 
-// The sockets and the clock around a Worker.
+// Keeps a forked child away from the driver.
 class Client::Impl {
  public:
-  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<Transport> transport,
-       std::function<bool()> interrupted)
-      : worker_(std::move(worker)),
-        transport_(std::move(transport)),
-        interrupted_(std::move(interrupted)) {
-    Flush();
-  }
-  ~Impl() {
-    worker_->End(absl::OkStatus());
-    Flush();
-  }
+  Impl(std::unique_ptr<Worker> worker, std::function<bool()> interrupted)
+      : driver_(std::move(worker), std::move(interrupted)) {}
 
   bool InOwningProcess() const { return owner_.IsThisOne(); }
-  const Layout& layout() const { return worker_->config().layout; }
-  bool needs_weights() const { return worker_->needs_weights(); }
+  const Layout& layout() const { return driver_.worker().config().layout; }
+  bool needs_weights() const { return driver_.worker().needs_weights(); }
 
-  absl::StatusOr<Worker*> worker() const {
-    if (InOwningProcess()) return worker_.get();
+  absl::StatusOr<Driver*> driver() {
+    if (InOwningProcess()) return &driver_;
     return Precondition("a client cannot be used in a forked child; create a new one there");
   }
 
-  absl::StatusOr<Ledger*> ledger() const {
-    THRESHER_RETURN_IF_ERROR(worker().status());
-    return worker_->LedgerBetweenSteps();
+  template <typename Call>
+  std::invoke_result_t<Call, Worker&> WithWorker(Call call) {
+    THRESHER_RETURN_IF_ERROR(driver().status());
+    return driver_.With(call);
   }
 
-  absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer) {
-    THRESHER_RETURN_IF_ERROR(worker().status());
-    const absl::Time start = MonotonicNow();
-    absl::Status status = worker_->Push(tensors, buffer);
-    Flush();
-    push_time_ += MonotonicNow() - start;
-    return status;
-  }
-
-  absl::StatusOr<StepStats> Wait() {
-    THRESHER_RETURN_IF_ERROR(worker().status());
-    const absl::Time start = MonotonicNow();
-    const absl::Status started = worker_->Start(start);
-    Flush();
-    THRESHER_RETURN_IF_ERROR(started);
-    select_time_ = push_time_ + (MonotonicNow() - start);
-    const absl::Duration blocked = RunExchange();
-    absl::StatusOr<StepStats> stats = worker_->Finish();
-    Flush();
-    if (stats.ok()) {
-      const Transport::Traffic traffic = transport_->TakeTraffic();
-      stats->sent_bytes = traffic.sent_bytes;
-      stats->received_bytes = traffic.received_bytes;
-      stats->select_time = select_time_;
-      stats->blocked_time = blocked;
-      stats->busy_time = std::exchange(push_time_, {}) + (MonotonicNow() - start) - blocked;
-    }
-    return stats;
+  template <typename Call>
+  auto WithLedger(Call call) {
+    return WithWorker([&](Worker& worker) -> std::invoke_result_t<Call, Ledger&> {
+      THRESHER_ASSIGN_OR_RETURN(Ledger* const ledger, worker.LedgerBetweenSteps());
+      return call(*ledger);
+    });
   }
 
  private:
-  // Returns the time spent blocked.
-  absl::Duration RunExchange() {
-    absl::Duration blocked;
-    while (worker_->exchanging()) {
-      const bool heard =
-          transport_->Receive([&](uint32_t shard, const absl::StatusOr<Message>& message) {
-            const bool selecting = worker_->selecting();
-            const absl::Time start = MonotonicNow();
-            worker_->Handle(shard, message, start);
-            if (selecting) select_time_ += MonotonicNow() - start;
-            Flush();
-          });
-      const absl::Time now = MonotonicNow();
-      worker_->Tick(now);
-      Flush();
-      if (heard || !worker_->exchanging()) continue;
-      transport_->Await(worker_->next_tick() - now);
-      blocked += MonotonicNow() - now;
-      if (interrupted_ && interrupted_()) worker_->End(absl::CancelledError("interrupted"));
-    }
-    return blocked;
-  }
-
-  void Flush() {
-    for (const Outgoing& out : worker_->outbox()) transport_->Send(out.shard, out.message);
-    worker_->outbox().clear();
-  }
-
   const OwningProcess owner_;
-  const std::unique_ptr<Worker> worker_;
-  const std::unique_ptr<Transport> transport_;
-  const std::function<bool()> interrupted_;
-  absl::Duration push_time_;
-  absl::Duration select_time_;
+  Driver driver_;
 };
 
 void Client::Deleter::operator()(Impl* impl) const {
@@ -127,11 +63,13 @@ void Client::Deleter::operator()(Impl* impl) const {
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options, std::vector<Tensor> tensors) {
   THRESHER_ASSIGN_OR_RETURN(Config config, Config::Create(options, std::move(tensors)));
-  THRESHER_ASSIGN_OR_RETURN(auto transport, Transport::Connect(config.servers));
   THRESHER_ASSIGN_OR_RETURN(
       auto worker, Worker::Create(std::move(config), RandomIncarnation(), Log(options.logger)));
-  return Client(std::unique_ptr<Impl, Deleter>(
-      new Impl(std::move(worker), std::move(transport), options.interrupted)));
+  try {
+    return Client(std::unique_ptr<Impl, Deleter>(new Impl(std::move(worker), options.interrupted)));
+  } catch (const zmq::error_t& error) {
+    return Driver::SocketError(error);
+  }
 }
 
 Client::Client(std::unique_ptr<Impl, Deleter> impl) : impl_(std::move(impl)) {}
@@ -145,11 +83,12 @@ absl::Status Client::Push(const std::string& tensor, const Buffer& buffer) {
 }
 
 absl::Status Client::Push(size_t tensor, const Buffer& buffer) {
-  return impl_->Push({&tensor, 1}, buffer);
+  return Push(std::span(&tensor, 1), buffer);
 }
 
 absl::Status Client::Push(std::span<const size_t> tensors, const Buffer& buffer) {
-  return impl_->Push(tensors, buffer);
+  THRESHER_ASSIGN_OR_RETURN(Driver* const driver, impl_->driver());
+  return driver->Push(tensors, buffer);
 }
 
 bool Client::needs_weights() const { return impl_->needs_weights(); }
@@ -160,16 +99,17 @@ absl::Status Client::PushWeights(const std::string& tensor, const Buffer& buffer
 }
 
 absl::Status Client::PushWeights(std::span<const size_t> tensors, const Buffer& buffer) {
-  THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
-  return worker->PushWeights(tensors, buffer);
+  return impl_->WithWorker([&](Worker& worker) { return worker.PushWeights(tensors, buffer); });
 }
 
 absl::Status Client::MarkUnused(size_t tensor) {
-  THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
-  return worker->MarkUnused(tensor);
+  return impl_->WithWorker([&](Worker& worker) { return worker.MarkUnused(tensor); });
 }
 
-absl::StatusOr<StepStats> Client::Wait() { return impl_->Wait(); }
+absl::StatusOr<StepStats> Client::Wait() {
+  THRESHER_ASSIGN_OR_RETURN(Driver* const driver, impl_->driver());
+  return driver->Wait();
+}
 
 absl::StatusOr<StepStats> Client::AllReduce(const Buffer& buffer) {
   THRESHER_RETURN_IF_ERROR(Push(AllOf(tensors()), buffer));
@@ -188,28 +128,24 @@ absl::StatusOr<StepStats> Client::AllReduceWithWeights(const Buffer& buffer,
 }
 
 void Client::CancelStep() {
-  if (const absl::StatusOr<Worker*> worker = impl_->worker(); worker.ok()) (*worker)->CancelStep();
+  impl_->WithWorker([](Worker& worker) { return worker.CancelStep(); }).IgnoreError();
 }
 
 absl::Status Client::SetLossScale(double scale) {
-  THRESHER_ASSIGN_OR_RETURN(Worker* const worker, impl_->worker());
-  return worker->SetLossScale(scale);
+  return impl_->WithWorker([&](Worker& worker) { return worker.SetLossScale(scale); });
 }
 
 absl::StatusOr<std::vector<float>> Client::Residual(const std::string& tensor) {
-  THRESHER_ASSIGN_OR_RETURN(Ledger* const ledger, impl_->ledger());
   THRESHER_ASSIGN_OR_RETURN(const size_t place, impl_->layout().Find(tensor));
-  return ledger->Residual(place);
+  return impl_->WithLedger([&](Ledger& ledger) { return ledger.Residual(place); });
 }
 
 absl::StatusOr<ClientState> Client::SaveState() {
-  THRESHER_ASSIGN_OR_RETURN(Ledger* const ledger, impl_->ledger());
-  return ledger->Save();
+  return impl_->WithLedger([&](Ledger& ledger) { return ledger.Save(); });
 }
 
 absl::Status Client::LoadState(const ClientState& state) {
-  THRESHER_ASSIGN_OR_RETURN(Ledger* const ledger, impl_->ledger());
-  return ledger->Load(state);
+  return impl_->WithLedger([&](Ledger& ledger) { return ledger.Load(state); });
 }
 
 const std::vector<Tensor>& Client::tensors() const { return impl_->layout().tensors(); }

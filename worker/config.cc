@@ -1,5 +1,7 @@
 #include "worker/config.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 #include "common/status.h"
 #include "worker/methods/method.h"
@@ -22,33 +24,30 @@ absl::Status ValidateOwnFields(const ClientOptions& options) {
     return Invalid("timeout is %s; expected a finite time above 0",
                    absl::FormatDuration(options.timeout));
   }
+  if (options.close_timeout < absl::ZeroDuration()) {
+    return Invalid("close_timeout is %s; expected 0 or more",
+                   absl::FormatDuration(options.close_timeout));
+  }
+  if (!options.server_ranks.empty() && options.server_ranks.size() != options.servers.size()) {
+    return Invalid("server_ranks lists %d ranks, but servers lists %d shards",
+                   options.server_ranks.size(), options.servers.size());
+  }
   if (options.threads < 1 || options.threads > kMaxThreads) {
     return Invalid("threads is %d; expected 1 to %d", options.threads, kMaxThreads);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Address>> ParseServers(const std::vector<std::string>& texts) {
-  std::vector<Address> servers;
-  for (const std::string& text : texts) {
-    const absl::StatusOr<Address> server = Address::Parse(text);
-    if (!server.ok()) return WithContext(server.status(), "servers");
-    if (server->port == 0) {
-      return Invalid("servers: %s has port 0; expected the port that the shard chose", Quote(text));
-    }
-    servers.push_back(*server);
-  }
-  return servers;
-}
-
 }  // namespace
 
 absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<Tensor> tensors) {
   THRESHER_RETURN_IF_ERROR(ValidateOwnFields(options));
-  THRESHER_ASSIGN_OR_RETURN(std::vector<Address> servers, ParseServers(options.servers));
+  THRESHER_ASSIGN_OR_RETURN(
+      std::vector<Endpoint> servers,
+      Endpoint::FromOptions(options.servers, options.key, options.server_keys));
   wire::JobSpec spec;
   spec.set_world_size(static_cast<uint32_t>(options.world_size));
-  for (const Address& server : servers) spec.add_servers(server.ToString());
+  for (const Endpoint& server : servers) spec.add_servers(server.address.ToString());
   for (const Tensor& tensor : tensors) {
     wire::Tensor& entry = *spec.add_tensors();
     entry.set_name(tensor.name);
@@ -58,6 +57,8 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
   spec.set_wire(options.wire == WireType::kFloat32 ? wire::VALUE_TYPE_FP32 : wire::VALUE_TYPE_BF16);
   spec.set_warmup_steps(options.warmup_steps);
   spec.set_warmup_density(options.warmup_density);
+  spec.set_heartbeat_timeout_ms(static_cast<uint32_t>(
+      std::clamp<int64_t>(absl::ToInt64Milliseconds(options.heartbeat_timeout), 0, UINT32_MAX)));
   spec.set_mesh(options.topology == Topology::kMesh);
   spec.set_method(options.method);
   spec.mutable_method_options()->insert(options.method_options.begin(),
@@ -69,8 +70,10 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
                 .run = options.run,
                 .rank = static_cast<uint32_t>(options.rank),
                 .timeout = options.timeout,
+                .close_timeout = options.close_timeout,
                 .threads = options.threads,
                 .servers = std::move(servers),
+                .server_ranks = options.server_ranks,
                 .spec = std::move(spec),
                 .shape = shape,
                 .layout = Layout(std::move(tensors))};

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/address.h"
+#include "common/endpoint.h"
 #include "common/job_spec.h"
 #include "thresher/options.h"
 #include "worker/layout.h"
@@ -20,8 +20,10 @@ struct Config {
   std::string run;
   uint32_t rank;
   absl::Duration timeout;
+  absl::Duration close_timeout;
   int threads;
-  std::vector<Address> servers;
+  std::vector<Endpoint> servers;
+  std::vector<int> server_ranks;
   wire::JobSpec spec;
   JobShape shape;
   Layout layout;

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <optional>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace thresher {
 namespace {
@@ -40,15 +40,14 @@ absl::StatusOr<ClientOptions> ClientOptions::FromEnv() {
   THRESHER_ASSIGN_OR_RETURN(options.world_size, LauncherNumber("WORLD_SIZE"));
   options.job = Variable("THRESHER_JOB").value_or(options.job);
   options.run = Variable("THRESHER_RUN").value_or(options.run);
+  options.key = Variable("THRESHER_KEY").value_or("");
+  options.server_keys = Variable("THRESHER_SERVER_KEYS").value_or("");
   return options;
 }
 
 std::vector<std::string> SplitServers(const std::string& list) {
-  std::vector<std::string> servers;
-  for (const absl::string_view item : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
-    servers.emplace_back(absl::StripAsciiWhitespace(item));
-  }
-  return servers;
+  return absl::StrSplit(WithoutByteOrderMark(list), absl::ByAnyChar(",; \t\r\n"),
+                        absl::SkipEmpty());
 }
 
 absl::StatusOr<WireType> ParseWireType(const std::string& name) {

@@ -1,23 +1,13 @@
 #include "worker/session.h"
 
-#include "absl/strings/str_join.h"
 #include "common/status.h"
 
 namespace thresher {
 namespace {
 
 std::string DescribeWaiting(const wire::Waiting& waiting) {
-  std::vector<std::string> groups;
-  const auto add = [&](const auto& ranks, absl::string_view state) {
-    if (ranks.empty()) return;
-    const std::span<const uint32_t> all(ranks.data(), static_cast<size_t>(ranks.size()));
-    groups.push_back(absl::StrCat(DescribeRanks(all), " (", state, ")"));
-  };
-  add(waiting.absent(), "not joined");
-  add(waiting.late(), "connected, nothing sent");
-  add(waiting.disconnected(), "disconnected");
-  std::string text = groups.empty() ? "has not finished the round"
-                                    : absl::StrCat("is waiting for ", absl::StrJoin(groups, ", "));
+  const std::string ranks = DescribeAwaited(waiting);
+  std::string text = ranks.empty() ? "has not finished the round" : "is waiting for " + ranks;
   if (!waiting.note().empty()) absl::StrAppend(&text, ", and notes: ", CleanReason(waiting.note()));
   return text;
 }
@@ -25,10 +15,10 @@ std::string DescribeWaiting(const wire::Waiting& waiting) {
 }  // namespace
 
 Session::Session(const Config& config, uint64_t incarnation)
-    : config_(config), incarnation_(incarnation), links_(config.servers.size()) {
-  std::vector<uint8_t> spec(config.spec.ByteSizeLong());
-  config.spec.SerializeWithCachedSizesToArray(spec.data());
-  spec_ = Payload(std::move(spec));
+    : config_(config),
+      incarnation_(incarnation),
+      spec_(Serialise(config.spec)),
+      links_(config.servers.size()) {
   for (uint32_t shard = 0; shard < links_.size(); ++shard) SayHello(shard);
 }
 
@@ -67,7 +57,10 @@ absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, abs
       THRESHER_RETURN_IF_ERROR(AcceptWelcome(shard, header.welcome().cohort()));
       return false;
     case wire::Header::kWaiting:
-      if (header.round() == round_) link.waiting = header.waiting();
+      if (header.round() != round_) return false;
+      link.waiting = header.waiting();
+      if (link.waiting.all_finished()) all_finished_ = round_;
+      if (!link.waiting.late().empty()) needed_at_ = now;
       return false;
     case wire::Header::kRejoin:
       // Every message sent before the new Hello draws a Rejoin of its own.
@@ -81,25 +74,50 @@ absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, abs
   }
 }
 
-void Session::Query(uint32_t shard) {
+absl::Status Session::TakeNews(uint32_t shard, const LinkNews& news) {
+  Link& link = links_[shard];
+  link.news = news;
+  // A shard that has served this worker may only be a moment behind with its list of keys.
+  if (news.stage == LinkStage::kKeyRefused && link.heard == absl::InfinitePast()) {
+    return absl::PermissionDeniedError(config_.servers[shard].Diagnose(news.stage));
+  }
+  if (!config_.server_ranks.empty() && news.silence > PatienceOf(config_.spec)) {
+    return absl::AbortedError(absl::StrFormat(
+        "rank %d, in which it runs, has given no sign of life for %s: it has ended, or is frozen "
+        "or cut off; restart every rank from the last checkpoint",
+        config_.server_ranks[shard], absl::FormatDuration(PatienceOf(config_.spec))));
+  }
+  if (news.stranger) Query(shard);
+  return absl::OkStatus();
+}
+
+Message Session::Pulse() const {
+  Message pulse;
+  Stamp(pulse);
+  pulse.header.mutable_pulse()->set_incarnation(incarnation_);
+  return pulse;
+}
+
+void Session::Query(uint32_t shard, bool closing) {
   Message query;
   Stamp(query);
-  query.header.mutable_query();
+  query.header.mutable_query()->set_closing(closing);
   Emit(shard, std::move(query));
 }
 
 std::string Session::Explain(uint32_t shard, absl::Time recently) const {
   const Link& link = links_[shard];
-  if (link.heard == absl::InfinitePast()) {
-    return Name(shard) + " has never answered: is `thresher serve` listening there?";
+  if (link.heard >= recently) return absl::StrCat(Name(shard), " ", DescribeWaiting(link.waiting));
+  const bool known = link.heard != absl::InfinitePast();
+  if (known && link.news.stage == LinkStage::kUp && link.news.silence < absl::Seconds(1)) {
+    return Name(shard) + " is alive, and a long message is still under way";
   }
-  if (link.heard < recently)
-    return Name(shard) + " has stopped answering, or is still sending a long reply";
-  return absl::StrCat(Name(shard), " ", DescribeWaiting(link.waiting));
+  return absl::StrCat(Name(shard), known ? " has stopped answering: " : " has never answered: ",
+                      config_.servers[shard].Diagnose(link.news.stage));
 }
 
 std::string Session::Name(uint32_t shard) const {
-  return absl::StrFormat("shard %d (%s)", shard, config_.servers[shard].ToString());
+  return absl::StrFormat("shard %d (%s)", shard, config_.servers[shard].address.ToString());
 }
 
 void Session::Leave(const absl::Status& reason) {

@@ -13,6 +13,14 @@
 
 namespace thresher {
 
+// What the pulses have shown of the way to one shard.
+struct LinkNews {
+  LinkStage stage = LinkStage::kUnreachable;
+  absl::Duration silence = {};  // Since the last echo, if there has been one.
+  bool stranger = false;        // The shard has no connection to this worker.
+  bool stale = false;           // The connections may be dead without knowing it.
+};
+
 // Delivers each message of a round until the round is over, whatever happens to connections and
 // shards. Does no I/O and reads no clock.
 class Session {
@@ -22,13 +30,23 @@ class Session {
 
   void BeginRound(uint64_t step);
   void EndRound() { ++round_; }
+  uint64_t round() const { return round_; }
   void Send(Outgoing outgoing);
 
   // Returns whether `message` is a Selection, a Relay or a Result of the current round.
   absl::StatusOr<bool> Handle(uint32_t shard, const Message& message, absl::Time now);
 
+  // Fails if the shard will never serve this worker.
+  absl::Status TakeNews(uint32_t shard, const LinkNews& news);
+  // The caller keeps its round up to date.
+  Message Pulse() const;
+
   // Asks the shard whom it is waiting for. This is also how a restarted shard is noticed.
-  void Query(uint32_t shard);
+  void Query(uint32_t shard, bool closing = false);
+  // Whether no rank can need anything more for the rounds that this one has finished.
+  bool released() const { return all_finished_ >= round_ || config_.shape.world_size() == 1; }
+  // When a shard last named a rank that it was waiting for.
+  absl::Time needed_at() const { return needed_at_; }
   // Why the shard has not finished the round, as far as is known. It counts as silent if it has
   // said nothing since `recently`.
   std::string Explain(uint32_t shard, absl::Time recently) const;
@@ -49,6 +67,7 @@ class Session {
     std::vector<Message> kept;
     absl::Time heard = absl::InfinitePast();
     wire::Waiting waiting;
+    LinkNews news;
   };
 
   void Stamp(Message& message) const;
@@ -61,6 +80,8 @@ class Session {
   uint64_t cohort_ = 0;
   uint64_t round_ = 0;
   uint64_t step_ = 0;
+  uint64_t all_finished_ = 0;
+  absl::Time needed_at_ = absl::InfinitePast();
   Payload spec_;
   std::vector<Link> links_;
   std::vector<Outgoing> outbox_;

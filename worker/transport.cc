@@ -1,39 +1,30 @@
 #include "worker/transport.h"
 
 #include "common/framing.h"
+#include "common/link.h"
 #include "common/sockets.h"
-#include "common/status.h"
 
 namespace thresher {
 namespace {
 
 constexpr int kLingerMilliseconds = 500;
-// Attempts are short and frequent, and each looks the name up again.
-constexpr int kConnectTimeoutMilliseconds = 5000;
-constexpr int kReconnectMilliseconds = 100;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Transport>> Transport::Connect(std::span<const Address> servers) {
-  std::unique_ptr<Transport> transport(new Transport());
-  for (const Address& server : servers) {
-    try {
-      zmq::socket_t socket = MakeSocket(transport->context_, zmq::socket_type::dealer, server);
-      socket.set(zmq::sockopt::immediate, false);
-      // The protocol bounds the queue: two rounds' messages, and queries until the deadline.
-      socket.set(zmq::sockopt::sndhwm, 0);
-      socket.set(zmq::sockopt::linger, kLingerMilliseconds);
-      socket.set(zmq::sockopt::connect_timeout, kConnectTimeoutMilliseconds);
-      socket.set(zmq::sockopt::reconnect_ivl, kReconnectMilliseconds);
-      socket.connect("tcp://" + server.ToString());
-      transport->items_.push_back({socket.handle(), 0, ZMQ_POLLIN, 0});
-      transport->sockets_.push_back(std::move(socket));
-    } catch (const zmq::error_t& error) {
-      return absl::UnavailableError(
-          absl::StrFormat("cannot open a socket to %s: %s", server.ToString(), error.what()));
-    }
+Transport::Transport(zmq::context_t& context, std::span<const Endpoint> servers)
+    : context_(context), servers_(servers), sockets_(servers.size()), items_(servers.size()) {
+  for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard);
+}
+
+Transport::~Transport() {
+  for (zmq::socket_t& socket : sockets_) {
+    zmq_setsockopt(socket.handle(), ZMQ_LINGER, &kLingerMilliseconds, sizeof(kLingerMilliseconds));
   }
-  return transport;
+}
+
+void Transport::Reopen(uint32_t shard) {
+  sockets_[shard] = Dial(context_, servers_[shard]);
+  items_[shard] = {sockets_[shard].handle(), 0, ZMQ_POLLIN, 0};
 }
 
 void Transport::Send(uint32_t shard, const Message& message) {
@@ -56,5 +47,11 @@ bool Transport::Receive(absl::FunctionRef<void(uint32_t, const absl::StatusOr<Me
 }
 
 void Transport::Await(absl::Duration timeout) { Poll(items_, timeout); }
+
+void Transport::AppendDoorbells(std::vector<zmq::pollitem_t>& items) const {
+  for (const zmq::socket_t& socket : sockets_) {
+    items.push_back({nullptr, socket.get(zmq::sockopt::fd), ZMQ_POLLIN, 0});
+  }
+}
 
 }  // namespace thresher

@@ -1,8 +1,7 @@
-// A worker's connections, one to each shard.
+// A worker's connections for its messages, one to each shard.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,7 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/address.h"
+#include "common/endpoint.h"
 #include "common/message.h"
 
 namespace thresher {
@@ -21,7 +20,12 @@ namespace thresher {
 // leave. Not thread-safe.
 class Transport {
  public:
-  static absl::StatusOr<std::unique_ptr<Transport>> Connect(std::span<const Address> servers);
+  // Both outlive this. Throws zmq::error_t, as Reopen does.
+  Transport(zmq::context_t& context, std::span<const Endpoint> servers);
+  ~Transport();
+
+  // Gives up the connection and all that is queued on it, and makes a new one.
+  void Reopen(uint32_t shard);
 
   // Queues the message, also while the shard cannot be reached.
   void Send(uint32_t shard, const Message& message);
@@ -30,6 +34,9 @@ class Transport {
   bool Receive(absl::FunctionRef<void(uint32_t, const absl::StatusOr<Message>&)> handle);
   // Sleeps until there is a message, `timeout` has passed or a signal arrives.
   void Await(absl::Duration timeout);
+  // After Receive has found nothing: appends items that another thread may poll without a lock, and
+  // that become ready when there may be a message.
+  void AppendDoorbells(std::vector<zmq::pollitem_t>& items) const;
 
   struct Traffic {
     uint64_t sent_bytes = 0;
@@ -39,9 +46,8 @@ class Transport {
   Traffic TakeTraffic() { return std::exchange(traffic_, {}); }
 
  private:
-  Transport() = default;
-
-  zmq::context_t context_;
+  zmq::context_t& context_;
+  const std::span<const Endpoint> servers_;
   std::vector<zmq::socket_t> sockets_;
   std::vector<zmq::pollitem_t> items_;
   std::vector<zmq::message_t> frames_;

@@ -75,8 +75,35 @@ void Worker::Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl
   }
 }
 
+void Worker::TakeNews(uint32_t shard, const LinkNews& news) {
+  if (ended()) return;
+  if (const absl::Status error = session_.TakeNews(shard, news); !error.ok()) {
+    End(WithContext(error, session_.Name(shard)));
+  }
+}
+
+void Worker::Close(absl::Time now) {
+  CancelStep().IgnoreError();
+  closing_ = true;
+  started_ = next_query_ = now;
+  Tick(now);
+}
+
+void Worker::TickClosing(absl::Time now) {
+  const absl::Time deadline = std::min(
+      std::max(started_, session_.needed_at()) + config_.close_timeout, started_ + config_.timeout);
+  if (session_.released() || now >= deadline) return End(absl::OkStatus());
+  if (now < next_query_) return;
+  // Ranks mostly close within moments of each other.
+  next_query_ = now + std::min(absl::Milliseconds(2) + (now - started_) / 4, query_interval_);
+  for (uint32_t shard = 0; shard < config_.servers.size(); ++shard) {
+    session_.Query(shard, /*closing=*/true);
+  }
+}
+
 void Worker::Tick(absl::Time now) {
-  if (!exchanging()) return;
+  if (!waiting()) return;
+  if (closing_) return TickClosing(now);
   if (now >= started_ + config_.timeout) {
     return End(absl::DeadlineExceededError(absl::StrCat(
         "timed out after ", absl::FormatDuration(config_.timeout), ": ", ExplainDelay(now))));

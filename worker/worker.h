@@ -18,8 +18,9 @@
 
 namespace thresher {
 
-// A step is: Push for each buffer, Start, then Handle and Tick while exchanging(), then Finish.
-// After each call, the caller sends what is in outbox(). Does no I/O and reads no clock.
+// A step is: Push for each buffer, Start, then Handle and Tick while waiting(), then Finish. The
+// end is: Close, then the same while waiting(). Handle and TakeNews may also be called at other
+// times. After each call, the caller sends what is in outbox(). Does no I/O and reads no clock.
 class Worker {
  public:
   // `incarnation` is random.
@@ -34,16 +35,27 @@ class Worker {
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
   absl::Status PushWeights(std::span<const size_t> tensors, const Buffer& buffer);
   absl::Status MarkUnused(size_t tensor) { return pushes_.MarkUnused(tensor); }
-  void CancelStep() { Check(CloseStep()).IgnoreError(); }
+  absl::Status CancelStep() { return Check(CloseStep()); }
 
   // If a tensor is missing, the step stays open.
   absl::Status Start(absl::Time now);
-  bool exchanging() const { return exchanging_ && failure_.ok() && !exchange_.complete(); }
+  bool waiting() const {
+    return failure_.ok() && (closing_ || (exchanging_ && !exchange_.complete()));
+  }
+  void TakeNews(uint32_t shard, const LinkNews& news);
   void Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
   void Tick(absl::Time now);
   absl::Time next_tick() const { return std::min(next_query_, started_ + config_.timeout); }
   // Commits, or returns why the worker has ended.
   absl::StatusOr<StepStats> Finish();
+
+  // Ends the worker once no slower rank can need it to resend to a restarted shard.
+  void Close(absl::Time now);
+  bool ended() const { return !failure_.ok(); }
+
+  // To be sent to every shard, a few times a second, until the worker has ended.
+  Message Pulse() const { return session_.Pulse(); }
+  uint64_t round() const { return session_.round(); }
 
   // Ends the worker, if it has not ended yet, and tells the shards. OK means an orderly close.
   void End(const absl::Status& reason);
@@ -63,6 +75,7 @@ class Worker {
   absl::Status Locate(const Buffer& buffer);
   // Gives the buffers back.
   absl::Status CloseStep();
+  void TickClosing(absl::Time now);
   void SendPending();
   std::string Where();
   std::string ExplainDelay(absl::Time now);
@@ -80,6 +93,7 @@ class Worker {
   Scaling scaling_;
   bool scanning_ = false;
   bool exchanging_ = false;
+  bool closing_ = false;
   absl::Status failure_;
   absl::Time started_;
   absl::Time next_query_;

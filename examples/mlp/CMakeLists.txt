@@ -23,4 +23,4 @@ endif()
 target_compile_options(mlp PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 add_executable(train_mlp train.cc)
-target_link_libraries(train_mlp PRIVATE mlp CLI11::CLI11)
+target_link_libraries(train_mlp PRIVATE mlp CLI11::CLI11 ZLIB::ZLIB)

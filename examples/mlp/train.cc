@@ -1,6 +1,7 @@
 // One rank of a data-parallel training run. Start it once for each rank, with THRESHER_SERVERS,
 // RANK and WORLD_SIZE set. Rank 0 reports progress on stderr and the outcome, as JSON, on stdout.
 #include <thresher/client.h>
+#include <zlib.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
@@ -26,6 +27,7 @@ struct Settings {
   float learning_rate = 0.4F;
   float momentum = 0;
   uint32_t seed = 1;
+  int report_every = 200;
 };
 
 template <typename T>
@@ -64,17 +66,20 @@ void Train(const Settings& settings) {
     bytes += static_cast<double>(stats.sent_bytes + stats.received_bytes);
     on_target +=
         stats.selected <= stats.target && 100 * stats.selected >= 99 * stats.target ? 1 : 0;
-    if (options.rank == 0 && (step + 1) % 200 == 0) {
+    if (options.rank == 0 && (step + 1) % settings.report_every == 0) {
       absl::FPrintF(stderr, "  step %4d/%d  loss %.3f  density %.2f%%\n", step + 1, settings.steps,
                     loss, 100 * stats.density);
     }
   }
   if (options.rank != 0) return;
   absl::PrintF(
-      R"({"accuracy": %.4f, "density": %.6f, "bytes_per_worker_step": %.0f, "on_target": %.4f})"
+      R"({"accuracy": %.4f, "density": %.6f, "bytes_per_worker_step": %.0f, "on_target": %.4f, )"
+      R"("weights_crc32": %d})"
       "\n",
       model.Accuracy(OrThrow(Images::Load(settings.data, "t10k"))), density / settings.steps,
-      bytes / settings.steps, on_target / settings.steps);
+      bytes / settings.steps, on_target / settings.steps,
+      crc32_z(0, reinterpret_cast<const Bytef*>(model.weights().data()),
+              model.weights().size_bytes()));
 }
 
 }  // namespace
@@ -94,6 +99,7 @@ int main(int argc, char** argv) try {
   app.add_option("--learning-rate", settings.learning_rate, "Falls linearly to 0");
   app.add_option("--momentum", settings.momentum);
   app.add_option("--seed", settings.seed);
+  app.add_option("--report-every", settings.report_every, "Steps")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
   example::Train(settings);
   return EXIT_SUCCESS;

@@ -27,7 +27,9 @@ class PyClient {
   PyClient(ClientOptions options, const NamedSizes& sizes) {
     std::vector<Tensor> tensors;
     for (const auto& [name, size] : sizes) tensors.push_back({name, size});
-    options.interrupted = [this] { return closing_ || watcher_->Interrupted(); };
+    options.interrupted = [this] {
+      return (busy_ && closing_) || (watcher_ != nullptr && watcher_->Interrupted());
+    };
     client_.emplace(Unwrap(Client::Create(options, std::move(tensors))));
   }
 
@@ -41,7 +43,7 @@ class PyClient {
     const absl::Cleanup done = [this] {
       busy_ = false;
       busy_.notify_all();
-      if (closed_from_within_) Close();
+      if (closed_from_within_) Close(nullptr);
     };
     const nb::gil_scoped_release released;
     return call(*client_);
@@ -61,6 +63,7 @@ class PyClient {
     InterruptWatcher watcher(watch);
     const absl::StatusOr<StepStats> stats = With([&](Client& client) {
       watcher_ = &watcher;
+      const absl::Cleanup done = [this] { watcher_ = nullptr; };
       return client.Wait();
     });
     watcher.Rethrow();
@@ -75,8 +78,8 @@ class PyClient {
     borrowed_.clear();
   }
 
-  // Interrupts a call that is under way.
-  void Close() {
+  // Interrupts a call that is under way. `watcher` can cut short the wait for slower ranks.
+  void Close(InterruptWatcher* watcher) {
     closing_ = true;
     closed_from_within_ = busy_ && caller_ == std::this_thread::get_id();  // By a signal handler.
     if (closed_from_within_ || !owner_.IsThisOne()) return;
@@ -87,14 +90,17 @@ class PyClient {
     }
     std::optional<Client> client = std::exchange(client_, std::nullopt);
     const std::vector<BorrowedArray> borrowed = std::exchange(borrowed_, {});
+    if (!client) return;
     const nb::gil_scoped_release released;
+    watcher_ = watcher;
     client.reset();
+    watcher_ = nullptr;
   }
 
  private:
   std::vector<BorrowedArray> borrowed_;  // Outlives the client, which may be reading them.
   std::optional<Client> client_;
-  InterruptWatcher* watcher_ = nullptr;  // Valid during Wait.
+  InterruptWatcher* watcher_ = nullptr;  // Set during Wait and Close.
   const OwningProcess owner_;
   // These change only with the GIL held.
   std::atomic<bool> busy_ = false;
@@ -104,8 +110,8 @@ class PyClient {
 };
 
 void BindOptions(nb::module_& module) {
-  nb::class_<ClientOptions>(module, "Options")
-      .def(nb::init<>())
+  nb::class_<ClientOptions> options(module, "Options");
+  options.def(nb::init<>())
       .def_rw("servers", &ClientOptions::servers)
       .def_rw("job", &ClientOptions::job)
       .def_rw("run", &ClientOptions::run)
@@ -116,6 +122,9 @@ void BindOptions(nb::module_& module) {
       .def_rw("method_options", &ClientOptions::method_options)
       .def_rw("warmup_steps", &ClientOptions::warmup_steps)
       .def_rw("warmup_density", &ClientOptions::warmup_density)
+      .def_rw("key", &ClientOptions::key)
+      .def_rw("server_keys", &ClientOptions::server_keys)
+      .def_rw("server_ranks", &ClientOptions::server_ranks)
       .def_rw("threads", &ClientOptions::threads)
       .def_prop_rw(
           "wire",
@@ -126,10 +135,15 @@ void BindOptions(nb::module_& module) {
           [](const ClientOptions& o) { return o.topology == Topology::kMesh ? "mesh" : "servers"; },
           [](ClientOptions& o, const std::string& name) {
             o.topology = Unwrap(ParseTopology(name));
-          })
-      .def_prop_rw(
-          "timeout", [](const ClientOptions& o) { return absl::ToDoubleSeconds(o.timeout); },
-          [](ClientOptions& o, double seconds) { o.timeout = absl::Seconds(seconds); });
+          });
+  const auto in_seconds = [&](const char* name, absl::Duration ClientOptions::*field) {
+    options.def_prop_rw(
+        name, [field](const ClientOptions& o) { return absl::ToDoubleSeconds(o.*field); },
+        [field](ClientOptions& o, double seconds) { o.*field = absl::Seconds(seconds); });
+  };
+  in_seconds("timeout", &ClientOptions::timeout);
+  in_seconds("heartbeat_timeout", &ClientOptions::heartbeat_timeout);
+  in_seconds("close_timeout", &ClientOptions::close_timeout);
   module.def("split_servers", SplitServers, nb::arg("text"));
 }
 
@@ -204,7 +218,12 @@ void BindClient(nb::module_& module) {
            [](PyClient& self) { return self.With([](Client& c) { return c.needs_weights(); }); })
       .def("wait", &PyClient::Wait, nb::arg("watch"))
       .def("cancel_step", &PyClient::CancelStep)
-      .def("close", &PyClient::Close)
+      .def("close",
+           [](PyClient& self) {
+             InterruptWatcher watcher(Watch::kHandlers);
+             self.Close(&watcher);
+             watcher.Rethrow();
+           })
       .def("mark_unused",
            [](PyClient& self, size_t tensor) {
              Check(self.With([&](Client& c) { return c.MarkUnused(tensor); }));

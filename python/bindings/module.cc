@@ -1,5 +1,6 @@
 // thresher._core: the native part of the Python package. The public classes wrap it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 #include "common/log.h"
 #include "python/bindings/client.h"
 #include "python/bindings/errors.h"
+#include "thresher/keys.h"
 #include "thresher/server.h"
 #include "thresher/version.h"
 
@@ -17,12 +19,14 @@ namespace {
 
 namespace nb = nanobind;
 
+ServerOptions Quiet(ServerOptions options) {
+  options.logger = WarningsOnlyLogger();
+  return options;
+}
+
 struct PyServer {
-  PyServer(const std::string& listen, const std::string& metrics_listen, bool insecure)
-      : server(Unwrap(Server::Start({.listen = listen,
-                                     .metrics_listen = metrics_listen,
-                                     .insecure = insecure,
-                                     .logger = WarningsOnlyLogger()}))),
+  explicit PyServer(ServerOptions options)
+      : server(Unwrap(Server::Start(Quiet(std::move(options))))),
         address(server->address()),
         metrics_address(server->metrics_address()) {}
 
@@ -53,9 +57,25 @@ void Bind(nb::module_& module) {
   error.attr("__module__") = "thresher";
   error.attr("__doc__") = "A failure of thresher other than a bad argument.";
   module.def("main", Main, nb::arg("arguments"));
+  module.def(
+      "generate_keys",
+      [] {
+        const KeyPair keys = Unwrap(KeyPair::Generate());
+        return std::pair(keys.public_key, keys.secret_key);
+      },
+      "A new public key and its secret key, as text.");
+  nb::class_<ServerOptions>(module, "ServerOptions")
+      .def(nb::init<>())
+      .def_rw("listen", &ServerOptions::listen)
+      .def_rw("metrics_listen", &ServerOptions::metrics_listen)
+      .def_rw("key", &ServerOptions::key)
+      .def_rw("allowed_keys", &ServerOptions::allowed_keys)
+      .def_rw("keys_share_jobs", &ServerOptions::keys_share_jobs)
+      .def_rw("insecure", &ServerOptions::insecure)
+      .def_rw("max_jobs", &ServerOptions::max_jobs)
+      .def_rw("max_buffered_bytes", &ServerOptions::max_buffered_bytes);
   nb::class_<PyServer>(module, "Server")
-      .def(nb::init<const std::string&, const std::string&, bool>(), nb::arg("listen"),
-           nb::arg("metrics_listen"), nb::arg("insecure"))
+      .def(nb::init<ServerOptions>(), nb::arg("options"))
       .def_ro("address", &PyServer::address)
       .def_ro("metrics_address", &PyServer::metrics_address)
       .def("close", &PyServer::Close);

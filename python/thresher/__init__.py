@@ -1,8 +1,8 @@
 """Sparse gradient aggregation. For PyTorch's DistributedDataParallel, see `thresher.torch`."""
 
 from thresher._client import Client
-from thresher._core import HAS_CUDA, VERSION, Error, StepStats
+from thresher._core import HAS_CUDA, VERSION, Error, StepStats, generate_keys
 from thresher._server import Server
 
 __version__ = VERSION
-__all__ = ["HAS_CUDA", "Client", "Error", "Server", "StepStats"]
+__all__ = ["HAS_CUDA", "Client", "Error", "Server", "StepStats", "generate_keys"]

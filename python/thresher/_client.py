@@ -44,6 +44,11 @@ class Client:
         warmup_steps: int = 0,
         warmup_density: float = 0.25,
         timeout: float = 300.0,
+        heartbeat_timeout: float = 30.0,
+        close_timeout: float = 5.0,
+        key: _fields.Keys = None,
+        server_keys: _fields.Keys = None,
+        server_ranks: Sequence[int] = (),
         threads: int = 1,
     ) -> None:
         options = _core.Options()
@@ -63,6 +68,11 @@ class Client:
                 "warmup_steps": warmup_steps,
                 "warmup_density": warmup_density,
                 "timeout": timeout,
+                "heartbeat_timeout": heartbeat_timeout,
+                "close_timeout": close_timeout,
+                "key": _fields.key_source("key", key),
+                "server_keys": _fields.key_source("server_keys", server_keys),
+                "server_ranks": server_ranks,
                 "threads": threads,
             },
         )
@@ -143,7 +153,10 @@ class Client:
         self._native.load_state(_state.from_dict(state))
 
     def close(self) -> None:
-        """Leaves the job. Called from another thread, it ends a blocked `wait`."""
+        """Leaves the job, once the other ranks have finished the last step too.
+
+        Called from another thread, it ends a blocked `wait`.
+        """
         self._native.close()
 
     def __enter__(self) -> Client:

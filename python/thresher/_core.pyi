@@ -23,7 +23,22 @@ class Options:
     warmup_steps: int
     warmup_density: float
     timeout: float
+    heartbeat_timeout: float
+    close_timeout: float
+    key: str
+    server_keys: str
+    server_ranks: list[int]
     threads: int
+
+class ServerOptions:
+    listen: str
+    metrics_listen: str
+    key: str
+    allowed_keys: str
+    keys_share_jobs: bool
+    insecure: bool
+    max_jobs: int
+    max_buffered_bytes: int
 
 class StepStats:
     @property
@@ -88,12 +103,13 @@ class Client:
     def load_state(self, state: State, /) -> None: ...
 
 class Server:
-    def __init__(self, listen: str, metrics_listen: str, insecure: bool) -> None: ...
+    def __init__(self, options: ServerOptions) -> None: ...
     @property
     def address(self) -> str: ...
     @property
     def metrics_address(self) -> str: ...
     def close(self) -> None: ...
 
+def generate_keys() -> tuple[str, str]: ...
 def main(arguments: Sequence[str]) -> int: ...
 def split_servers(text: str) -> list[str]: ...

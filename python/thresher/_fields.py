@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+
+# Keys as text, or the path of a file of them.
+Keys = str | os.PathLike[str] | Sequence[str] | None
+
+
+def key_source(field: str, keys: Keys) -> str:
+    if isinstance(keys, str | os.PathLike):
+        return os.fspath(keys)
+    if keys is None or (isinstance(keys, Sequence) and all(isinstance(key, str) for key in keys)):
+        return "\n".join(keys or ())
+    # The value may be a secret, so only its type is named.
+    raise TypeError(f"{field} is a {type(keys).__name__}; expected a key as text, or a path")
 
 
 def assign(target: object, values: Mapping[str, object]) -> None:

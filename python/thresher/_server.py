@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import weakref
 
-from thresher import _core
+from thresher import _core, _fields
 
 
 class Server:
     """Serves any number of jobs on a thread of its own, until it is closed.
 
     `listen` and `metrics_listen` are host:port, and port 0 picks a free one. Metrics are off with
-    `metrics_listen=None`. Traffic is not encrypted, so listening for workers on any address but
-    loopback needs `insecure=True`.
+    `metrics_listen=None`. Listening for workers on any address but loopback needs `key` and
+    `allowed_keys`, or else `insecure=True`. docs/server.md describes the options.
     """
 
     def __init__(
@@ -20,9 +20,28 @@ class Server:
         listen: str = "127.0.0.1:0",
         *,
         metrics_listen: str | None = "127.0.0.1:0",
+        key: _fields.Keys = None,
+        allowed_keys: _fields.Keys = None,
+        keys_share_jobs: bool = False,
         insecure: bool = False,
+        max_jobs: int = 1024,
+        max_buffered_bytes: int = 0,
     ) -> None:
-        self._native = _core.Server(listen, metrics_listen or "", insecure)
+        options = _core.ServerOptions()
+        _fields.assign(
+            options,
+            {
+                "listen": listen,
+                "metrics_listen": metrics_listen or "",
+                "key": _fields.key_source("key", key),
+                "allowed_keys": _fields.key_source("allowed_keys", allowed_keys),
+                "keys_share_jobs": keys_share_jobs,
+                "insecure": insecure,
+                "max_jobs": max_jobs,
+                "max_buffered_bytes": max_buffered_bytes,
+            },
+        )
+        self._native = _core.Server(options)
         weakref.finalize(self, self._native.close)
 
     @property

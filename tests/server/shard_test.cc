@@ -4,7 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/limits.h"
 #include "tests/support/matchers.h"
 
 namespace thresher::test {
@@ -26,8 +27,9 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
   }
 
   // For a dense job of two ranks and one value.
-  static Message Hello(uint32_t rank, uint64_t incarnation, uint64_t cohort = 0) {
+  static wire::JobSpec Spec() {
     wire::JobSpec spec;
+    spec.set_heartbeat_timeout_ms(30'000);
     spec.set_world_size(2);
     spec.add_servers("shard:1");
     spec.add_tensors()->set_name("v");
@@ -35,11 +37,15 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     spec.set_density(1);
     spec.set_warmup_density(1);
     spec.set_wire(wire::VALUE_TYPE_FP32);
-    const std::string bytes = spec.SerializeAsString();
+    return spec;
+  }
+
+  static Message Hello(uint32_t rank, uint64_t incarnation, uint64_t cohort = 0,
+                       const wire::JobSpec& spec = Spec()) {
     Message message = From(rank);
     message.header.mutable_hello()->set_incarnation(incarnation);
     message.header.mutable_hello()->set_cohort(cohort);
-    message.SetPayload(Payload({bytes.begin(), bytes.end()}));
+    message.SetPayload(Serialise(spec));
     return message;
   }
 
@@ -78,14 +84,21 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     if (header.has_welcome()) note("welcome");
     if (header.has_rejoin()) note("rejoin");
     if (header.has_refusal()) note(header.refusal().reason());
+    if (header.has_selection()) {
+      std::vector<uint64_t> indices;
+      EXPECT_OK(ReadSelection(message, kMaxVectorSize, indices));
+      note(absl::StrJoin(indices, " "));
+    }
     if (header.has_result()) {
       note(absl::StrCat("round ", header.round(), " = ",
                         *reinterpret_cast<const float*>(message.payload.bytes().data())));
     }
     return true;
   }
-  void OnJobStarted(const std::string& /*job*/, uint32_t /*world_size*/) override { ++num_jobs_; }
-  void OnJobEnded(const std::string& /*job*/) override { --num_jobs_; }
+  void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool /*rebuilt*/) override {
+    ++num_jobs_;
+  }
+  void OnJobEnded(const JobId& /*job*/) override { --num_jobs_; }
 
   std::vector<std::string> sent_;
   absl::Time now_ = absl::UnixEpoch();
@@ -144,6 +157,67 @@ TEST_F(ShardTest, KilledJobIsForgotten) {
   dead_ = {"a", "b"};
   Wait(absl::Minutes(1));
   EXPECT_EQ(num_jobs_, 0);
+}
+
+TEST_F(ShardTest, FrozenJobIsForgottenAndNobodyIsBlamed) {
+  StartJob();
+  Deliver("a", Values(0, 0, {1}));
+  for (int tick = 0; tick < 120; ++tick) ASSERT_THAT(Wait(absl::Milliseconds(250)), IsEmpty());
+  EXPECT_EQ(num_jobs_, 0);
+}
+
+TEST_F(ShardTest, ShardThatWasFrozenItselfBlamesNobody) {
+  StartJob();
+  Wait(absl::Seconds(1));
+  Wait(absl::Hours(1));
+  Deliver("a", Values(0, 0, {1}));
+  EXPECT_THAT(Wait(absl::Milliseconds(250)), IsEmpty());
+  EXPECT_THAT(Deliver("b", Values(1, 0, {3})), ElementsAre("a: round 0 = 2", "b: round 0 = 2"));
+}
+
+TEST_F(ShardTest, ReplacementForOneDeadRankIsToldWhyItCannotJoin) {
+  StartJob();
+  dead_ = {"b"};
+  Deliver("new", Hello(1, 21));
+  std::vector<std::string> sent;
+  for (int tick = 0; tick < 24 && sent.empty(); ++tick) sent = Wait(absl::Milliseconds(250));
+  EXPECT_THAT(sent, ElementsAre(HasSubstr("new: rank 1 cannot join a run that has begun")));
+}
+
+TEST_F(ShardTest, TakesAJobAtTheStatedLimitsAndIndicesBeyond32Bits) {
+  for (const wire::ValueType wire : {wire::VALUE_TYPE_BF16, wire::VALUE_TYPE_FP32}) {
+    wire::JobSpec spec = Spec();
+    spec.set_world_size(1);
+    spec.set_wire(wire);
+    spec.set_density(1e-9);
+    spec.mutable_scheme()->set_picking(wire::Scheme::PICKING_ANYWHERE);
+    spec.mutable_tensors(0)->set_size(uint64_t{1} << 36);
+    while (spec.tensors_size() < 100'000) {
+      const std::string name = absl::StrCat("tensor", spec.tensors_size());
+      spec.add_tensors()->set_name(name);
+    }
+    dead_ = {absl::StrCat(wire - 1)};
+    const PeerId peer = absl::StrCat(wire);
+    ASSERT_THAT(Deliver(peer, Hello(0, wire, 0, spec)), ElementsAre(peer + ": welcome"));
+    Message picks = From(0);
+    WritePicks({{1U << 15, 1U << 16, 1U << 31, uint64_t{1} << 32}, {}}, {0, uint64_t{1} << 36},
+               picks);
+    ToWire({0, {0, uint64_t{1} << 36}},
+           *picks.header.mutable_picks()->mutable_report()->mutable_assignment());
+    EXPECT_THAT(Deliver(peer, picks), ElementsAre(peer + ": 32768 65536 2147483648 4294967296"));
+  }
+}
+
+TEST_F(ShardTest, SumsForAThousandWorkers) {
+  wire::JobSpec spec = Spec();
+  spec.set_world_size(1024);
+  for (uint32_t rank = 0; rank < 1024; ++rank)
+    Deliver(absl::StrCat(rank), Hello(rank, rank, 0, spec));
+  std::vector<std::string> sent;
+  for (uint32_t rank = 0; rank < 1024; ++rank) {
+    sent = Deliver(absl::StrCat(rank), Values(rank, 0, {static_cast<float>(rank)}));
+  }
+  EXPECT_THAT(sent, testing::AllOf(testing::SizeIs(1024), testing::Each(HasSubstr("= 511.5"))));
 }
 
 TEST_F(ShardTest, OtherProtocolVersionIsRefusedWithBoth) {

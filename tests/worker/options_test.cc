@@ -4,6 +4,7 @@
 
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
+#include "worker/config.h"
 
 namespace thresher::test {
 namespace {
@@ -40,6 +41,12 @@ TEST(Options, BadOnesAreNamedWithTheirValue) {
       {[](auto& o, auto&) { o.warmup_density = -1; }, "warmup_density is -1"},
       {[](auto& o, auto&) { o.timeout = absl::InfiniteDuration(); }, "timeout is inf"},
       {[](auto& o, auto&) { o.timeout = {}; }, "timeout is 0"},
+      {[](auto& o, auto&) { o.heartbeat_timeout /= 100; }, "heartbeat_timeout is 300ms"},
+      {[](auto& o, auto&) { o.key = "a.key"; }, "needs both key and server_keys"},
+      {[](auto& o, auto&) {
+         o.server_ranks = {0, 1};
+       },
+       "server_ranks lists 2 ranks"},
       {[](auto& o, auto&) { o.threads = 0; }, "threads is 0"},
       {[](auto& o, auto&) { o.method = "top"; }, "'top'; expected one of deft, dense, exdyna"},
       {Method("spardl", {{"variant", "bsag"}}), "use topology=mesh with variant bsag or rsag, or"},
@@ -69,6 +76,18 @@ TEST(Options, BadOnesAreNamedWithTheirValue) {
     const absl::StatusOr<Client> client = Client::Create(options, tensors);
     EXPECT_TRUE(FailsWith(client, {message}));
     EXPECT_TRUE(absl::IsInvalidArgument(client.status())) << message;
+  }
+}
+
+TEST(Options, ServerListsWorkAsPeopleTypeThem) {
+  for (const char* list : {"a:1,b:2", " a:1 , b:2, ", "tcp://A:1,TCP://b:2/", "a:1\r\nb:2\r\n",
+                           "\xef\xbb\xbf"
+                           "a:1 b:2"}) {
+    ClientOptions options;
+    options.servers = SplitServers(list);
+    EXPECT_THAT(Config::Create(options, {{"w", 1}}).value().spec.servers(),
+                testing::ElementsAre("a:1", "b:2"))
+        << list;
   }
 }
 

@@ -4,6 +4,7 @@
 #include "tests/support/matchers.h"
 #include "tests/support/methods.h"
 #include "tests/support/simulation.h"
+#include "tests/support/storm.h"
 
 namespace thresher::test {
 namespace {
@@ -72,20 +73,9 @@ TEST_P(MethodTest, ConservesAndGivesTheSameBitsInAnyOrder) {
   }
 }
 
-TEST_P(MethodTest, RepeatsDisconnectsAndShardRestartsChangeNoBit) {
-  for (uint64_t seed = 0; seed < 60; ++seed) {
-    const ClientOptions options =
-        Options(GetParam(), 1 + static_cast<int>(seed % 6), 0.05, WireType::kBFloat16);
-    const auto shards = static_cast<uint32_t>(1 + seed / 6 % 3);
-    std::vector<Vectors> calm;
-    while (calm.size() < 8) calm.push_back(NoiseForRanks(options.world_size, 500, calm.size()));
-    std::vector<Vectors> stormy = calm;
-    Simulation(options, shards, {{"v", 500}}, seed).RunFreely(calm);
-    Simulation simulation(options, shards, {{"v", 500}}, seed);
-    simulation.SetFaults({.repeat = 0.1, .disconnect = 0.02, .shard_restart = 0.01});
-    ASSERT_NO_THROW(simulation.RunFreely(stormy)) << "seed " << seed;
-    ASSERT_EQ(stormy, calm) << "seed " << seed;
-  }
+TEST_P(MethodTest, FaultsChangeNoBitAndNeverHang) {
+  for (uint64_t seed = 0; seed < 60; ++seed)
+    ASSERT_OK(RunStorm(GetParam(), seed)) << "seed " << seed;
 }
 
 TEST_P(MethodTest, OneNanSkipsTheStepEverywhereAndLeavesNoTrace) {

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import thresher
 from thresher.torch import _network
 from thresher.torch._group import Group
-
-_log = logging.getLogger("thresher")
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,18 @@ class _Whereabouts:
     node: str
     loopback: str
     address: str | None
+    public_key: str
 
 
-def start_shards(group: Group, placement: Placement) -> tuple[list[str], thresher.Server | None]:
-    """Returns the addresses of all the shards, and this rank's own shard if it has one."""
-    ranks = group.gather(lambda: _locate(placement))
+def start_shards(
+    group: Group, placement: Placement
+) -> tuple[dict[str, Any], thresher.Server | None]:
+    """Returns a client's options for reaching the shards, and this rank's own shard if it has one.
+
+    Each rank makes a key for this run, which its shard uses too. Only public keys leave a process.
+    """
+    public_key, secret_key = thresher.generate_keys()
+    ranks = group.gather(lambda: _locate(placement, public_key))
     first_of_node = [other.node for other in ranks].index(ranks[group.rank].node)
     server = None
 
@@ -40,23 +45,38 @@ def start_shards(group: Group, placement: Placement) -> tuple[list[str], threshe
         nonlocal server
         if group.rank != first_of_node:
             return None
-        server = _listen(_choose_host(ranks, group.rank, placement), placement)
+        host = _choose_host(ranks, group.rank, placement)
+        metrics = None if placement.metrics_port is None else f"{host}:{placement.metrics_port}"
+        server = thresher.Server(
+            f"{host}:{placement.port}",
+            metrics_listen=metrics,
+            key=secret_key,
+            allowed_keys=[other.public_key for other in ranks],
+            keys_share_jobs=True,
+        )
         return _advertised(server.address, placement.advertise)
 
     try:
-        return [address for address in group.gather(start) if address is not None], server
+        addresses = group.gather(start)
     except BaseException:
         if server is not None:
             server.close()
         raise
+    hosts = [rank for rank, address in enumerate(addresses) if address is not None]
+    return {
+        "servers": [addresses[rank] for rank in hosts],
+        "server_keys": [ranks[rank].public_key for rank in hosts],
+        "server_ranks": hosts,
+        "key": secret_key,
+    }, server
 
 
-def _locate(placement: Placement) -> _Whereabouts:
+def _locate(placement: Placement, public_key: str) -> _Whereabouts:
     if placement.interface is not None:
         address: str | None = _network.address_of(placement.interface)
     else:
         address = _network.address_towards(os.environ.get("MASTER_ADDR", "127.0.0.1"))
-    return _Whereabouts(_network.node_id(), _network.loopback_id(), address)
+    return _Whereabouts(_network.node_id(), _network.loopback_id(), address, public_key)
 
 
 def _choose_host(ranks: list[_Whereabouts], rank: int, placement: Placement) -> str:
@@ -73,14 +93,6 @@ def _choose_host(ranks: list[_Whereabouts], rank: int, placement: Placement) -> 
     if alone:
         return "127.0.0.1"
     raise ValueError("cannot tell which address the other nodes can reach; pass interface=")
-
-
-def _listen(host: str, placement: Placement) -> thresher.Server:
-    metrics = None if placement.metrics_port is None else f"{host}:{placement.metrics_port}"
-    server = thresher.Server(f"{host}:{placement.port}", metrics_listen=metrics, insecure=True)
-    if not host.startswith(("127.", "[::1]")):
-        _log.warning("thresher: the shard at %s takes unencrypted traffic", server.address)
-    return server
 
 
 def _advertised(bound: str, advertise: str | None) -> str:

@@ -17,6 +17,8 @@ from thresher.torch import _embedded, _model, _optimizer
 from thresher.torch._group import Group
 from thresher.torch._hook import Hook
 
+_KEY_OPTIONS = {"key", "server_keys"}
+
 
 def register(
     model: nn.Module,
@@ -65,6 +67,8 @@ def register(
                 "interface, advertise, port and metrics_port are for embedded shards, "
                 "but servers or THRESHER_SERVERS is set"
             )
+        if servers is None and (given := sorted(options.keys() & _KEY_OPTIONS)):
+            raise ValueError(f"{given[0]} is for running shards; embedded ones make their own keys")
         return servers is not None, secrets.token_hex(8)
 
     external, runs = zip(*group.gather(check), strict=True)
@@ -75,7 +79,10 @@ def register(
         )
     server = None
     if servers is None:
-        servers, server = _embedded.start_shards(group, placement)
+        access, server = _embedded.start_shards(group, placement)
+    else:
+        keys = {name: os.environ.get(f"THRESHER_{name.upper()}") for name in _KEY_OPTIONS}
+        access = {"servers": servers, **keys}
     with contextlib.ExitStack() as on_error:
         if server is not None:
             on_error.enter_context(server)
@@ -83,13 +90,12 @@ def register(
 
         def connect() -> None:
             client = thresher.Client(
-                servers=servers,
                 tensors={name: parameter.numel() for name, parameter in parameters.items()},
                 job=_default_job(ddp.module, runs[0]) if job is None else job,
                 rank=group.rank,
                 world_size=group.size,
                 density=density,
-                **{"run": runs[0], **options},
+                **{"run": runs[0], **access, **options},
             )
             clients.append(on_error.enter_context(client))
             _place_residual(client, parameters)

@@ -1,6 +1,7 @@
 // A shard, embedded in the calling process.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -17,13 +18,28 @@ struct ServerOptions {
   // host:port. Port 0 picks a free one.
   std::string listen = "127.0.0.1:7470";
   // Where Prometheus can scrape /metrics. Empty for nowhere.
-  std::string metrics_listen;
-  // Traffic is neither encrypted nor authenticated. Listening beyond loopback needs this consent.
+  std::string metrics_listen = {};
+
+  // This shard's secret key, and the public keys of the clients that may connect. Each is keys as
+  // text, or the path of a file. A file of allowed keys is read again every second.
+  std::string key = {};
+  std::string allowed_keys = {};
+  // Whether all allowed keys count as one client, as where each rank has a key of its own.
+  // Otherwise a key can see and join only its own jobs.
+  bool keys_share_jobs = false;
+  // With no keys, traffic is neither encrypted nor authenticated. Listening beyond loopback then
+  // needs this consent.
   bool insecure = false;
+
+  int max_jobs = 1024;
+  // For the messages of all jobs; one job, and one message, may take half. 0 is the machine's
+  // memory.
+  uint64_t max_buffered_bytes = 0;
+
   // How long a stopping shard goes on while workers are still collecting their last results.
   absl::Duration drain_timeout = absl::Seconds(300);
   // Null logs to standard error.
-  std::shared_ptr<spdlog::logger> logger;
+  std::shared_ptr<spdlog::logger> logger = {};
 };
 
 // Serves any number of jobs on a thread of its own, until it is destroyed.

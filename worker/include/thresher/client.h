@@ -34,7 +34,8 @@ class Client {
 
   Client(Client&& other) noexcept;
   Client& operator=(Client&& other) noexcept;
-  // Tells the shards that this rank has left. Takes at most a second.
+  // Leaves the job, once the other ranks have finished the last step too: until then a shard that
+  // restarts needs this rank's part again. See ClientOptions::close_timeout.
   ~Client();
 
   // Hands over one tensor's gradient, by its name or its place in `tensors`, and scans it.

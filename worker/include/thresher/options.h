@@ -31,8 +31,8 @@ enum class Topology : uint8_t {
 
 struct ClientOptions {
   // The defaults, with `servers` from THRESHER_SERVERS, `rank` from THRESHER_RANK or RANK, and
-  // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job` and `run` come from THRESHER_JOB and
-  // THRESHER_RUN if those are set.
+  // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job`, `run`, `key` and `server_keys` come
+  // from THRESHER_JOB and so on, if those are set.
   static absl::StatusOr<ClientOptions> FromEnv();
 
   // ---- The same on every rank.
@@ -55,22 +55,33 @@ struct ClientOptions {
   // Over this many steps the density falls geometrically from `warmup_density` to `density`.
   uint64_t warmup_steps = 0;
   double warmup_density = 0.25;
+  // A rank that dies, freezes or is cut off is reported to the others within this time. One that is
+  // only busy is not: a thread of the client's own answers for it.
+  absl::Duration heartbeat_timeout = absl::Seconds(30);
 
   // ---- This rank's own.
 
   int rank = 0;
   // How long one Wait may take. The first also has to find the shards and the other ranks.
   absl::Duration timeout = absl::Seconds(300);
+  // How long closing waits if no shard can say whether a slower rank still needs this one.
+  absl::Duration close_timeout = absl::Seconds(5);
+  // For encryption: this client's secret key, and the shards' public key or one for each of them.
+  // Each is keys as text, or the path of a file. All ranks of a job use the same secret key.
+  std::string key;
+  std::string server_keys;
+  // Optional. For shards that run inside ranks, the rank of each: its silence is that rank's death.
+  std::vector<int> server_ranks;
   // Threads for passes over a large gradient in host memory, the caller's included.
   int threads = 1;
-  // Optional. Called by Wait after a signal and at least four times a second while it is blocked.
-  // Returning true ends the client with a Cancelled error.
+  // Optional. Called after a signal and at least four times a second while Wait or closing is
+  // blocked. Returning true ends the client with a Cancelled error.
   std::function<bool()> interrupted;
   // Null logs to standard error.
   std::shared_ptr<spdlog::logger> logger;
 };
 
-// Splits "a:1, b:2" at its commas.
+// Splits "a:1, b:2" at its commas, spaces and line ends.
 std::vector<std::string> SplitServers(const std::string& list);
 
 // From "bf16" or "fp32".

@@ -1,5 +1,6 @@
 // The sum over a shared selection with topology=servers: values to the shards, and means back.
 #include "common/status.h"
+#include "kernels/simd_passes.h"
 #include "worker/methods/parts/shared_selection.h"
 
 namespace thresher {
@@ -16,6 +17,11 @@ class ShardSum final : public SharedSelection {
       return Invalid("the result has %d bytes, where the selection takes %d", reply.payload.size(),
                      size_bytes);
     }
+    const bool finite = Dispatch(step.shape.wire(), [&]<typename W>(W) {
+      return SimdPasses::Best().For<W>().all_finite(
+          reinterpret_cast<const W*>(reply.payload.bytes().data()), count);
+    });
+    if (!finite) return Invalid("the result holds Inf or NaN");
     means_[shard] = reply.payload;
     return absl::OkStatus();
   }

@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <random>
+
+#include "cli/commands.h"
+#include "cli/inquiry.h"
+#include "common/key_text.h"
+#include "common/message.h"
+#include "common/sockets.h"
+#include "common/status.h"
+#include "thresher/client.h"
+
+namespace thresher::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Looks at one shard. Each stage returns what it found, or what to fix.
+class Examination {
+ public:
+  Examination(const Endpoint& shard, const CheckSettings& settings)
+      : shard_(shard),
+        timeout_(absl::Seconds(settings.timeout_seconds)),
+        inquirer_(shard, timeout_) {
+    options_.servers = {shard.address.ToString()};
+    options_.key = settings.access.key;
+    if (shard.encrypted()) options_.server_keys = FormatPublicKey(shard.server_key);
+    options_.job = "doctor";
+    options_.method = "dense";
+    options_.wire = WireType::kFloat32;
+    options_.timeout = timeout_;
+  }
+
+  // Stops at the first stage that fails.
+  Json Run() {
+    report_ = {{"address", shard_.address.ToString()}, {"ok", true}, {"stages", Json::array()}};
+    for (const auto& [name, stage] : {std::pair("name", &Examination::Name),
+                                      {"connection", &Examination::Connection},
+                                      {"key", &Examination::Key},
+                                      {"version", &Examination::Version},
+                                      {"sum", &Examination::Sum},
+                                      {"round trip", &Examination::RoundTrip},
+                                      {"bandwidth", &Examination::Bandwidth}}) {
+      const Finding finding = (this->*stage)();
+      report_["ok"] = finding.ok();
+      report_["stages"].push_back(
+          {{"stage", name},
+           {"ok", finding.ok()},
+           {"detail", finding.ok() ? *finding : std::string(finding.status().message())}});
+      if (!finding.ok()) break;
+    }
+    return report_;
+  }
+
+ private:
+  using Finding = absl::StatusOr<std::string>;
+
+  Finding Name() {
+    const absl::StatusOr<Address> address = shard_.address.Resolve();
+    if (address.ok()) return address->host;
+    return Invalid("%s; check its spelling, and this machine's DNS", address.status().message());
+  }
+
+  Finding Connection() {
+    stage_ = inquirer_.Connect();
+    if (stage_ != LinkStage::kUnreachable) return "accepted";
+    return absl::UnavailableError(
+        "nothing takes connections there; start `thresher serve`, with a --listen address that "
+        "this "
+        "machine can reach, and check the firewall");
+  }
+
+  Finding Key() {
+    if (stage_ != LinkStage::kUp) return absl::UnavailableError(shard_.Diagnose(stage_));
+    if (!shard_.encrypted()) return "none; traffic is not encrypted";
+    return absl::StrCat("encrypted; client ", Fingerprint(shard_.public_key), " is allowed");
+  }
+
+  Finding Version() {
+    THRESHER_ASSIGN_OR_RETURN(const wire::ShardStatus status, inquirer_.Ask());
+    return absl::StrCat("thresher ", CleanReason(status.release()), ", protocol ",
+                        kProtocolVersion);
+  }
+
+  Finding Sum() {
+    options_.world_size = 2;
+    options_.run = absl::StrCat(std::random_device()());
+    ClientOptions second = options_;
+    second.rank = 1;
+    std::future<absl::StatusOr<absl::Duration>> other =
+        std::async(std::launch::async, TimeSum, second, 1000);
+    THRESHER_RETURN_IF_ERROR(TimeSum(options_, 1000).status());
+    THRESHER_RETURN_IF_ERROR(other.get().status());
+    return "right, for 2 workers";
+  }
+
+  Finding RoundTrip() {
+    std::vector<absl::Duration> times(9);
+    for (absl::Duration& time : times) {
+      const absl::Time start = MonotonicNow();
+      THRESHER_RETURN_IF_ERROR(inquirer_.Ask().status());
+      time = MonotonicNow() - start;
+    }
+    std::ranges::sort(times);
+    const double milliseconds = absl::ToDoubleMilliseconds(times[times.size() / 2]);
+    report_["round_trip_ms"] = milliseconds;
+    return absl::StrFormat("%.2f ms", milliseconds);
+  }
+
+  // With ever larger sums, until one takes long enough for the round trip not to matter.
+  Finding Bandwidth() {
+    options_.world_size = 1;
+    options_.timeout = 4 * timeout_;
+    double megabits = 0;
+    absl::Duration time;
+    for (uint64_t size = 1 << 14; size <= 1 << 22 && time < absl::Milliseconds(250); size *= 4) {
+      options_.run = absl::StrCat(std::random_device()());
+      THRESHER_ASSIGN_OR_RETURN(time, TimeSum(options_, size));
+      megabits = 2 * 32e-6 * static_cast<double>(size) / absl::ToDoubleSeconds(time);
+    }
+    report_["megabits_per_second"] = megabits;
+    return absl::StrFormat("%.0f Mbit/s, up and then down, with the sum", megabits);
+  }
+
+  // The time of the second of two steps, both checked.
+  static absl::StatusOr<absl::Duration> TimeSum(const ClientOptions& options, uint64_t size) {
+    THRESHER_ASSIGN_OR_RETURN(Client client, Client::Create(options, {{"values", size}}));
+    std::vector<float> values(size);
+    std::vector<float> expected(size);
+    std::iota(expected.begin(), expected.end(), static_cast<float>(options.world_size - 1));
+    StepStats stats;
+    for (int step = 0; step < 2; ++step) {
+      std::iota(values.begin(), values.end(), static_cast<float>(2 * options.rank));
+      THRESHER_ASSIGN_OR_RETURN(stats, client.AllReduce(Buffer::Of(values)));
+      if (values != expected) return absl::DataLossError("the sum is wrong; replace this shard");
+    }
+    return stats.blocked_time + stats.busy_time;
+  }
+
+  const Endpoint& shard_;
+  const absl::Duration timeout_;
+  Inquirer inquirer_;
+  ClientOptions options_;
+  LinkStage stage_ = LinkStage::kUnreachable;
+  Json report_;
+};
+
+void Print(const Json& report) {
+  absl::PrintF("%s\n", report["address"].get<std::string>());
+  for (const Json& stage : report["stages"]) {
+    absl::PrintF("  %-6s %-11s %s\n", stage["ok"].get<bool>() ? "ok" : "FAILED",
+                 stage["stage"].get<std::string>(), stage["detail"].get<std::string>());
+  }
+}
+
+}  // namespace
+
+absl::Status Doctor(const CheckSettings& settings) {
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<Endpoint> shards, EndpointsOf(settings.access));
+  size_t num_failed = 0;
+  for (const Endpoint& shard : shards) {
+    const Json report = Examination(shard, settings).Run();
+    settings.json ? static_cast<void>(absl::PrintF("%s\n", report.dump())) : Print(report);
+    num_failed += report["ok"].get<bool>() ? 0U : 1U;
+  }
+  if (num_failed == 0) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrFormat("%d of %d shards failed a check", num_failed, shards.size()));
+}
+
+}  // namespace thresher::cli

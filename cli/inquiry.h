@@ -1,0 +1,37 @@
+// Asking a shard about itself.
+#pragma once
+
+#include <vector>
+
+#include <zmq.hpp>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "cli/commands.h"
+#include "common/link.h"
+#include "proto/wire.pb.h"
+
+namespace thresher::cli {
+
+absl::StatusOr<std::vector<Endpoint>> EndpointsOf(const Access& access);
+
+class Inquirer {
+ public:
+  // `timeout` is for each call.
+  Inquirer(const Endpoint& endpoint, absl::Duration timeout)
+      : endpoint_(endpoint), timeout_(timeout), link_(context_, endpoint) {}
+
+  // Waits until the connection is up, or its handshake has failed. Returns how far it has got.
+  LinkStage Connect();
+
+  // Once it is up.
+  absl::StatusOr<wire::ShardStatus> Ask();
+
+ private:
+  const Endpoint endpoint_;
+  const absl::Duration timeout_;
+  zmq::context_t context_;
+  WatchedLink link_;
+};
+
+}  // namespace thresher::cli

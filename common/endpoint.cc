@@ -1,0 +1,59 @@
+#include "common/endpoint.h"
+
+#include "common/key_text.h"
+#include "common/status.h"
+
+namespace thresher {
+
+absl::StatusOr<std::vector<Endpoint>> Endpoint::FromOptions(const std::vector<std::string>& servers,
+                                                            const std::string& key,
+                                                            const std::string& server_keys) {
+  if (key.empty() != server_keys.empty()) {
+    return Invalid("encryption needs both key and server_keys, and only one of them is set");
+  }
+  Endpoint common;
+  std::vector<std::string> shard_keys = {""};
+  if (!key.empty()) {
+    THRESHER_ASSIGN_OR_RETURN(common.secret_key, ReadSecretKey("key", key));
+    THRESHER_ASSIGN_OR_RETURN(shard_keys, ReadPublicKeys("server_keys", server_keys));
+    common.public_key = PublicKeyOf(common.secret_key);
+  }
+  if (shard_keys.size() != 1 && shard_keys.size() != servers.size()) {
+    return Invalid("server_keys holds %d keys; expected one, or one for each of the %d shards",
+                   shard_keys.size(), servers.size());
+  }
+  std::vector<Endpoint> endpoints;
+  for (const std::string& text : servers) {
+    const absl::StatusOr<Address> address = Address::Parse(text);
+    if (!address.ok()) return WithContext(address.status(), "servers");
+    if (address->port == 0) {
+      return Invalid("servers: %s has port 0; expected the port that the shard chose", Quote(text));
+    }
+    common.address = *address;
+    common.server_key = shard_keys[endpoints.size() % shard_keys.size()];
+    endpoints.push_back(common);
+  }
+  return endpoints;
+}
+
+std::string Endpoint::Diagnose(LinkStage stage) const {
+  switch (stage) {
+    case LinkStage::kUnreachable:
+      return "no connection can be made; check that the name resolves and that `thresher serve` is "
+             "listening there";
+    case LinkStage::kGreeting:
+      return "it takes connections and gives no handshake; it is frozen, or not a thresher shard";
+    case LinkStage::kHandshakeFailed:
+      return encrypted() ? "the handshake fails; server_keys is not its key, or it has none, or it "
+                           "is not a thresher shard"
+                         : "the handshake fails; it needs key and server_keys to be set, or it is "
+                           "not a thresher shard";
+    case LinkStage::kKeyRefused:
+      return absl::StrCat("it refuses this client's key; add the public key that starts with ",
+                          Fingerprint(public_key), " to its allowed keys");
+    case LinkStage::kUp: break;
+  }
+  return "it is connected and silent; it is frozen or cut off, or not a thresher shard";
+}
+
+}  // namespace thresher

@@ -1,0 +1,51 @@
+// Decides which keys may connect: ZeroMQ's authentication handler, and the list behind it.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+
+#include <zmq.hpp>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/log.h"
+#include "thresher/server.h"
+
+namespace thresher {
+
+// Not thread-safe.
+class Gate {
+ public:
+  // Makes `router`, which is not yet bound, take only encrypted connections from allowed keys.
+  static absl::StatusOr<std::unique_ptr<Gate>> Guard(zmq::context_t& context, zmq::socket_t& router,
+                                                     const ServerOptions& options);
+
+  // Readable while a handshake waits for Attend.
+  zmq::socket_t& requests() { return requests_; }
+
+  // Reads the list again if that is due, and answers handshakes. Returns how many it turned away.
+  int Attend(absl::Time now);
+  absl::Time next_reload() const { return next_reload_; }
+
+  // The client, as in JobId, that sent a frame. Fails if its key has since been taken off the list.
+  absl::StatusOr<std::string> ClientOf(zmq::message_t& frame) const;
+
+ private:
+  Gate(zmq::context_t& context, const ServerOptions& options, std::set<std::string> allowed);
+
+  void Reload();
+  // Logs `text` unless it was the last one.
+  void Warn(const std::string& text);
+
+  const Log log_;
+  const std::string source_;
+  const bool one_client_;
+  zmq::socket_t requests_;
+  std::set<std::string> allowed_;
+  std::set<std::string> last_read_;
+  absl::Time next_reload_ = absl::InfinitePast();
+  std::string last_warning_;
+};
+
+}  // namespace thresher

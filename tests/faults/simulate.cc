@@ -1,0 +1,30 @@
+// simulate FIRST COUNT runs that many storms from that seed. With a count of 1, it shows each
+// event.
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "tests/support/storm.h"
+
+int main(int argc, char** argv) try {
+  uint64_t first = 0;
+  uint64_t count = 0;
+  if (argc != 3 || !absl::SimpleAtoi(argv[1], &first) || !absl::SimpleAtoi(argv[2], &count)) {
+    std::cerr << "usage: simulate FIRST_SEED COUNT\n";
+    return 2;
+  }
+  const std::vector<thresher::test::Variant> variants = thresher::test::AllVariants();
+  uint64_t num_broken = 0;
+  for (uint64_t seed = first; seed < first + count; ++seed) {
+    const absl::Status status = thresher::test::RunStorm(variants[seed % variants.size()], seed,
+                                                         count == 1 ? &std::cout : nullptr);
+    if (status.ok()) continue;
+    ++num_broken;
+    std::cout << "seed " << seed << ": " << status.message() << '\n';
+  }
+  std::cout << count << " schedules, " << num_broken << " with a broken invariant\n";
+  return num_broken == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return EXIT_FAILURE;
+}

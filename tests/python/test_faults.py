@@ -1,0 +1,254 @@
+"""Processes that are killed, frozen, cut off and started again."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import processes
+import ranks
+import thresher
+from hosts import hosts
+
+PATIENCE = 60
+HEARTBEAT = 3
+# Takes a step for each line of its input.
+RANK = """
+import json, sys, numpy, thresher
+client = thresher.Client(tensors={"v": 1}, world_size=2, timeout=600, **json.loads(sys.argv[1]))
+for line in sys.stdin:
+    client.all_reduce(gradient := numpy.array([line], "f"))
+    print(gradient[0], flush=True)
+"""
+
+needs_root = pytest.mark.skipif(
+    subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode != 0,
+    reason="cannot make namespaces",
+)
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def shard(cleanup):
+    started = processes.Shard("127.0.0.2:0")
+    cleanup.callback(started.kill)
+    return started
+
+
+def spawn(cleanup, command, **options):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    process = cleanup.enter_context(subprocess.Popen(command, **pipes, **options))
+    cleanup.callback(process.kill)
+    return process
+
+
+class Pair:
+    """Rank 0 in this process and rank 1 in another, after a first step."""
+
+    def __init__(self, cleanup, servers, **own):
+        options = {"servers": servers, "heartbeat_timeout": HEARTBEAT}
+        self.other = spawn(cleanup, [sys.executable, "-c", RANK, json.dumps(options | {"rank": 1})])
+        client = thresher.Client(tensors={"v": 1}, world_size=2, timeout=PATIENCE, **options, **own)
+        self.client = cleanup.enter_context(client)
+        self.step()
+
+    def step(self, delay=0):
+        print(3, file=self.other.stdin)
+        time.sleep(delay)
+        self.client.all_reduce(gradient := np.ones(1, "f"))
+        assert gradient[0] == float(self.other.stdout.readline()) == 2
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_dead_rank_is_reported_long_before_the_deadline(cleanup, shard, fate):
+    pair = Pair(cleanup, shard.address)
+    pair.other.send_signal(fate)
+    with pytest.raises(thresher.Error, match=r"step 1: .*rank 1 has given no sign of life"):
+        pair.client.all_reduce(np.ones(1, "f"))
+
+
+def test_slow_rank_is_not_declared_dead(cleanup, shard):
+    Pair(cleanup, shard.address).step(delay=2 * HEARTBEAT)
+
+
+def test_frozen_shard_costs_only_time(cleanup, shard):
+    pair = Pair(cleanup, shard.address)
+    shard.process.send_signal(signal.SIGSTOP)
+    time.sleep(1.5 * HEARTBEAT)
+    shard.process.send_signal(signal.SIGCONT)
+    pair.step()
+
+
+def test_silence_of_an_embedded_shard_is_the_death_of_its_rank(cleanup, shard):
+    pair = Pair(cleanup, shard.address, server_ranks=[1])
+    pair.step(delay=1)
+    shard.kill()
+    with pytest.raises(thresher.Error, match=r"rank 1, in which it runs, has given no sign"):
+        pair.client.all_reduce(np.ones(1, "f"))
+
+
+class Proxy:
+    """Stands before a shard. The first two connections, one rank's, can be made to lose replies."""
+
+    def __init__(self, cleanup, address):
+        self.losing = False
+        self.num_connections = 0
+        self._target = address.split(":")
+        self._listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while self._listener.fileno() >= 0:
+            with contextlib.suppress(OSError), self._listener.accept()[0] as near:
+                far = socket.create_connection(self._target)
+                self.num_connections += 1
+                own = near.dup()
+                for ends in ((own, far, False), (far, own, self.num_connections <= 2)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink, lossy):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if not (lossy and self.losing):
+                    sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+        source.close()
+
+
+@pytest.mark.parametrize("state", ["busy", "closing"])
+def test_rank_that_has_its_result_helps_a_restarted_shard(cleanup, shard, state):
+    proxy = Proxy(cleanup, shard.address)
+    options = {"servers": proxy.address, "density": 1, "close_timeout": PATIENCE}
+    slow = spawn(cleanup, [sys.executable, "-c", RANK, json.dumps(options | {"rank": 1})])
+    while proxy.num_connections < 2:
+        assert slow.poll() is None
+        time.sleep(0.01)
+    fast = spawn(cleanup, [sys.executable, "-c", RANK, json.dumps(options)])
+    for losing in (False, True):
+        proxy.losing = losing
+        print(1, file=fast.stdin)
+        print(3, file=slow.stdin)
+        assert fast.stdout.readline() == "2.0\n"
+        assert losing or slow.stdout.readline() == "2.0\n"
+    if state == "closing":
+        fast.stdin.close()
+    shard.kill()
+    time.sleep(1)
+    shard.start()
+    assert slow.stdout.readline() == "2.0\n"
+    assert state == "busy" or fast.wait(PATIENCE) == 0
+
+
+def test_training_through_shard_kills_gives_the_same_weights():
+    assert "12 kills" in ranks.launch(Path(processes.__file__).with_name("kills.py"), "--kills", 12)
+
+
+MOVE = """
+import signal, subprocess, sys, numpy, processes, thresher
+hosts, switch = sys.argv[1:]
+open(switch, "w").write("hosts: files\\n")
+for source, target in ((hosts, "/etc/hosts"), (switch, "/etc/nsswitch.conf")):
+    subprocess.run(["mount", "--bind", source, target], check=True)
+subprocess.run("ip link set lo up".split(), check=True)
+client = thresher.Client(servers="Shard.test:7470", tensors={"v": 1}, heartbeat_timeout=3)
+shards = []
+try:
+    for address in ("127.0.0.2", "127.0.0.3"):
+        shards.append(processes.Shard(address + ":7470"))
+        open(hosts, "w").write(address + " shard.test\\n")
+        print(client.all_reduce(numpy.ones(1, "f")).step)
+        shards[-1].process.send_signal(signal.SIGSTOP)  # As if its host had vanished.
+finally:
+    for shard in shards:
+        shard.kill()
+"""
+
+
+@needs_root
+def test_name_that_is_unknown_at_first_and_then_moves(tmp_path):
+    (tmp_path / "hosts").touch()
+    files = [tmp_path / "hosts", tmp_path / "nsswitch"]
+    path = f"{os.environ.get('PYTHONPATH', '')}:{Path(processes.__file__).parent}"
+    output = subprocess.check_output(
+        ["unshare", "--net", "--mount", sys.executable, "-c", MOVE, *files],
+        env=os.environ | {"PYTHONPATH": path},
+        text=True,
+    )
+    assert output == "0\n1\n"
+
+
+TRAIN = """
+import os, signal, sys, torch, thresher.torch
+torch.distributed.init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=2)
+rank, directory, dies = torch.distributed.get_rank(), sys.argv[1], sys.argv[2] == "dies"
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(30, 30))
+hook = thresher.torch.register(model, 0.05, job="same")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+path, first = f"{directory}/{rank}.pt", 0
+if os.path.exists(path):
+    weights, state = torch.load(path)
+    model.load_state_dict(weights)
+    hook.load_state_dict(state)
+    first = state["step"]
+for step in range(first, 10):
+    if dies and (rank, first, step) == (1, 0, 7):
+        os.kill(os.getpid(), signal.SIGKILL)
+    optimizer.zero_grad()
+    torch.manual_seed(100 * rank + step)
+    model(torch.randn(4, 30)).square().mean().backward()
+    optimizer.step()
+    if dies and step == 4:
+        torch.save((model.state_dict(), hook.state_dict()), path)
+if rank == 0:
+    total = model.module.weight.double().sum().item()
+    print(first, hook.server and hook.server.address, total.hex())
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_torchrun_restarts_a_job_against_the_running_shard(shard, tmp_path, monkeypatch):
+    (script := tmp_path / "train.py").write_text(TRAIN)
+    monkeypatch.setenv("THRESHER_SERVERS", shard.address)
+    unbroken = ranks.torchrun(script, tmp_path, "lives").split()
+    restarted = ranks.torchrun("--max-restarts", 1, script, tmp_path, "dies").split()
+    assert (unbroken[0], restarted[0]) == ("0", "5")
+    assert restarted[2] == unbroken[2]
+
+
+@needs_root
+def test_embedded_shards_on_two_hosts_let_nobody_else_in(cleanup, tmp_path):
+    (script := tmp_path / "train.py").write_text(TRAIN + "sys.stdout.flush(); sys.stdin.read()")
+    machines = cleanup.enter_context(hosts(2))
+    shared = {"MASTER_ADDR": machines[0].address, "MASTER_PORT": "29500"}
+    nodes = [
+        spawn(
+            cleanup,
+            [*host.prefix, sys.executable, script, tmp_path, "lives"],
+            env=os.environ | shared | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "eth0"},
+        )
+        for rank, host in enumerate(machines)
+    ]
+    address = nodes[0].stdout.readline().split()[1]
+    assert address.startswith(machines[0].address)
+    outsider = [*machines[1].prefix, processes.BIN / "thresher", "status", "--servers", address]
+    assert "it needs key" in subprocess.run(outsider, capture_output=True, text=True).stdout
+    for node in nodes:
+        node.stdin.close()
+    assert [node.wait(PATIENCE) for node in nodes] == [0, 0]

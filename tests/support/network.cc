@@ -1,0 +1,174 @@
+#include "tests/support/network.h"
+
+#include <numeric>
+#include <optional>
+
+namespace thresher::test {
+
+// A shard, with its end of each worker's connection.
+class Network::Host final : public Outbox, public ShardObserver {
+ public:
+  Host(const Network& network, uint32_t number, size_t workers)
+      : connections(workers), network_(network), number_(number) {}
+
+  bool Send(const PeerId& peer, const Message& message) override {
+    if (message.header.has_echo()) {
+      stranger = message.header.echo().stranger();
+      return true;
+    }
+    const auto found = std::ranges::find(connections, peer, &Connection::peer);
+    if (found == connections.end()) return false;
+    if (message.header.has_ping()) return true;
+    // A copy, as the wire makes one, so that what a worker keeps is not charged to the shard.
+    const std::span<const uint8_t> bytes = message.payload.bytes();
+    found->down.emplace_back(message).payload = Payload({bytes.begin(), bytes.end()});
+    size_bytes += message.payload.size();
+    return true;
+  }
+  void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool rebuilt) override {
+    if (rebuilt) Log("rebuilt the job");
+  }
+  void OnWorkerLost(const JobId& /*job*/, uint32_t rank) override {
+    Log(absl::StrCat("lost w", rank));
+  }
+
+  std::vector<Connection> connections;
+  uint64_t size_bytes = 0;
+  bool stranger = false;  // As the last echo said.
+  std::optional<Shard> shard;
+
+ private:
+  void Log(const std::string& text) const {
+    if (network_.on_log) network_.on_log(absl::StrCat("s", number_, " ", text));
+  }
+
+  const Network& network_;
+  uint32_t number_;
+};
+
+Network::Network(ClientOptions options, uint32_t shards, const std::vector<Tensor>& tensors,
+                 uint64_t seed)
+    : random_(seed), killed_(static_cast<size_t>(options.world_size)) {
+  for (uint32_t shard = 0; shard < shards; ++shard) {
+    options.servers.push_back(absl::StrCat("shard", shard, ":7470"));
+    hosts_.push_back(std::make_unique<Host>(*this, shard, killed_.size()));
+    StartShard(shard);
+  }
+  const Log log(MemoryLogger());
+  for (options.rank = 0; options.rank < options.world_size; ++options.rank) {
+    workers_.push_back(
+        Worker::Create(Config::Create(options, tensors).value(), random_(), log).value());
+  }
+  if (worker(0).needs_weights()) weights_ = Noise(worker(0).config().shape.vector_size(), 0);
+}
+
+Network::~Network() = default;
+
+const Shard* Network::shard(uint32_t number) const {
+  return hosts_[number]->shard ? &*hosts_[number]->shard : nullptr;
+}
+
+absl::Status Network::Push(size_t rank, std::span<float> gradient) {
+  std::vector<size_t> all(worker(rank).config().layout.tensors().size());
+  std::iota(all.begin(), all.end(), size_t{0});
+  const absl::Status status = worker(rank).Push(all, Buffer::Of(gradient));
+  return status.ok() ? worker(rank).PushWeights(all, Buffer::Of(weights_)) : status;
+}
+
+std::vector<Path> Network::Pending() {
+  std::vector<Path> paths;
+  for (size_t rank = 0; rank < workers_.size(); ++rank) {
+    for (Outgoing& out : std::exchange(worker(rank).outbox(), {})) {
+      if (alive(rank)) hosts_[out.shard]->connections[rank].up.push_back(std::move(out.message));
+    }
+    for (uint32_t shard = 0; shard < hosts_.size(); ++shard) {
+      const Connection& connection = hosts_[shard]->connections[rank];
+      if (hosts_[shard]->shard && !(connection.up.empty() && connection.stragglers.empty())) {
+        paths.push_back({shard, rank, true});
+      }
+      if (alive(rank) && !connection.down.empty()) paths.push_back({shard, rank, false});
+    }
+  }
+  return paths;
+}
+
+Message& Network::Next(Path path) {
+  Connection& connection = hosts_[path.shard]->connections[path.rank];
+  if (!path.up) return connection.down.front();
+  return connection.up.empty() ? connection.stragglers.front().second : connection.up.front();
+}
+
+void Network::Deliver(Path path, bool repeat) {
+  Host& host = *hosts_[path.shard];
+  Connection& connection = host.connections[path.rank];
+  std::deque<Message>& queue = path.up ? connection.up : connection.down;
+  const bool late =
+      path.up && !connection.stragglers.empty() && (queue.empty() || random_() % 3 == 0);
+  const auto [peer, message] =
+      late ? connection.stragglers.front() : std::pair(connection.peer, queue.front());
+  if (!repeat) late ? connection.stragglers.pop_front() : queue.pop_front();
+  if (on_delivery) on_delivery(path, message);
+  if (!path.up) return worker(path.rank).Handle(path.shard, message, now_);
+  host.size_bytes += message.payload.size();
+  host.shard->Handle(peer, message, now_);
+}
+
+void Network::Tick() {
+  now_ += kTick;
+  for (size_t rank = 0; rank < workers_.size(); ++rank) {
+    if (!alive(rank) || worker(rank).ended()) continue;
+    for (uint32_t shard = 0; shard < hosts_.size(); ++shard) {
+      Host& host = *hosts_[shard];
+      if (!host.shard) continue;
+      host.shard->Handle("pulse", worker(rank).Pulse(), now_);
+      worker(rank).TakeNews(shard, {.stage = LinkStage::kUp, .stranger = host.stranger});
+    }
+    worker(rank).Tick(now_);
+  }
+  for (const auto& host : hosts_) {
+    if (host->shard) host->shard->Tick(now_);
+  }
+}
+
+// As with ZeroMQ, what the worker still has queued goes out on the new connection.
+void Network::Disconnect(uint32_t shard, size_t rank, bool lose_all) {
+  Connection& connection = hosts_[shard]->connections[rank];
+  connection.down.resize(lose_all ? 0 : random_() % (connection.down.size() + 1));
+  const uint64_t under_way =
+      lose_all ? connection.up.size() : random_() % (connection.up.size() + 1);
+  const uint64_t arriving = lose_all ? 0 : random_() % (under_way + 1);
+  for (uint64_t i = 0; i < under_way; ++i, connection.up.pop_front()) {
+    if (i < arriving) connection.stragglers.emplace_back(connection.peer, connection.up.front());
+  }
+  connection.peer = absl::StrCat(++num_connections_);
+}
+
+void Network::StopShard(uint32_t shard) {
+  hosts_[shard]->shard.reset();
+  for (size_t rank = 0; rank < killed_.size(); ++rank) {
+    Disconnect(shard, rank);
+    hosts_[shard]->connections[rank].stragglers.clear();
+  }
+}
+
+void Network::StartShard(uint32_t shard) {
+  Host& host = *hosts_[shard];
+  host.shard.emplace(ShardEvents{&host, &host});
+  for (size_t rank = 0; rank < killed_.size(); ++rank) {
+    host.connections[rank].peer = alive(rank) ? absl::StrCat(++num_connections_) : "";
+    if (!alive(rank)) host.connections[rank].up.clear();
+  }
+}
+
+void Network::KillWorker(size_t rank, bool frozen) {
+  Pending();
+  killed_[rank] = true;
+  for (uint32_t shard = 0; shard < hosts_.size() && !frozen; ++shard) {
+    Disconnect(shard, rank);
+    hosts_[shard]->connections[rank].up.clear();
+  }
+}
+
+uint64_t Network::ShardBytes(uint32_t shard) const { return hosts_[shard]->size_bytes; }
+
+}  // namespace thresher::test

@@ -1,0 +1,88 @@
+// The real worker and shard logic, joined by simulated connections and a simulated clock. Nothing
+// happens until the caller makes it.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "server/shard.h"
+#include "tests/support/data.h"
+#include "worker/worker.h"
+
+namespace thresher::test {
+
+// One direction of one connection.
+struct Path {
+  auto operator<=>(const Path&) const = default;
+
+  uint32_t shard = 0;
+  size_t rank = 0;
+  bool up = true;
+};
+
+class Network {
+ public:
+  // Starts every rank of `options`, and `shards` shards.
+  Network(ClientOptions options, uint32_t shards, const std::vector<Tensor>& tensors,
+          uint64_t seed);
+  ~Network();
+
+  size_t num_workers() const { return workers_.size(); }
+  uint32_t num_shards() const { return static_cast<uint32_t>(hosts_.size()); }
+  Worker& worker(size_t rank) { return *workers_[rank]; }
+  bool alive(size_t rank) const { return !killed_[rank]; }
+  // Null while it is stopped.
+  const Shard* shard(uint32_t number) const;
+  absl::Time now() const { return now_; }
+  std::mt19937_64& random() { return random_; }
+
+  // Pushes the whole vector, with weights if the method needs them.
+  absl::Status Push(size_t rank, std::span<float> gradient);
+
+  // The paths that have a message to deliver.
+  std::vector<Path> Pending();
+  Message& Next(Path path);
+  // With `repeat`, the message stays to be delivered again.
+  void Deliver(Path path, bool repeat = false);
+
+  // Moves the clock by a tick, with a pulse from each worker that has not been frozen or killed.
+  void Tick();
+  static constexpr absl::Duration kTick = absl::Milliseconds(250);
+
+  // Breaks a connection and makes a new one. If `lose_all` is false, some of what was under way
+  // still arrives, perhaps after what is sent on the new connection.
+  void Disconnect(uint32_t shard, size_t rank, bool lose_all = false);
+  void StopShard(uint32_t shard);
+  void StartShard(uint32_t shard);
+  // A frozen worker keeps its connections open.
+  void KillWorker(size_t rank, bool frozen);
+
+  // Payload bytes so far, both ways.
+  uint64_t ShardBytes(uint32_t shard) const;
+
+  // Optional: told of each message as it is delivered, and of what shards would log.
+  std::function<void(Path, const Message&)> on_delivery;
+  std::function<void(const std::string&)> on_log;
+
+ private:
+  class Host;
+  struct Connection {
+    PeerId peer;
+    std::deque<Message> up;
+    std::deque<Message> down;
+    std::deque<std::pair<PeerId, Message>> stragglers;  // Sent on earlier connections.
+  };
+
+  std::mt19937_64 random_;
+  absl::Time now_ = absl::UnixEpoch();
+  uint64_t num_connections_ = 0;
+  std::vector<float> weights_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<bool> killed_;
+  std::vector<std::unique_ptr<Host>> hosts_;
+};
+
+}  // namespace thresher::test

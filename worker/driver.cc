@@ -1,0 +1,141 @@
+#include "worker/driver.h"
+
+#include <array>
+
+#include "common/limits.h"
+#include "common/sockets.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+// Four for each shard, and as many again while old ones are being closed.
+constexpr int kMaxSockets = 8 * kMaxShards + 8;
+
+}  // namespace
+
+absl::Status Driver::SocketError(const zmq::error_t& error) {
+  return absl::UnavailableError(absl::StrCat("cannot open a socket: ", error.what()));
+}
+
+Driver::Driver(std::unique_ptr<Worker> worker, std::function<bool()> interrupted)
+    : worker_(std::move(worker)),
+      context_(/*io_threads=*/1, kMaxSockets),
+      transport_(context_, worker_->config().servers),
+      heartbeat_(context_, worker_->config(), worker_->Pulse()),
+      interrupted_(std::move(interrupted)) {
+  stop_sender_.set(zmq::sockopt::linger, 0);
+  stop_receiver_.bind("inproc://stop");
+  stop_sender_.connect("inproc://stop");
+  Flush();
+  watch_ = std::thread([this] {
+    BlockSignals();
+    try {
+      KeepWatch();
+    } catch (const zmq::error_t& error) {
+      const std::lock_guard lock(mutex_);
+      worker_->End(SocketError(error));
+      Flush();
+    }
+  });
+}
+
+Driver::~Driver() {
+  {
+    const std::lock_guard lock(mutex_);
+    while (Receive()) continue;
+    worker_->Close(MonotonicNow());
+    Flush();
+    RunWhileWaiting();
+  }
+  std::array<zmq::message_t, 1> wake_up;
+  TrySend(stop_sender_, wake_up);
+  watch_.join();
+}
+
+absl::Status Driver::Push(std::span<const size_t> tensors, const Buffer& buffer) {
+  const absl::Time start = MonotonicNow();
+  absl::Status status = With([&](Worker& worker) { return worker.Push(tensors, buffer); });
+  push_time_ += MonotonicNow() - start;
+  return status;
+}
+
+absl::StatusOr<StepStats> Driver::Wait() {
+  const std::lock_guard lock(mutex_);
+  const absl::Time start = MonotonicNow();
+  const absl::Status started = worker_->Start(start);
+  select_time_ = push_time_ + (MonotonicNow() - start);
+  Flush();
+  THRESHER_RETURN_IF_ERROR(started);
+  const absl::Duration blocked = RunWhileWaiting();
+  absl::StatusOr<StepStats> stats = worker_->Finish();
+  Flush();
+  if (stats.ok()) {
+    const Transport::Traffic traffic = transport_.TakeTraffic();
+    stats->sent_bytes = traffic.sent_bytes;
+    stats->received_bytes = traffic.received_bytes;
+    stats->select_time = select_time_;
+    stats->blocked_time = blocked;
+    stats->busy_time = std::exchange(push_time_, {}) + (MonotonicNow() - start) - blocked;
+  }
+  return stats;
+}
+
+// It listens for messages only until it finds the caller at work, and then not before its next
+// pulse, so that a step's traffic does not keep waking it.
+void Driver::KeepWatch() {
+  while (!ended_) {
+    heartbeat_.Beat(MonotonicNow(), round_);
+    std::vector<zmq::pollitem_t> items = heartbeat_.Items();
+    items.push_back({stop_receiver_.handle(), 0, ZMQ_POLLIN, 0});
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+      while (Receive() && MonotonicNow() < heartbeat_.next_beat()) continue;
+      transport_.AppendDoorbells(items);
+    }
+    Poll(items, heartbeat_.next_beat() - MonotonicNow());
+  }
+}
+
+absl::Duration Driver::RunWhileWaiting() {
+  absl::Duration blocked;
+  while (worker_->waiting()) {
+    const bool heard = Receive();
+    const absl::Time now = MonotonicNow();
+    worker_->Tick(now);
+    Flush();
+    if (heard || !worker_->waiting()) continue;
+    transport_.Await(worker_->next_tick() - now);
+    blocked += MonotonicNow() - now;
+    if (interrupted_ && interrupted_()) worker_->End(absl::CancelledError("interrupted"));
+  }
+  Flush();
+  return blocked;
+}
+
+bool Driver::Receive() {
+  for (uint32_t shard = 0; const LinkNews& news : heartbeat_.TakeNews()) {
+    try {
+      if (news.stale && !ended_) transport_.Reopen(shard);
+    } catch (const zmq::error_t& error) {
+      worker_->End(SocketError(error));
+    }
+    worker_->TakeNews(shard++, news);
+    Flush();
+  }
+  return transport_.Receive([&](uint32_t shard, const absl::StatusOr<Message>& message) {
+    const bool selecting = worker_->selecting();
+    const absl::Time start = MonotonicNow();
+    worker_->Handle(shard, message, start);
+    if (selecting) select_time_ += MonotonicNow() - start;
+    Flush();
+  });
+}
+
+void Driver::Flush() {
+  for (const Outgoing& out : worker_->outbox()) transport_.Send(out.shard, out.message);
+  worker_->outbox().clear();
+  round_ = worker_->round();
+  ended_ = worker_->ended();
+}
+
+}  // namespace thresher

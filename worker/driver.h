@@ -1,0 +1,70 @@
+// The sockets, the clock and the thread around a Worker.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include <zmq.hpp>
+
+#include "absl/status/statusor.h"
+#include "worker/heartbeat.h"
+#include "worker/transport.h"
+#include "worker/worker.h"
+
+namespace thresher {
+
+// The caller's thread drives the worker during its calls, so a step never waits for a handover.
+// Between calls a second thread does, for a shard that restarts while the caller is busy elsewhere.
+class Driver {
+ public:
+  // Throws zmq::error_t.
+  Driver(std::unique_ptr<Worker> worker, std::function<bool()> interrupted);
+  static absl::Status SocketError(const zmq::error_t& error);
+  // Closes the worker.
+  ~Driver();
+
+  // Only for what never changes.
+  const Worker& worker() const { return *worker_; }
+
+  // Returns call(worker).
+  template <typename Call>
+  auto With(Call call) {
+    const std::lock_guard lock(mutex_);
+    auto result = call(*worker_);
+    Flush();
+    return result;
+  }
+
+  absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
+  absl::StatusOr<StepStats> Wait();
+
+ private:
+  void KeepWatch();
+
+  // The rest need the lock.
+  // Returns the time spent blocked.
+  absl::Duration RunWhileWaiting();
+  // Returns whether there was any message.
+  bool Receive();
+  void Flush();
+
+  std::mutex mutex_;  // Guards worker_ and transport_.
+  const std::unique_ptr<Worker> worker_;
+  zmq::context_t context_;
+  Transport transport_;
+  Heartbeat heartbeat_;
+  const std::function<bool()> interrupted_;
+  absl::Duration push_time_;
+  absl::Duration select_time_;
+
+  std::atomic<uint64_t> round_ = 0;
+  std::atomic<bool> ended_ = false;
+  zmq::socket_t stop_receiver_{context_, zmq::socket_type::pair};
+  zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};
+  std::thread watch_;
+};
+
+}  // namespace thresher

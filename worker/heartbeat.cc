@@ -1,0 +1,83 @@
+#include "worker/heartbeat.h"
+
+#include <algorithm>
+
+#include "common/framing.h"
+#include "common/sockets.h"
+
+namespace thresher {
+namespace {
+
+// Often enough that a busy worker soon finds a restarted shard, unless that would send a shard more
+// than a thousand pulses a second.
+absl::Duration IntervalOf(const Config& config) {
+  const absl::Duration wanted = absl::Milliseconds(std::max(250U, config.shape.world_size()));
+  return std::min(wanted, PatienceOf(config.spec) / 6);
+}
+
+}  // namespace
+
+Heartbeat::Heartbeat(zmq::context_t& context, const Config& config, Message pulse)
+    : context_(context),
+      config_(config),
+      interval_(IntervalOf(config)),
+      pulse_(std::move(pulse)),
+      news_(config.servers.size()) {
+  for (const Endpoint& server : config.servers) {
+    lines_.emplace_back().link = std::make_unique<WatchedLink>(context, server);
+  }
+}
+
+void Heartbeat::Beat(absl::Time now, uint64_t round) {
+  const std::lock_guard lock(mutex_);
+  has_news_ = true;
+  for (size_t shard = 0; shard < lines_.size(); ++shard) Listen(lines_[shard], news_[shard]);
+  if (now < next_beat()) return;
+  // While this process was frozen it could hear nobody, so that time counts for little.
+  const absl::Duration elapsed = std::min(now - std::exchange(last_beat_, now), 2 * interval_);
+  pulse_.header.set_round(round);
+  for (size_t shard = 0; shard < lines_.size(); ++shard) {
+    Line& line = lines_[shard];
+    LinkNews& news = news_[shard];
+    if (line.answered) news.silence += elapsed;
+    // TCP takes many minutes to give up on a host that has vanished, and ZeroMQ never tries again
+    // after some failures of the handshake.
+    const bool rebuffed =
+        news.stage == LinkStage::kHandshakeFailed || news.stage == LinkStage::kKeyRefused;
+    const absl::Duration limit = std::max(PatienceOf(config_.spec) / 3, absl::Seconds(2));
+    if ((line.unheard += elapsed) > (rebuffed ? limit / 4 : limit)) {
+      line.link = std::make_unique<WatchedLink>(context_, config_.servers[shard], news.stage);
+      line.unheard = absl::ZeroDuration();
+      news.stale = true;
+    }
+    std::vector<zmq::message_t> frames = ToFrames(pulse_);
+    TrySend(line.link->socket(), frames);
+  }
+}
+
+std::vector<zmq::pollitem_t> Heartbeat::Items() const {
+  std::vector<zmq::pollitem_t> items;
+  for (const Line& line : lines_) items.push_back({line.link->socket().handle(), 0, ZMQ_POLLIN, 0});
+  return items;
+}
+
+std::vector<LinkNews> Heartbeat::TakeNews() {
+  if (!has_news_.exchange(false)) return {};
+  const std::lock_guard lock(mutex_);
+  std::vector<LinkNews> taken = news_;
+  for (LinkNews& news : news_) news.stranger = news.stale = false;
+  return taken;
+}
+
+void Heartbeat::Listen(Line& line, LinkNews& news) {
+  news.stage = line.link->stage();
+  for (std::vector<zmq::message_t> frames; TryReceive(line.link->socket(), frames);) {
+    const absl::StatusOr<Message> reply = FromFrames(frames, /*max_bytes=*/0);
+    if (!reply.ok()) continue;
+    line.answered = true;
+    line.unheard = news.silence = absl::ZeroDuration();
+    news.stranger = reply->header.echo().stranger();
+  }
+}
+
+}  // namespace thresher
