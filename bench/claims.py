@@ -114,7 +114,7 @@ def spardl_cost(axes: Axes) -> Figures:
     runs = [train("spardl", n, "--steps 30 --topology mesh") for n in workers]
     rounds = [run["mesh_rounds"].max() for run in runs]
     words = [(run["mesh_words"] / run["target"]).mean() for run in runs]
-    formulas = {
+    formulas: dict[str, list[float]] = {
         "2⌈log2 n⌉": [2 * math.ceil(math.log2(n)) for n in workers],
         "4(n-1)/n": [4 * (n - 1) / n for n in workers],
     }

@@ -25,7 +25,7 @@ class Training:
     def __init__(self, shards: list[Shard], steps: int, cleanup: contextlib.ExitStack) -> None:
         servers = ",".join(shard.address for shard in shards)
         shared = {"THRESHER_SERVERS": servers, "THRESHER_WORLD_SIZE": str(WORKERS)}
-        command = [BIN / "train_mlp", f"--steps={steps}", "--report-every=1"]
+        command = [str(BIN / "train_mlp"), f"--steps={steps}", "--report-every=1"]
         self._ranks = []
         for rank in range(WORKERS):
             pipe = subprocess.PIPE if rank == 0 else None

@@ -1,7 +1,5 @@
 #include "cli/flags.h"
 
-#include <sys/resource.h>
-
 #include <CLI/CLI.hpp>
 
 #include <cstdlib>
@@ -11,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "cli/commands.h"
 #include "common/limits.h"
+#include "common/process.h"
 #include "thresher/version.h"
 
 namespace thresher::cli {
@@ -28,7 +27,7 @@ void AddFlags(CLI::App& command, ServeSettings& settings) {
   command.add_option("--max-jobs", settings.server.max_jobs, "Jobs at a time");
   command
       .add_option("--max-buffered-bytes", settings.server.max_buffered_bytes,
-                  "For all jobs' messages, such as 4GiB; 0 is the machine's memory")
+                  "For all jobs' messages, such as 4GiB; 0 is half of the memory")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
   command.add_flag("--insecure", settings.server.insecure,
                    "Allow unencrypted traffic on an address other than loopback");
@@ -118,11 +117,7 @@ int Run(std::span<const char* const> argv) {
 }  // namespace
 
 int Main(std::span<const char* const> argv) {
-  // Each connection takes a descriptor, and the usual soft limit is 1024.
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
+  RaiseOpenFileLimit();
   try {
     return Run(argv);
   } catch (const std::exception& error) {

@@ -19,7 +19,7 @@ class Inquirer {
  public:
   // `timeout` is for each call.
   Inquirer(const Endpoint& endpoint, absl::Duration timeout)
-      : endpoint_(endpoint), timeout_(timeout), link_(context_, endpoint) {}
+      : endpoint_(Resolved(endpoint)), timeout_(timeout), link_(context_, endpoint_) {}
 
   // Waits until the connection is up, or its handshake has failed. Returns how far it has got.
   LinkStage Connect();
@@ -28,6 +28,11 @@ class Inquirer {
   absl::StatusOr<wire::ShardStatus> Ask();
 
  private:
+  static Endpoint Resolved(Endpoint endpoint) {
+    endpoint.address = endpoint.address.Resolve().value_or(endpoint.address);
+    return endpoint;
+  }
+
   const Endpoint endpoint_;
   const absl::Duration timeout_;
   zmq::context_t context_;

@@ -29,7 +29,8 @@ Json ToJson(const wire::ShardStatus::Job& job) {
           {"density", job.density()},
           {"not_joined", ranks(waiting.absent())},
           {"late", ranks(waiting.late())},
-          {"disconnected", ranks(waiting.disconnected())}};
+          {"disconnected", ranks(waiting.disconnected())},
+          {"unlisted", waiting.unlisted()}};
 }
 
 void PrintJson(const std::string& address, const absl::StatusOr<wire::ShardStatus>& status) {

@@ -1,5 +1,6 @@
 #include "common/address.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 
 #include <algorithm>
@@ -57,6 +58,11 @@ absl::StatusOr<Address> Address::Resolve() const {
   }
   if (error != 0) return Invalid("cannot resolve %s: %s", Quote(host), gai_strerror(error));
   return Address{numeric.data(), port};
+}
+
+bool Address::IsNumeric() const {
+  in_addr ignored{};
+  return IsIpv6() || inet_pton(AF_INET, host.c_str(), &ignored) == 1;
 }
 
 bool Address::IsLoopback() const { return host == "::1" || absl::StartsWith(host, "127."); }

@@ -17,6 +17,7 @@ struct Address {
   absl::StatusOr<Address> Resolve() const;
 
   bool IsIpv6() const { return host.find(':') != std::string::npos; }
+  bool IsNumeric() const;
   // For a numeric host.
   bool IsLoopback() const;
   std::string ToString() const;

@@ -97,9 +97,10 @@ absl::StatusOr<std::vector<std::string>> ReadKeys(absl::string_view field,
                                                   const std::string& source,
                                                   absl::string_view kind) {
   const bool has_digits = HasKeyDigits(source);
+  const std::string lower = absl::AsciiStrToLower(source);
   const bool is_text = has_digits && absl::StrContains(source, ':') &&
-                       absl::StrContains(absl::AsciiStrToLower(source), "thresher-") &&
-                       !absl::StrContains(source, '/');
+                       (absl::StrContains(lower, "thresher-public-") ||
+                        absl::StrContains(lower, "thresher-secret-"));
   const std::string where =
       has_digits ? std::string(field) : absl::StrCat(field, " ", Quote(source));
   const absl::StatusOr<std::string> text = is_text ? source : ReadFile(source);

@@ -31,6 +31,9 @@ inline constexpr size_t kMaxKeyFileBytes = size_t{16} << 20;
 // Reasons and notes are cut to this, so that a header always fits one frame.
 inline constexpr size_t kMaxReasonBytes = 4096;
 
+// Replies without a payload are not charged to a job, so they must stay small.
+inline constexpr int kMaxListedRanks = 16;
+
 // Keeps a load report, and the lead shard's work on it, small.
 inline constexpr uint32_t kMaxReportQuantiles = 256;
 

@@ -9,7 +9,7 @@
 namespace thresher {
 namespace {
 
-// Attempts are short and frequent, and each looks the name up again.
+// Attempts are short and frequent.
 constexpr int kConnectTimeoutMilliseconds = 2000;
 constexpr int kReconnectMilliseconds = 50;
 
@@ -49,7 +49,7 @@ zmq::socket_t Dial(zmq::context_t& context, const Endpoint& endpoint) {
   zmq::socket_t socket = MakeDealer(context, endpoint, /*immediate=*/false);
   // The protocol bounds the queue: two rounds' messages, and queries until the deadline.
   socket.set(zmq::sockopt::sndhwm, 0);
-  socket.connect("tcp://" + endpoint.address.ToString());
+  if (endpoint.address.IsNumeric()) socket.connect("tcp://" + endpoint.address.ToString());
   return socket;
 }
 
@@ -64,7 +64,7 @@ WatchedLink::WatchedLink(zmq::context_t& context, const Endpoint& endpoint, Link
   events_.set(zmq::sockopt::linger, 0);
   events_.set(zmq::sockopt::rcvhwm, 0);  // ZeroMQ's thread would block on a full queue.
   events_.connect(name);
-  socket_.connect("tcp://" + endpoint.address.ToString());
+  if (endpoint.address.IsNumeric()) socket_.connect("tcp://" + endpoint.address.ToString());
 }
 
 // It would also block on an event that has no reader.

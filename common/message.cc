@@ -39,26 +39,26 @@ std::string CleanReason(absl::string_view text) {
   return clean;
 }
 
-std::string DescribeRanks(std::span<const uint32_t> ranks) {
-  const std::span<const uint32_t> named = ranks.first(std::min<size_t>(ranks.size(), 16));
-  std::string text = absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ",
-                                  absl::StrJoin(named.begin(), named.end(), ", "));
-  if (named.size() < ranks.size()) {
-    absl::StrAppend(&text, " and ", ranks.size() - named.size(), " more");
+void Abridge(wire::Waiting& waiting) {
+  for (auto* ranks :
+       {waiting.mutable_absent(), waiting.mutable_late(), waiting.mutable_disconnected()}) {
+    const int listed = std::min(ranks->size(), kMaxListedRanks);
+    waiting.set_unlisted(waiting.unlisted() + static_cast<uint32_t>(ranks->size() - listed));
+    ranks->Truncate(listed);
   }
-  return text;
 }
 
 std::string DescribeAwaited(const wire::Waiting& waiting) {
   std::vector<std::string> groups;
   const auto add = [&](const auto& ranks, absl::string_view state) {
     if (ranks.empty()) return;
-    const std::span<const uint32_t> all(ranks.data(), static_cast<size_t>(ranks.size()));
-    groups.push_back(absl::StrCat(DescribeRanks(all), " (", state, ")"));
+    groups.push_back(absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ",
+                                  absl::StrJoin(ranks, ", "), " (", state, ")"));
   };
   add(waiting.absent(), "not joined");
   add(waiting.late(), "connected, nothing sent");
   add(waiting.disconnected(), "disconnected");
+  if (waiting.unlisted() > 0) groups.push_back(absl::StrCat("and ", waiting.unlisted(), " more"));
   return absl::StrJoin(groups, ", ");
 }
 

@@ -50,8 +50,8 @@ absl::Status RefusalError(const wire::Refusal& refusal);
 // `text` cut to kMaxReasonBytes, with '?' for each byte that is not printable ASCII.
 std::string CleanReason(absl::string_view text);
 
-// "rank 2", "ranks 2, 5", or the first few and a count of the rest.
-std::string DescribeRanks(std::span<const uint32_t> ranks);
+// Cuts each list of ranks to kMaxListedRanks.
+void Abridge(wire::Waiting& waiting);
 
 // Each group of ranks with its state, or "" if there are none.
 std::string DescribeAwaited(const wire::Waiting& waiting);

@@ -1,9 +1,20 @@
-// Telling a forked child from the process that made an object.
+// The process that thresher runs in.
 #pragma once
 
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <cstdint>
+
 namespace thresher {
+
+// Each connection takes a descriptor, and the usual soft limit is 1024. Returns the new limit.
+inline uint64_t RaiseOpenFileLimit() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  const rlimit raised = {files.rlim_max, files.rlim_max};
+  return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : files.rlim_cur;
+}
 
 // Threads and ZeroMQ contexts do not survive fork(). A child may neither use nor destroy them.
 class OwningProcess {

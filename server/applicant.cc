@@ -42,7 +42,8 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
                    .cohort = header.hello().cohort(),
                    .round = header.round(),
                    .spec = std::move(spec),
-                   .arrived = now};
+                   .arrived = now,
+                   .heard_at = now};
 }
 
 absl::Status Applicant::CheckShard(uint32_t known_as) const {

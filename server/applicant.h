@@ -28,6 +28,7 @@ struct Applicant {
   uint64_t round = 0;
   std::shared_ptr<const wire::JobSpec> spec;
   absl::Time arrived;
+  absl::Time heard_at;
   // Both count only the time in which the shard was running.
   absl::Duration waited = {};
   absl::Duration silence = {};

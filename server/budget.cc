@@ -1,27 +1,39 @@
 #include "server/budget.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "common/status.h"
 
 namespace thresher {
 
-Budget Budget::ForAnotherJob() const {
-  Budget other(limit_bytes_);
-  other.total_ = total_;
-  return other;
+Budget::Budget(uint64_t limit_bytes) : Budget(std::make_shared<Pool>()) {
+  share_->pool->limit = limit_bytes;
 }
 
+Budget::Budget(std::shared_ptr<Pool> pool) { share_->pool = std::move(pool); }
+
 absl::StatusOr<Charge> Budget::Take(uint64_t size_bytes) const {
-  if (*own_ + size_bytes > limit_bytes_ / 2 || *total_ + size_bytes > limit_bytes_) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "this job would hold %d bytes at this shard and all jobs %d, where max_buffered_bytes "
-        "allows %d and %d; raise it, or use more shards or a lower density",
-        *own_ + size_bytes, *total_ + size_bytes, limit_bytes_ / 2, limit_bytes_));
+  Pool& pool = *share_->pool;
+  const uint64_t needed = share_->used + size_bytes;
+  if (needed > share_->reserved) {
+    const uint64_t others = pool.reserved - share_->reserved;
+    const uint64_t room = std::min(job_limit_bytes(), pool.limit - others);
+    if (needed > room) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "this job would hold %d bytes at this shard, where max_buffered_bytes allows %d beside "
+          "the other jobs; raise it, or use more shards or a lower density",
+          needed, room));
+    }
+    // How far two rounds overlap varies from step to step.
+    const uint64_t reserved = std::min(2 * needed, room);
+    pool.reserved += reserved - std::exchange(share_->reserved, reserved);
   }
-  *own_ += size_bytes;
-  *total_ += size_bytes;
-  return Charge(nullptr, [own = own_, total = total_, size_bytes](const void*) {
-    *own -= size_bytes;
-    *total -= size_bytes;
+  share_->used += size_bytes;
+  pool.used += size_bytes;
+  return Charge(nullptr, [share = share_, size_bytes](const void*) {
+    share->used -= size_bytes;
+    share->pool->used -= size_bytes;
   });
 }
 

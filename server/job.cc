@@ -29,20 +29,16 @@ Job::Job(JobId id, const Cohort& cohort, Budget budget, ShardEvents events)
 
 Job::~Job() { events_.observer->OnJobEnded(id_); }
 
-bool Job::Readmit(const Applicant& applicant) {
-  if (applicant.rank >= members_.size()) return false;
-  const Member& member = members_[applicant.rank];
-  if (member.incarnation != applicant.incarnation) return false;
-  absl::Status obstacle = member.departure;
+void Job::Readmit(const Applicant& applicant) {
+  absl::Status obstacle = members_[applicant.rank].departure;
   obstacle.Update(applicant.CheckShard(context_.shard));
   obstacle.ok() ? Admit(applicant) : events_.Refuse(applicant.peer, obstacle);
-  return true;
 }
 
 void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   const uint32_t rank = ranks_.at(peer);
   const wire::Header& header = message.header;
-  Hear(members_[rank], header.round());
+  Hear(members_[rank], header.round(), now);
   if (header.query().closing()) return AnswerClosing(rank, header.round());
   if (header.has_query()) return AnswerQuery(rank, header.round());
   if (header.has_bye()) {
@@ -58,11 +54,10 @@ void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   DismissStranded();
 }
 
-bool Job::TakePulse(const wire::Header& pulse) {
-  if (pulse.rank() >= members_.size()) return false;
+bool Job::TakePulse(const wire::Header& pulse, absl::Time now) {
+  if (!HasMember(pulse.rank(), pulse.pulse().incarnation())) return false;
   Member& member = members_[pulse.rank()];
-  if (member.incarnation != pulse.pulse().incarnation()) return false;
-  Hear(member, pulse.round());
+  Hear(member, pulse.round(), now);
   return member.peer.has_value();
 }
 
@@ -121,7 +116,7 @@ void Job::Admit(const Applicant& applicant) {
   Detach(member);
   // A connection stands for one rank.
   if (Has(applicant.peer)) Detach(members_[ranks_.at(applicant.peer)]);
-  Hear(member, applicant.round);
+  Hear(member, applicant.round, applicant.heard_at);
   member.peer = applicant.peer;
   member.cursor = {};
   ranks_[applicant.peer] = applicant.rank;
@@ -141,7 +136,8 @@ void Job::Dismiss(Member& member, const absl::Status& reason) {
   Detach(member);
 }
 
-void Job::Hear(Member& member, uint64_t round) {
+void Job::Hear(Member& member, uint64_t round, absl::Time now) {
+  member.heard_at = now;
   member.finished = std::max(member.finished, round);
   member.silence = silence_ = absl::ZeroDuration();
 }
@@ -231,6 +227,7 @@ void Job::ListAwaited(const Round& round, wire::Waiting& waiting) const {
     if (!round.WaitsFor(rank)) continue;
     members_[rank].peer ? waiting.add_late(rank) : waiting.add_disconnected(rank);
   }
+  Abridge(waiting);
 }
 
 void Job::AnswerQuery(uint32_t rank, uint64_t number) {
@@ -253,6 +250,7 @@ void Job::AnswerClosing(uint32_t rank, uint64_t number) {
       waiting.add_late(other);
     }
   }
+  Abridge(waiting);
   waiting.set_all_finished(waiting.late().empty());
   // All hear it once, since this shard may be gone by the time that they close.
   const bool news = waiting.all_finished() && std::exchange(all_finished_, number) != number;

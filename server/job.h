@@ -23,8 +23,11 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  // If the applicant is a member on a new connection, takes it back and returns true.
-  bool Readmit(const Applicant& applicant);
+  bool HasMember(uint32_t rank, uint64_t incarnation) const {
+    return rank < members_.size() && members_[rank].incarnation == incarnation;
+  }
+  // Takes back a member on a new connection.
+  void Readmit(const Applicant& applicant);
 
   bool Has(const PeerId& peer) const { return ranks_.contains(peer); }
 
@@ -32,7 +35,10 @@ class Job {
   void Handle(const PeerId& peer, const Message& message, absl::Time now);
 
   // Returns false if the pulse is not from a member that is connected.
-  bool TakePulse(const wire::Header& pulse);
+  bool TakePulse(const wire::Header& pulse, absl::Time now);
+  absl::Time HeardAt(uint32_t rank) const { return members_[rank].heard_at; }
+  // Whether a member is connected, and one has been heard of late.
+  bool Lively() const { return !Deserted() && silence_ < kLongestPulseGap; }
   // Declares dead those that have been silent for too long while others were heard. If all are
   // silent, the fault may be this shard's, and it only forgets them.
   void Age(absl::Duration elapsed);
@@ -52,17 +58,18 @@ class Job {
   struct Member {
     uint64_t incarnation = 0;
     std::optional<PeerId> peer;
-    uint64_t round = 0;     // The latest that it has been heard in; it has finished those before.
-    Round::Cursor cursor;   // The replies of that round that have been sent on this connection.
-    uint64_t finished = 0;  // How many rounds it has said that it has finished.
-    absl::Duration silence;
+    uint64_t round = 0;      // The latest that it has been heard in; it has finished those before.
+    Round::Cursor cursor;    // The replies of that round that have been sent on this connection.
+    uint64_t finished = 0;   // How many rounds it has said that it has finished.
+    absl::Duration silence;  // While others were heard.
+    absl::Time heard_at;
     absl::Status departure;  // Why it is gone for good, if it is.
   };
 
   void Admit(const Applicant& applicant);
   void Detach(Member& member);
   void Dismiss(Member& member, const absl::Status& reason);
-  void Hear(Member& member, uint64_t round);
+  void Hear(Member& member, uint64_t round, absl::Time now);
   void Leave(uint32_t rank, const absl::Status& reason);
   absl::Status Contribute(uint32_t rank, const Message& message, absl::Time now);
   void Record(const RoundSummary& summary);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "common/hash.h"
 #include "common/job_spec.h"
 #include "common/status.h"
@@ -56,11 +56,13 @@ void Lobby::DropDisconnected() {
                 [&](const Applicant& other) { return !events_.outbox->IsConnected(other.peer); });
 }
 
-bool Lobby::TakePulse(const wire::Header& pulse) {
+bool Lobby::TakePulse(const wire::Header& pulse, absl::Time now) {
   const auto sender =
       std::ranges::find(applicants_, pulse.pulse().incarnation(), &Applicant::incarnation);
-  if (sender != applicants_.end()) sender->silence = absl::ZeroDuration();
-  return sender != applicants_.end();
+  if (sender == applicants_.end()) return false;
+  sender->silence = absl::ZeroDuration();
+  sender->heard_at = now;
+  return true;
 }
 
 void Lobby::Age(absl::Duration elapsed, bool running) {
@@ -99,12 +101,13 @@ void Lobby::Describe(wire::ShardStatus::Job& status) const {
   *status.mutable_waiting() = WaitingFor(applicants_[0].peer);
 }
 
-std::optional<Cohort> Lobby::Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now) {
+std::optional<Cohort> Lobby::Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+                                    absl::Time now) {
   const auto whole = [&] {
     return !applicants_.empty() && applicants_.size() >= applicants_[0].spec->world_size();
   };
   if (whole() || !Disagreement().ok()) DropDisconnected();
-  if (RefuseDuplicates(is_taken, now)) return std::nullopt;
+  if (RefuseDuplicates(holder_heard_at, now)) return std::nullopt;
   if (absl::Status disagreement = Disagreement(); !disagreement.ok()) {
     if (now >= applicants_.back().arrived + kConflictGrace) {
       last_failure_ = absl::StrCat("an earlier start failed (", disagreement.message(), ")");
@@ -130,6 +133,7 @@ wire::Waiting Lobby::WaitingFor(const PeerId& peer) const {
   for (uint32_t rank = 0; rank < present.size(); ++rank) {
     if (!present[rank]) waiting.add_absent(rank);
   }
+  Abridge(waiting);
   const absl::Status disagreement = Disagreement();
   waiting.set_note(CleanReason(disagreement.ok() ? last_failure_ : disagreement.message()));
   return waiting;
@@ -146,15 +150,27 @@ absl::Status Lobby::Disagreement() const {
   return absl::OkStatus();
 }
 
-bool Lobby::RefuseDuplicates(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now) {
+bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+                             absl::Time now) {
   // One worker that reaches this shard under two names is a disagreement, not a duplicate.
-  absl::flat_hash_set<std::pair<uint32_t, uint32_t>> seen;
+  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, const Applicant*> firsts;
+  std::vector<PeerId> displaced;
+  for (const Applicant& other : applicants_) {
+    const Applicant*& first = firsts[{other.rank, other.shard}];
+    if (first != nullptr && now - first->heard_at > kLongestPulseGap) {
+      displaced.push_back(std::exchange(first, nullptr)->peer);
+    }
+    if (first == nullptr) first = &other;
+  }
+  for (const PeerId& peer : displaced) Remove(peer, "", now);
+
+  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, absl::Time> seen;
   bool unjudged = false;
   RefuseWhere([&](const Applicant& other) {
-    if (seen.emplace(other.rank, other.shard).second && !is_taken(other.rank)) {
-      return absl::OkStatus();
-    }
-    if (now < other.arrived + kConflictGrace) {
+    const auto [first, is_first] = seen.try_emplace({other.rank, other.shard}, other.heard_at);
+    const absl::Time rival_heard_at = is_first ? holder_heard_at(other.rank) : first->second;
+    if (is_first && now - rival_heard_at > kLongestPulseGap) return absl::OkStatus();
+    if (now < other.arrived + kConflictGrace || rival_heard_at <= other.arrived) {
       unjudged = true;
       return absl::OkStatus();
     }

@@ -16,6 +16,10 @@ namespace thresher {
 // to be dead, and ranks launched together have arrived, so that all of them hear the reason.
 inline constexpr absl::Duration kConflictGrace = absl::Milliseconds(500);
 
+// A process that has been silent for longer may be dead though its connection is open, as when its
+// host has lost power or a forked child holds its sockets. It no longer keeps others from its rank.
+inline constexpr absl::Duration kLongestPulseGap = absl::Seconds(2);
+
 // Every rank of one run, in rank order.
 struct Cohort {
   uint64_t id = 0;
@@ -33,7 +37,7 @@ class Lobby {
   void DropDisconnected();
 
   // Returns false if the pulse is from no applicant.
-  bool TakePulse(const wire::Header& pulse);
+  bool TakePulse(const wire::Header& pulse, absl::Time now);
   // Forgets the silent, and refuses those whose wait has become hopeless. `running` says that an
   // earlier run of this name still has workers here.
   void Age(absl::Duration elapsed, bool running);
@@ -43,8 +47,10 @@ class Lobby {
   void Describe(wire::ShardStatus::Job& status) const;
 
   // Refuses those who cannot start, and hands over the cohort once it is whole.
-  // is_taken(rank) says whether a live worker of a running job of this name has that rank.
-  std::optional<Cohort> Settle(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now);
+  // holder_heard_at(rank) says when a connected worker with that rank, in a running job of this
+  // name, was last heard.
+  std::optional<Cohort> Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+                               absl::Time now);
 
   bool Has(const PeerId& peer) const;
   wire::Waiting WaitingFor(const PeerId& peer) const;
@@ -55,7 +61,7 @@ class Lobby {
  private:
   absl::Status Disagreement() const;
   // Returns whether a duplicate remains, not yet judged.
-  bool RefuseDuplicates(absl::FunctionRef<bool(uint32_t)> is_taken, absl::Time now);
+  bool RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at, absl::Time now);
   std::optional<Cohort> FormCohort();
   void RefuseWhere(absl::FunctionRef<absl::Status(const Applicant&)> verdict);
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <fstream>
 #include <thread>
 
 #include "common/process.h"
@@ -20,11 +21,23 @@ absl::StatusOr<Address> BindAddress(absl::string_view field, const std::string& 
   return address;
 }
 
+// Of the machine or, if that is less, of the container.
+uint64_t MemoryBytes() {
+  auto bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
 ShardLimits LimitsOf(const ServerOptions& options) {
-  const auto memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  const uint64_t wanted = options.max_buffered_bytes == 0 ? memory : options.max_buffered_bytes;
-  return {static_cast<size_t>(options.max_jobs),
-          std::min(wanted, ShardLimits().max_buffered_bytes)};
+  constexpr uint64_t kOtherFiles = 64;
+  const uint64_t wanted =
+      options.max_buffered_bytes == 0 ? MemoryBytes() / 2 : options.max_buffered_bytes;
+  return {.max_jobs = static_cast<size_t>(options.max_jobs),
+          .max_connections = std::max(RaiseOpenFileLimit(), kOtherFiles) - kOtherFiles,
+          .max_buffered_bytes = std::min(wanted, ShardLimits().max_buffered_bytes)};
 }
 
 }  // namespace

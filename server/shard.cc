@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "common/values.h"
 #include "thresher/version.h"
 
 namespace thresher {
@@ -37,7 +38,7 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
   }
   if (header.has_inquiry()) return AnswerInquiry(client, peer);
   const Key key = {{client, header.job()}, header.run()};
-  if (header.has_pulse()) return AnswerPulse(key, peer, header);
+  if (header.has_pulse()) return AnswerPulse(key, peer, header, now);
   if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
   if (found != names_.end() && Route(found->second, peer, message, now)) {
@@ -64,34 +65,58 @@ void Shard::Tick(absl::Time now) {
       sweep || !runs.lobby.empty() ? job.ProbeAll() : job.ProbeAwaited();
       job.Age(elapsed);
     }
-    runs.lobby.Age(elapsed, !std::ranges::all_of(runs.jobs, &Job::Deserted));
+    runs.lobby.Age(elapsed, std::ranges::any_of(runs.jobs, &Job::Lively));
     Settle(entry->first, runs, now);
     entry = runs.Prune(now) ? names_.erase(entry) : std::next(entry);
   }
 }
 
 void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now) {
+  Job* own_job = nullptr;
+  if (const auto found = names_.find(key); found != names_.end()) {
+    for (Job& job : found->second.jobs) {
+      if (job.HasMember(hello.header.rank(), hello.header.hello().incarnation())) own_job = &job;
+    }
+  }
+  // A full lobby must not keep out a member that has reconnected.
   absl::StatusOr<Applicant> applicant =
-      Applicant::FromHello(peer, hello, budget_.ForAnotherJob(), now);
+      Applicant::FromHello(peer, hello, own_job != nullptr ? Budget() : lobby_budget_, now);
   if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
-  if (names_.size() >= max_jobs_ && !names_.contains(key)) {
-    return events_.Refuse(
-        peer, absl::ResourceExhaustedError(absl::StrFormat(
-                  "this shard already has %d jobs, which is its max_jobs", names_.size())));
+  if (own_job != nullptr) return own_job->Readmit(*applicant);
+  if (const absl::Status error = CheckRoom(key, *applicant); !error.ok()) {
+    return events_.Refuse(peer, error);
   }
   Runs& runs = names_.try_emplace(key, events_).first->second;
-  for (Job& job : runs.jobs) {
-    if (job.Readmit(*applicant)) return;
-  }
   runs.lobby.Add(*std::move(applicant));
   Settle(key, runs, now);
 }
 
-void Shard::AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse) {
+absl::Status Shard::CheckRoom(const Key& key, const Applicant& applicant) const {
+  const JobShape shape(key.first.name, *applicant.spec);
+  std::string obstacle;
+  if (names_.size() >= limits_.max_jobs && !names_.contains(key)) {
+    obstacle =
+        absl::StrFormat("this shard already has %d jobs, which is its max_jobs", names_.size());
+  } else if (2 * uint64_t{shape.world_size()} > limits_.max_connections) {
+    obstacle = absl::StrFormat(
+        "%d workers need twice as many connections, and this shard can have %d; raise its limit "
+        "on open files",
+        shape.world_size(), limits_.max_connections);
+  } else if (const uint64_t size_bytes = shape.ShardSize(applicant.shard) * SizeOf(shape.wire());
+             shape.dense() && !applicant.spec->mesh() && size_bytes > budget_.job_limit_bytes()) {
+    // Known now, and ZeroMQ would take in all of such a message before it could be refused.
+    obstacle = absl::StrFormat("each message has %d bytes, and the limit is %d; use more shards",
+                               size_bytes, budget_.job_limit_bytes());
+  }
+  return obstacle.empty() ? absl::OkStatus() : absl::ResourceExhaustedError(obstacle);
+}
+
+void Shard::AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse,
+                        absl::Time now) {
   bool known = false;
   if (const auto found = names_.find(key); found != names_.end()) {
-    for (Job& job : found->second.jobs) known |= job.TakePulse(pulse);
-    known |= found->second.lobby.TakePulse(pulse);
+    for (Job& job : found->second.jobs) known |= job.TakePulse(pulse, now);
+    known |= found->second.lobby.TakePulse(pulse, now);
   }
   Message echo;
   echo.header.mutable_echo()->set_stranger(!known);
@@ -112,7 +137,7 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
     for (const Job& job : runs.jobs) job.Describe(add());
     if (!runs.lobby.empty()) runs.lobby.Describe(add());
   }
-  const absl::StatusOr<Payload> payload = budget_.Keep(Serialise(status));
+  const absl::StatusOr<Payload> payload = lobby_budget_.Keep(Serialise(status));
   if (!payload.ok()) return events_.Refuse(peer, payload.status());
   Message report;
   report.header.mutable_report();
@@ -139,10 +164,14 @@ bool Shard::Route(Runs& runs, const PeerId& peer, const Message& message, absl::
 }
 
 void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
-  const auto is_taken = [&](uint32_t rank) {
-    return std::ranges::any_of(runs.jobs, [&](Job& job) { return job.Probe(rank); });
+  const auto holder_heard_at = [&](uint32_t rank) {
+    absl::Time latest = absl::InfinitePast();
+    for (Job& job : runs.jobs) {
+      if (job.Probe(rank)) latest = std::max(latest, job.HeardAt(rank));
+    }
+    return latest;
   };
-  const std::optional<Cohort> cohort = runs.lobby.Settle(is_taken, now);
+  const std::optional<Cohort> cohort = runs.lobby.Settle(holder_heard_at, now);
   if (cohort) runs.jobs.emplace_back(key.first, *cohort, budget_.ForAnotherJob(), events_);
 }
 

@@ -14,6 +14,7 @@ namespace thresher {
 
 struct ShardLimits {
   size_t max_jobs = SIZE_MAX;
+  uint64_t max_connections = UINT64_MAX;
   uint64_t max_buffered_bytes = uint64_t{1} << 62;
 };
 
@@ -21,13 +22,16 @@ struct ShardLimits {
 class Shard {
  public:
   explicit Shard(ShardEvents events, ShardLimits limits = {})
-      : events_(events), max_jobs_(limits.max_jobs), budget_(limits.max_buffered_bytes) {}
+      : events_(events),
+        limits_(limits),
+        budget_(limits.max_buffered_bytes),
+        lobby_budget_(limits.max_buffered_bytes) {}
 
   // `client` is as in JobId.
   void Handle(const PeerId& peer, const Message& message, absl::Time now,
               const std::string& client = "");
 
-  uint64_t buffered_bytes() const { return budget_.total_bytes(); }
+  uint64_t buffered_bytes() const { return budget_.total_bytes() + lobby_budget_.total_bytes(); }
 
   // Judges conflicts and silences that have stood long enough, and forgets deserted jobs.
   void Tick(absl::Time now);
@@ -49,7 +53,9 @@ class Shard {
   };
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
-  void AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse);
+  // Fails if the job can be seen not to fit this shard.
+  absl::Status CheckRoom(const Key& key, const Applicant& applicant) const;
+  void AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse, absl::Time now);
   void AnswerInquiry(const std::string& client, const PeerId& peer) const;
   // Returns false if the peer is a stranger.
   bool Route(Runs& runs, const PeerId& peer, const Message& message, absl::Time now) const;
@@ -57,8 +63,9 @@ class Shard {
   void Settle(const Key& key, Runs& runs, absl::Time now);
 
   ShardEvents events_;
-  size_t max_jobs_;
+  ShardLimits limits_;
   Budget budget_;
+  Budget lobby_budget_;  // One share for all who are not in a job, apart from the jobs' own.
   std::map<Key, Runs> names_;
   absl::Time next_tick_ = absl::InfinitePast();
   absl::Time next_sweep_ = absl::InfinitePast();

@@ -27,7 +27,7 @@ Driver::Driver(std::unique_ptr<Worker> worker, std::function<bool()> interrupted
   stop_sender_.set(zmq::sockopt::linger, 0);
   stop_receiver_.bind("inproc://stop");
   stop_sender_.connect("inproc://stop");
-  Flush();
+  Receive();  // Connects to the names that have been looked up, and says Hello.
   watch_ = std::thread([this] {
     BlockSignals();
     try {
@@ -115,13 +115,13 @@ absl::Duration Driver::RunWhileWaiting() {
 bool Driver::Receive() {
   for (uint32_t shard = 0; const LinkNews& news : heartbeat_.TakeNews()) {
     try {
-      if (news.stale && !ended_) transport_.Reopen(shard);
+      if (news.stale && !ended_) transport_.Reopen(shard, news.address);
     } catch (const zmq::error_t& error) {
       worker_->End(SocketError(error));
     }
     worker_->TakeNews(shard++, news);
-    Flush();
   }
+  Flush();
   return transport_.Receive([&](uint32_t shard, const absl::StatusOr<Message>& message) {
     const bool selecting = worker_->selecting();
     const absl::Time start = MonotonicNow();

@@ -24,7 +24,15 @@ Heartbeat::Heartbeat(zmq::context_t& context, const Config& config, Message puls
       pulse_(std::move(pulse)),
       news_(config.servers.size()) {
   for (const Endpoint& server : config.servers) {
+    news_[lines_.size()].address = server.address;
     lines_.emplace_back().link = std::make_unique<WatchedLink>(context, server);
+    if (!server.address.IsNumeric()) lines_.back().lookup.Start(server.address);
+  }
+  // Most answers come at once. The others are picked up with a later pulse.
+  const absl::Time deadline = MonotonicNow() + absl::Milliseconds(50);
+  for (size_t shard = 0; shard < lines_.size(); ++shard) {
+    const auto left = absl::ToChronoMilliseconds(deadline - MonotonicNow());
+    if (const std::optional<Address> found = lines_[shard].lookup.Take(left)) Redial(shard, *found);
   }
 }
 
@@ -45,10 +53,14 @@ void Heartbeat::Beat(absl::Time now, uint64_t round) {
     const bool rebuffed =
         news.stage == LinkStage::kHandshakeFailed || news.stage == LinkStage::kKeyRefused;
     const absl::Duration limit = std::max(PatienceOf(config_.spec) / 3, absl::Seconds(2));
-    if ((line.unheard += elapsed) > (rebuffed ? limit / 4 : limit)) {
-      line.link = std::make_unique<WatchedLink>(context_, config_.servers[shard], news.stage);
-      line.unheard = absl::ZeroDuration();
-      news.stale = true;
+    const Address address = line.lookup.Take().value_or(news.address);
+    if ((line.unheard += elapsed) > (rebuffed ? limit / 4 : limit) ||
+        address.host != news.address.host) {
+      Redial(shard, address);
+    }
+    const Address& name = config_.servers[shard].address;
+    if (!name.IsNumeric() && (news.stage != LinkStage::kUp || line.unheard > 3 * interval_)) {
+      line.lookup.Start(name);
     }
     std::vector<zmq::message_t> frames = ToFrames(pulse_);
     TrySend(line.link->socket(), frames);
@@ -67,6 +79,16 @@ std::vector<LinkNews> Heartbeat::TakeNews() {
   std::vector<LinkNews> taken = news_;
   for (LinkNews& news : news_) news.stranger = news.stale = false;
   return taken;
+}
+
+void Heartbeat::Redial(size_t shard, const Address& address) {
+  LinkNews& news = news_[shard];
+  Endpoint endpoint = config_.servers[shard];
+  endpoint.address = news.address = address;
+  lines_[shard].link = std::make_unique<WatchedLink>(context_, endpoint, news.stage);
+  lines_[shard].unheard = absl::ZeroDuration();
+  news.stale = true;
+  has_news_ = true;
 }
 
 void Heartbeat::Listen(Line& line, LinkNews& news) {

@@ -8,6 +8,7 @@
 
 #include "common/link.h"
 #include "worker/config.h"
+#include "worker/lookup.h"
 #include "worker/session.h"
 
 namespace thresher {
@@ -30,10 +31,13 @@ class Heartbeat {
  private:
   struct Line {
     std::unique_ptr<WatchedLink> link;
+    Lookup lookup;
     bool answered = false;
     absl::Duration unheard;  // Since the last echo, or since the link was made.
   };
 
+  // Has both connections to the shard made again.
+  void Redial(size_t shard, const Address& address);
   static void Listen(Line& line, LinkNews& news);
 
   zmq::context_t& context_;

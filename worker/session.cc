@@ -87,7 +87,7 @@ absl::Status Session::TakeNews(uint32_t shard, const LinkNews& news) {
         "or cut off; restart every rank from the last checkpoint",
         config_.server_ranks[shard], absl::FormatDuration(PatienceOf(config_.spec))));
   }
-  if (news.stranger) Query(shard);
+  if (news.stranger || news.stale) Query(shard);
   return absl::OkStatus();
 }
 

@@ -13,7 +13,7 @@ constexpr int kLingerMilliseconds = 500;
 
 Transport::Transport(zmq::context_t& context, std::span<const Endpoint> servers)
     : context_(context), servers_(servers), sockets_(servers.size()), items_(servers.size()) {
-  for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard);
+  for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard, servers[shard].address);
 }
 
 Transport::~Transport() {
@@ -22,8 +22,10 @@ Transport::~Transport() {
   }
 }
 
-void Transport::Reopen(uint32_t shard) {
-  sockets_[shard] = Dial(context_, servers_[shard]);
+void Transport::Reopen(uint32_t shard, const Address& address) {
+  Endpoint endpoint = servers_[shard];
+  endpoint.address = address;
+  sockets_[shard] = Dial(context_, endpoint);
   items_[shard] = {sockets_[shard].handle(), 0, ZMQ_POLLIN, 0};
 }
 

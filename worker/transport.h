@@ -25,7 +25,7 @@ class Transport {
   ~Transport();
 
   // Gives up the connection and all that is queued on it, and makes a new one.
-  void Reopen(uint32_t shard);
+  void Reopen(uint32_t shard, const Address& address);
 
   // Queues the message, also while the shard cannot be reached.
   void Send(uint32_t shard, const Message& message);

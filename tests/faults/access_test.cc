@@ -71,7 +71,8 @@ TEST_F(Access, KeyFilesOfVersionOneOpen) {
 TEST_F(Access, KeyFilesWorkAsPeopleSaveThem) {
   const std::string& a = first_.public_key;
   const std::string& b = second_.public_key;
-  const std::vector<std::string> expected = ReadPublicKeys("keys", a + "," + b).value();
+  const std::vector<std::string> expected =
+      ReadPublicKeys("keys", "# team a/b\n" + a + "," + b).value();
   ASSERT_EQ(expected.size(), 2U);
   std::string wide = "\xff\xfe";
   for (const char c : a + "\r\n" + b) wide += {c, '\0'};

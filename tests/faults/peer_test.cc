@@ -42,6 +42,12 @@ TEST(Limits, JobThatNeedsTooMuchMemoryIsRefusedAndTheOthersGoOn) {
   cluster.options.job = "long message";
   Client greedy = cluster.Connect(0, {{"v", 300'000}});
   EXPECT_TRUE(FailsWith(Step(greedy), {"has 1200000 bytes, and the limit is 1000000"}));
+  cluster.options.job = "long sparse message";
+  cluster.options.method = "spardl";
+  cluster.options.density = 0.9;
+  Client sparse = cluster.Connect(0, {{"v", 300'000}});
+  EXPECT_TRUE(FailsWith(Step(sparse), {"a message has", "the limit is 1000000"}));
+  cluster.options.method = "dense";
   cluster.options.job = "many messages";
   cluster.options.world_size = 3;
   std::vector<Client> crowd = cluster.ConnectAll({{"v", 100'000}});

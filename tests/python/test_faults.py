@@ -226,6 +226,8 @@ torch.distributed.destroy_process_group()
 def test_torchrun_restarts_a_job_against_the_running_shard(shard, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text(TRAIN)
     monkeypatch.setenv("THRESHER_SERVERS", shard.address)
+    # In the store that torchrun keeps across restarts, Gloo finds the addresses of the dead ranks.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     unbroken = ranks.torchrun(script, tmp_path, "lives").split()
     restarted = ranks.torchrun("--max-restarts", 1, script, tmp_path, "dies").split()
     assert (unbroken[0], restarted[0]) == ("0", "5")

@@ -94,17 +94,19 @@ def relay(source, sink, pause):
 
 
 def test_closing_shard_waits_for_a_rank_behind_a_slow_link():
-    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(6) as pool:
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(10) as pool:
         shard = thresher.Server(metrics_listen=None)
         host, port = shard.address.split(":")
         options = {"tensors": {"v": 3 * 10**6}, "world_size": 2, "density": 1, "wire": "fp32"}
+        options["heartbeat_timeout"] = 4  # A long message must not pass for a death.
         clients = []
         for rank, pause in enumerate([0, 0.008]):  # Rank 1 takes 6 s to download its result.
             address = f"127.0.0.1:{proxy.getsockname()[1]}"
             clients.append(thresher.Client(servers=address, rank=rank, timeout=PATIENCE, **options))
-            near, far = proxy.accept()[0], socket.create_connection((host, port))
-            pool.submit(relay, near, far, 0)
-            pool.submit(relay, far, near, pause)
+            for _ in ("messages", "pulses"):
+                near, far = proxy.accept()[0], socket.create_connection((host, port))
+                pool.submit(relay, near, far, 0)
+                pool.submit(relay, far, near, pause)
         with clients[1]:
             slow = pool.submit(clients[1].all_reduce, result := torch.ones(3 * 10**6))
             with shard, clients[0]:

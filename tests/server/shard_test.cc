@@ -136,6 +136,16 @@ TEST_F(ShardTest, RelaunchStartsCleanBesideWhatAKilledRunLeft) {
   EXPECT_EQ(num_jobs_, 1);
 }
 
+TEST_F(ShardTest, RelaunchIsNoDuplicateOfDeadProcessesWhoseConnectionsStayOpen) {
+  StartJob();
+  Deliver("stuck", Hello(0, 15));
+  Deliver("c", Hello(0, 20));
+  Deliver("d", Hello(1, 21));
+  std::vector<std::string> sent;
+  for (int tick = 0; tick < 12 && sent.empty(); ++tick) sent = Wait(absl::Milliseconds(250));
+  EXPECT_THAT(sent, ElementsAre("c: welcome", "d: welcome"));
+}
+
 TEST_F(ShardTest, DeadApplicantDoesNotEnterACohort) {
   Deliver("old", Hello(0, 1));
   dead_ = {"old"};
@@ -180,7 +190,12 @@ TEST_F(ShardTest, ReplacementForOneDeadRankIsToldWhyItCannotJoin) {
   dead_ = {"b"};
   Deliver("new", Hello(1, 21));
   std::vector<std::string> sent;
-  for (int tick = 0; tick < 24 && sent.empty(); ++tick) sent = Wait(absl::Milliseconds(250));
+  Message query = From(0);
+  query.header.mutable_query();
+  for (int tick = 0; tick < 24 && sent.empty(); ++tick) {
+    Deliver("a", query);
+    sent = Wait(absl::Milliseconds(250));
+  }
   EXPECT_THAT(sent, ElementsAre(HasSubstr("new: rank 1 cannot join a run that has begun")));
 }
 
@@ -218,6 +233,23 @@ TEST_F(ShardTest, SumsForAThousandWorkers) {
     sent = Deliver(absl::StrCat(rank), Values(rank, 0, {static_cast<float>(rank)}));
   }
   EXPECT_THAT(sent, testing::AllOf(testing::SizeIs(1024), testing::Each(HasSubstr("= 511.5"))));
+}
+
+TEST(Budget, RefusesTheNewcomerAndNotAJobBetweenItsRounds) {
+  const Budget running(1000);
+  ASSERT_OK(running.Take(200));
+  const absl::StatusOr<Charge> second = running.ForAnotherJob().Take(500);
+  ASSERT_OK(second);
+  EXPECT_TRUE(FailsWith(running.ForAnotherJob().Take(200), {"would hold 200", "allows 100"}));
+  EXPECT_OK(running.Take(300));
+  EXPECT_EQ(running.total_bytes(), 500U);
+}
+
+TEST(Waiting, ListsOnlyAFewRanks) {
+  wire::Waiting waiting;
+  for (uint32_t rank = 0; rank < kMaxWorkers; ++rank) waiting.add_absent(rank);
+  Abridge(waiting);
+  EXPECT_THAT(DescribeAwaited(waiting), testing::EndsWith("14, 15 (not joined), and 16368 more"));
 }
 
 TEST_F(ShardTest, OtherProtocolVersionIsRefusedWithBoth) {

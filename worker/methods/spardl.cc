@@ -45,7 +45,7 @@ void Offer::Limit() {
 
 MethodOr MakeSparDl(MethodOptions& options, wire::JobSpec& spec) {
   std::vector<std::string> variants = {"server", "bsag", "rsag"};
-  if (spec.mesh()) std::ranges::rotate(variants, variants.begin() + 1);
+  if (spec.mesh()) std::swap(variants[0], variants[1]);
   const std::string variant = options.Choice("variant", variants);
   const auto teams = static_cast<uint32_t>(options.Integer("teams", 1, 1, spec.world_size()));
   if (spec.mesh() == (variant == "server") || (!spec.mesh() && teams > 1)) {

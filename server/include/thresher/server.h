@@ -32,8 +32,8 @@ struct ServerOptions {
   bool insecure = false;
 
   int max_jobs = 1024;
-  // For the messages of all jobs; one job, and one message, may take half. 0 is the machine's
-  // memory.
+  // For the messages of all jobs; one job, and one message, may take half. 0 is half of the memory
+  // of the machine or container.
   uint64_t max_buffered_bytes = 0;
 
   // How long a stopping shard goes on while workers are still collecting their last results.
@@ -45,7 +45,7 @@ struct ServerOptions {
 // Serves any number of jobs on a thread of its own, until it is destroyed.
 class Server {
  public:
-  // When this returns, workers can connect.
+  // When this returns, workers can connect. Raises the process's soft limit on open files.
   static absl::StatusOr<Server> Start(const ServerOptions& options);
 
   Server(Server&& other) noexcept;
