@@ -114,7 +114,7 @@ void TopOfAll(benchmark::State& state) {
   // The time of std::nth_element turns on its first pivots, so each run has the values in a new
   // order.
   for ([[maybe_unused]] auto iteration : state) {
-    std::ranges::rotate(values, values.begin() + kSize / 33);
+    std::rotate(values.begin(), values.begin() + kSize / 33, values.end());
     Check(backend->WriteResidual(0, values));
     std::ranges::transform(values, magnitudes.begin(), [](float v) { return Magnitude(2 * v); });
     const auto nth = magnitudes.begin() + kCount - 1;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,7 +19,9 @@ using PeerId = std::string;
 
 // Jobs of different clients never meet, whatever their names.
 struct JobId {
-  auto operator<=>(const JobId&) const = default;
+  bool operator<(const JobId& other) const {
+    return std::tie(client, name) < std::tie(other.client, other.name);
+  }
 
   std::string client;  // A public key, or empty where clients are not told apart.
   std::string name;

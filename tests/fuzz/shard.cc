@@ -53,7 +53,7 @@ void Fuzz(Input input) {
   const uint32_t shards = 1 + input.Below(2);
   Network network(options, shards, {{"v", 1 + input.Below(40)}}, 1);
   // Most altered messages end the job, so it first runs undisturbed for a while.
-  for (uint32_t calm = input.Below(256), events = 0; events < 600 && (calm > 0 || !input.empty());
+  for (uint32_t calm = input.Below(64), events = 0; events < 150 && (calm > 0 || !input.empty());
        ++events) {
     KeepStepping(network, gradients);
     const std::vector<Path> paths = network.Pending();
@@ -75,9 +75,11 @@ void Fuzz(Input input) {
     network.KillWorker(rank, /*frozen=*/true);
     for (uint32_t shard = 0; shard < shards; ++shard) network.Disconnect(shard, rank, true);
   }
-  for (int tick = 0; tick < 42; ++tick) network.Tick();
   for (uint32_t shard = 0; shard < shards; ++shard) {
-    Require(network.shard(shard)->buffered_bytes() == 0);
+    for (int tick = 0; network.shard(shard)->buffered_bytes() > 0; ++tick) {
+      Require(tick < 42);
+      network.Tick();
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "server/shard.h"
@@ -16,7 +17,9 @@ namespace thresher::test {
 
 // One direction of one connection.
 struct Path {
-  auto operator<=>(const Path&) const = default;
+  bool operator<(const Path& other) const {
+    return std::tie(shard, rank, up) < std::tie(other.shard, other.rank, other.up);
+  }
 
   uint32_t shard = 0;
   size_t rank = 0;

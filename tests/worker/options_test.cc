@@ -80,9 +80,8 @@ TEST(Options, BadOnesAreNamedWithTheirValue) {
 }
 
 TEST(Options, ServerListsWorkAsPeopleTypeThem) {
-  for (const char* list : {"a:1,b:2", " a:1 , b:2, ", "tcp://A:1,TCP://b:2/", "a:1\r\nb:2\r\n",
-                           "\xef\xbb\xbf"
-                           "a:1 b:2"}) {
+  for (const char* list :
+       {"a:1,b:2", " a:1 , b:2, ", "tcp://A:1,TCP://b:2/", "a:1\r\nb:2\r\n", "\ufeffa:1 b:2"}) {
     ClientOptions options;
     options.servers = SplitServers(list);
     EXPECT_THAT(Config::Create(options, {{"w", 1}}).value().spec.servers(),
