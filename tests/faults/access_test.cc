@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/key_text.h"
 #include "tests/support/cluster.h"
@@ -75,11 +76,12 @@ TEST_F(Access, KeyFilesWorkAsPeopleSaveThem) {
       ReadPublicKeys("keys", "# team a/b\n" + a + "," + b).value();
   ASSERT_EQ(expected.size(), 2U);
   std::string wide = "\xff\xfe";
-  for (const char c : a + "\r\n" + b) wide += {c, '\0'};
+  for (const char c : absl::StrCat(a, "\r\n", b)) wide += {c, '\0'};
   for (const std::string& text :
-       {a + "\n" + b, "\xef\xbb\xbf" + a + "\r\n\r\n\xef\xbb\xbf" + b + "\r\n", a + "\r" + b,
-        "# team\n  " + a + "  laptop\n\t" + b + ", # " + stranger_.public_key,
-        '"' + a + "\", \"" + absl::AsciiStrToUpper(b) + "\",", wide}) {
+       {absl::StrCat(a, "\n", b), absl::StrCat("\ufeff", a, "\r\n\r\n\ufeff", b, "\r\n"),
+        absl::StrCat(a, "\r", b),
+        absl::StrCat("# team\n  ", a, "  laptop\n\t", b, ", # ", stranger_.public_key),
+        absl::StrCat("\"", a, "\", \"", absl::AsciiStrToUpper(b), "\","), wide}) {
     Allow(text);
     EXPECT_EQ(ReadPublicKeys("keys", list_).value(), expected) << text;
   }
