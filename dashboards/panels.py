@@ -156,6 +156,7 @@ def board(
     """Each section is lines of panels, and a line's panels share its width."""
     source = dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
     others = dashboard.DashboardLink("thresher").type(model.DashboardLinkType.DASHBOARDS)
+    others.build().placement = None  # The builder's default hides the link in a menu.
     builder = (
         dashboard.Dashboard(f"thresher / {name}")
         .uid(f"thresher-{name}")
