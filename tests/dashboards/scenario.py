@@ -1,0 +1,115 @@
+"""One training run among other jobs, on real shards that Prometheus scrapes."""
+
+import contextlib
+import threading
+from collections import namedtuple
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+import boards
+import ranks
+import servers
+import thresher
+import training
+from relay import relay
+
+JOB = "cnn"
+SHARDS = ("thresher-0", "thresher-1")
+EMBEDDED = "trainer-0"
+NEIGHBOUR_DENSITY = 0.2
+Keys = namedtuple("Keys", "public secret")
+
+
+@dataclass
+class Run:
+    prometheus: servers.Prometheus
+    client: str
+    ranks: Sequence[dict[str, training.Stage]]
+    idle: float
+
+    @property
+    def stages(self):
+        return self.ranks[0]
+
+    @property
+    def start(self):
+        return min(stage.start for stage in self.stages.values())
+
+    @property
+    def end(self):
+        return max(stage.end for stage in self.stages.values())
+
+    def series(self, board, target, start=None, end=None, window=2, **chosen):
+        """What a panel's query gives. The job's board starts at the watched job."""
+        watched = {"job": JOB, "client": self.client} if board == "job" else {}
+        query = boards.fill(board, target["expr"], window, **watched | chosen)
+        return self.prometheus.range(query, start or self.start, end or self.end)
+
+    def read(self, board, title, start, end, **chosen):
+        """What a panel shows at `end`, by legend, if its rates look back to `start`."""
+        shown = {}
+        for target in boards.PANELS[board, title]["targets"]:
+            # A scrape that times out leaves a hole in the gauges, so this takes the newest point.
+            series = self.series(board, target, end - 1, end, end - start, **chosen)
+            newest = max((max(points) for _, points in series), default=None)
+            for labels, points in series:
+                if newest in points:
+                    shown[boards.legend(target, labels)] = points[newest]
+        return shown
+
+
+@contextlib.contextmanager
+def neighbours(*jobs):
+    """Keeps jobs of one worker stepping, each with those options."""
+    stop = threading.Event()
+
+    def step(options):
+        random = np.random.default_rng(0)
+        client = thresher.Client(tensors={"w": 20_000}, density=NEIGHBOUR_DENSITY, **options)
+        with contextlib.closing(client):
+            while not stop.wait(0.1):
+                client.all_reduce({"w": random.standard_normal(20_000, np.float32)})
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        futures = [pool.submit(step, options) for options in jobs]
+        try:
+            yield
+        finally:
+            stop.set()
+    for future in futures:
+        future.result()
+
+
+@contextlib.contextmanager
+def play(directory):
+    """Yields once training is over, with Prometheus and the shards still running."""
+    shard_keys, ours, theirs = (Keys(*thresher.generate_keys()) for _ in range(3))
+    flags = ["--key", shard_keys.secret, "--allowed-keys", f"{ours.public},{theirs.public}"]
+    slow_pid = ranks.CONTEXT.Value("i", 0, lock=False)
+    with contextlib.ExitStack() as stack:
+        shards = [stack.enter_context(servers.shard(*flags)) for _ in SHARDS]
+        embedded = stack.enter_context(thresher.Server(metrics_listen="127.0.0.1:0"))
+        targets = {
+            shard["metrics_address"]: {"service": "thresher", "shard": name}
+            for shard, name in zip(shards, SHARDS, strict=True)
+        } | {embedded.metrics_address: {"service": "thresher-embedded", "shard": EMBEDDED}}
+        targets = {address: labels | {"namespace": "ml"} for address, labels in targets.items()}
+        prometheus = stack.enter_context(servers.prometheus(directory, targets))
+
+        addresses = [shard["address"] for shard in shards]
+        direct = {"servers": addresses, "server_keys": shard_keys.public}
+        relayed = direct | {"servers": [stack.enter_context(relay(a, slow_pid)) for a in addresses]}
+        # The first two differ from the watched job in one label each.
+        with neighbours(
+            direct | {"job": "neighbour", "key": ours.secret},
+            direct | {"job": JOB, "key": theirs.secret},
+            {"job": "embedded", "servers": [embedded.address]},
+        ):
+            options = relayed | {"job": JOB, "key": ours.secret}
+            arguments = (options, slow_pid, prometheus, len(targets))
+            results = ranks.run(training.train, training.WORKERS, *arguments)
+        stages, idle = zip(*results, strict=True)
+        yield Run(prometheus, ours.public.split(":")[1][:12], stages, min(idle))

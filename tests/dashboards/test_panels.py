@@ -1,0 +1,186 @@
+"""The panels' own queries, on what Prometheus scraped during training."""
+
+import math
+import re
+from statistics import mean, median, mode
+
+import pytest
+import yaml
+
+import boards
+import cnn
+import picture
+from scenario import EMBEDDED, JOB, NEIGHBOUR_DENSITY, SHARDS
+from training import DELAY_SECONDS, DENSITY, PAUSE_SECONDS, VICTIMS, WORKERS
+
+VALUES = sum(parameter.numel() for parameter in cnn.make_model().parameters())
+TOLERANCE = 0.02
+# A window that holds the whole run.
+HOUR = 3600
+
+
+def counted(run, name):
+    """A statistic of every step of every rank."""
+    return [step[name] for rank in run.ranks for stage in rank.values() for step in stage.stats]
+
+
+def overall(run, board, title, **chosen):
+    return run.read(board, title, run.idle - HOUR, run.idle, **chosen)
+
+
+def during(run, stage, title):
+    # Ranks report late, so the window leaves out the stage's first second.
+    return run.read("job", title, run.stages[stage].start + 1, run.stages[stage].end)
+
+
+def agree(what, shown, expected):
+    print(f"{what}: {shown:.6g} against {expected:.6g}, {shown / expected - 1:+.2%}")
+    assert shown == pytest.approx(expected, rel=TOLERANCE), what
+
+
+@pytest.mark.parametrize(("board", "title"), boards.PANELS)
+def test_every_query_returns_data_with_distinct_legends(run, board, title):
+    panel = boards.PANELS[board, title]
+    for target in panel["targets"]:
+        series = run.series(board, target)
+        assert series, target["expr"]
+        assert all(math.isfinite(value) for _, points in series for value in points.values())
+        if panel["type"] != "table":
+            legends = {boards.legend(target, labels) for labels, _ in series}
+            assert len(legends) > 1 or len(series) == 1, target["expr"]
+
+
+@pytest.mark.parametrize("board", boards.BOARDS)
+def test_variables_offer_what_there_is(run, board):
+    offered = {}
+    for variable in boards.variables(board):
+        query = boards.fill(board, variable["query"], 0, job=JOB)
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
+        offered[variable["name"]] = run.prometheus.get(
+            f"label/{label}/values", **{"match[]": series}
+        )
+    assert offered["job"] == [JOB, "embedded", "neighbour"]
+    assert offered["namespace"] == ["ml"]
+    if board == "job":
+        assert offered["shard"] == [*SHARDS]
+        assert run.client in offered["client"]
+    else:
+        assert offered["shard"] == [*SHARDS, EMBEDDED]
+
+
+def test_alerts_use_metrics_that_exist(run):
+    groups = yaml.safe_load((boards.DIRECTORY / "alerts.yaml").read_text())["groups"]
+    used = {m for g in groups for r in g["rules"] for m in re.findall(r"thresher_\w+", r["expr"])}
+    assert used <= set(run.prometheus.get("label/__name__/values"))
+    rules = [rule for group in run.prometheus.get("rules")["groups"] for rule in group["rules"]]
+    assert {rule["health"] for rule in rules} == {"ok"}
+    assert not [rule["name"] for rule in rules if rule["state"] == "firing"]
+
+
+def test_density_agrees_with_the_workers(run):
+    steps = zip(counted(run, "density"), counted(run, "skipped"), strict=True)
+    density = mean(density for density, skipped in steps if not skipped)
+    agree("density", overall(run, "job", "Density")[""], density)
+    agree("against target", overall(run, "job", "Density against target")[""], density / DENSITY)
+    shown = overall(run, "job", "Density and target")
+    agree("density's graph", shown["measured"], density)
+    agree("target", shown["target"], DENSITY)
+
+
+def test_bytes_agree_with_the_workers(run):
+    sent, received = counted(run, "sent_bytes"), counted(run, "received_bytes")
+    shown = overall(run, "job", "Bytes per worker and step")
+    agree("sent in a step", shown["to shards"], mean(sent))
+    agree("received in a step", shown["from shards"], mean(received))
+    shown = overall(run, "job", "Traffic")
+    agree("sent", HOUR * shown["to shards"], sum(sent))
+    agree("received", HOUR * shown["from shards"], sum(received))
+    agree("dense", HOUR * shown["dense, each way"], 4 * VALUES * len(sent))
+    left = 1 - overall(run, "job", "Traffic saved")[""]
+    agree("not saved", left, (mean(sent) + mean(received)) / (8 * VALUES))
+
+
+def test_steps_and_size_count_once(run):
+    skipped = counted(run, "skipped")
+    shown = overall(run, "job", "Steps")
+    agree("steps", HOUR * shown["committed"], skipped.count(False) / WORKERS)
+    assert round(HOUR * shown["skipped"]) == skipped.count(True) / WORKERS > 0
+    size = {"workers": WORKERS, "ranks in a worker": 1, "values": VALUES}
+    assert overall(run, "job", "Size") == size
+
+
+def test_the_fleet_counts_each_job_and_shard_once(run):
+    expected = {"Shards up": len(SHARDS), "Shards down": 0, "Jobs": 4, "Workers": WORKERS + 3}
+    for title, count in expected.items():
+        # A scrape that times out moves these for a moment.
+        [(_, points)] = run.series("fleet", boards.PANELS["fleet", title]["targets"][0])
+        assert mode(points.values()) == count, title
+    targets = boards.PANELS["fleet", "Running jobs"]["targets"]
+    [target] = [each for each in targets if each["legendFormat"] == "Density"]
+    lines = sorted(
+        (labels["job_name"], round(points[max(points)], 3))
+        for labels, points in run.series("fleet", target, window=HOUR)
+    )
+    others = [(name, NEIGHBOUR_DENSITY) for name in (JOB, "embedded", "neighbour")]
+    assert lines == [(JOB, DENSITY), *others]
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_choosing_a_shard_changes_only_the_panels_by_shard(run, shard):
+    for (board, title), panel in boards.PANELS.items():
+        for target in panel["targets"] if board == "job" else []:
+            if "topk" in target["expr"]:
+                continue  # Ties may fall either way.
+            everything = run.series(board, target)
+            expected = [labels for labels, _ in everything if labels.get("shard", shard) == shard]
+            chosen = run.series(board, target, shard=shard)
+            assert [labels for labels, _ in chosen] == expected, title
+
+
+@pytest.mark.parametrize(
+    ("stage", "cause", "innocent"),
+    [
+        ("slow compute", "Compute by rank", "Transfer by rank"),
+        ("slow link", "Transfer by rank", "Compute by rank"),
+    ],
+)
+def test_a_slow_rank_is_named_with_its_cause(run, stage, cause, innocent):
+    rank = f"rank {VICTIMS[stage]}"
+
+    def excess(title):
+        shown = during(run, stage, title)
+        print(stage, title, shown)
+        return shown.pop(rank) - median(shown.values())
+
+    assert list(during(run, stage, "Straggler")) == [rank]
+    assert excess(cause) > DELAY_SECONDS / 2 > excess(innocent)
+    target = boards.PANELS["job", "Last rank to arrive"]["targets"][0]
+    [(_, points)] = run.series("job", target, run.stages[stage].start, run.stages[stage].end)
+    assert mode(points.values()) == VICTIMS[stage]
+
+
+def test_phases_add_up_to_the_step(run):
+    seconds = 1 / during(run, "slow compute", "Steps")["committed"]
+    phases = during(run, "slow compute", "Step time by phase")
+    print(phases, seconds)
+    names = {"compute", "select", "copy", "decode", "transfer", "queue", "wait", "sum"}
+    assert phases.keys() == names
+    # The window holds some 15 steps, and cuts through one at each end.
+    assert sum(phases.values()) == pytest.approx(seconds, rel=0.25)
+
+
+def test_a_paused_rank_is_waited_for(run):
+    stage = run.stages["pause"]
+    target = boards.PANELS["job", "Waiting for"]["targets"][0]
+    series = run.series("job", target, stage.start, stage.end)
+    seconds, rank = max((max(points.values()), labels["rank"]) for labels, points in series)
+    assert rank == str(VICTIMS["pause"])
+    assert PAUSE_SECONDS / 2 < seconds < stage.end - stage.start
+    assert not run.series("job", target, run.idle, run.idle)
+
+
+def test_picture(run, request, tmp_path):
+    path = request.config.getoption("--picture") or tmp_path / "dashboard.png"
+    figure = picture.draw(run)
+    assert all(axes.has_data() or axes.texts for axes in figure.axes)
+    figure.savefig(path, dpi=90)
