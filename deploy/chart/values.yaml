@@ -1,0 +1,75 @@
+# docs/kubernetes.md explains the choices. After a change here, run scripts/render-deploy.
+
+# Shards are named RELEASE-0, RELEASE-1 and so on. A running job keeps the list that it began with.
+shards: 4
+
+image:
+  # Build it from deploy/image/Dockerfile. None is published.
+  repository: thresher
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The Secret with shard.key and allowed.pub. The default is RELEASE-shard-keys.
+keysSecret: ""
+
+# More flags of `thresher serve`, such as --max-jobs=64.
+extraArgs: []
+
+# A shard buffers up to half of its memory limit. It has no CPU limit, since every worker would wait
+# while it is throttled.
+resources:
+  requests:
+    cpu: 500m
+    memory: 1Gi
+  limits:
+    memory: 1Gi
+
+# How long a shard stays on a node that has been marked unreachable or not ready.
+nodeLossSeconds: 10
+
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+
+# Set the ids to null where the platform assigns them, as OpenShift does.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+
+networkPolicy:
+  enabled: true
+  # Who may reach the shards' port, and who their metrics, as NetworkPolicy peers.
+  workers:
+    - podSelector: {}
+  scrapers:
+    - podSelector: {}
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+
+# Needs the Prometheus Operator.
+monitoring:
+  enabled: false
+  interval: 15s
+  # What your Prometheus selects PodMonitors and rules by, such as release: kube-prometheus-stack.
+  labels: {}
+  # The three parts below serve all releases that one Prometheus sees. Leave them on in only one.
+  embedded:
+    enabled: true
+    # Where the training pods with embedded shards are. The default is the release's namespace.
+    namespaces: []
+  alerts:
+    enabled: true
+  dashboards:
+    enabled: true
+    # What Grafana's sidecar selects ConfigMaps by.
+    labels:
+      grafana_dashboard: "1"
