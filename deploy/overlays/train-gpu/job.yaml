@@ -7,6 +7,7 @@ spec:
     spec:
       containers:
         - name: train
+          image: thresher-train:gpu
           env:
             # One rank for each GPU of the pod.
             - name: PET_NPROC_PER_NODE

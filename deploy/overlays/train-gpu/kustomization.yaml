@@ -5,6 +5,3 @@ resources:
   - ../train-cpu
 patches:
   - path: job.yaml
-images:
-  - name: thresher-train
-    newTag: gpu
