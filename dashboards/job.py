@@ -104,7 +104,8 @@ stragglers = [
         "Time lost to each rank",
         "percentunit",
         "How long after the median worker a rank arrived when it came last, as a share of wall "
-        "time. A job of more than 32 workers shows the 32 that most recently came last.",
+        "time. One long wait counts when it ends, and may pass 100%. "
+        "A job of more than 32 workers shows the 32 that most recently came last.",
         {"rank {{rank}}": queries.time_lost(JOB)},
     ),
     graph(

@@ -9,7 +9,7 @@ x-service: &service
 
 x-shard: &shard
   <<: *service
-  build: {context: ../.., dockerfile: deploy/Dockerfile}
+  build: {context: ../.., dockerfile: deploy/image/Dockerfile}
   command: [serve, --listen, "0.0.0.0:7470", --metrics-listen, "0.0.0.0:7471", --insecure]
   read_only: true
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, MultipleLocator, PercentFormatter
 
 import boards
 from servers import SCRAPE_SECONDS
-from training import VICTIMS
 
 LINES = 4
 WINDOW_SECONDS = 2
@@ -18,6 +17,11 @@ FORMATS = {
 }
 
 
+def show(axes, text, colour):
+    axes.text(0.5, 0.45, text, color=colour, size=19, ha="center", va="center")
+    axes.set(xticks=[], yticks=[], facecolor="0.96")
+
+
 def number(axes, run, panel):
     stage = run.stages["slow compute"]
     fields = panel["fieldConfig"]["defaults"]
@@ -27,22 +31,24 @@ def number(axes, run, panel):
         text = f"{name}  {value:.{fields.get('decimals', 0)}{style}}".strip()
         steps = fields["thresholds"]["steps"]
         colour = [s["color"] for s in steps if s["value"] is None or s["value"] <= value][-1]
-    colour = colour.replace("text", "black")
-    axes.text(0.5, 0.45, text, color=colour, size=19, ha="center", va="center")
-    axes.set(xticks=[], yticks=[], facecolor="0.96")
+    show(axes, text, colour.replace("text", "black"))
 
 
 def graph(axes, run, panel):
     fields = panel["fieldConfig"]["defaults"]
     custom = fields["custom"]
-    times = np.arange(0, run.end - run.start, SCRAPE_SECONDS)
+    start, end = run.stages["healthy"].start + WINDOW_SECONDS / 2, run.stages["overflow"].start
+    times = np.arange(0, end - start, SCRAPE_SECONDS)
     curves = {}
     for target in panel["targets"]:
-        for labels, points in run.series("job", target, window=WINDOW_SECONDS):
-            by_index = {round((at - run.start) / SCRAPE_SECONDS): v for at, v in points.items()}
+        for labels, points in run.series("job", target, start, end, WINDOW_SECONDS):
+            by_index = {round((at - start) / SCRAPE_SECONDS): v for at, v in points.items()}
             curves[boards.legend(target, labels)] = [
                 by_index.get(i, np.nan) for i in range(len(times))
             ]
+    if not curves:
+        show(axes, fields["noValue"], "black")
+        return
     if "stacking" in custom:
         axes.stackplot(times, *curves.values(), labels=curves)
     else:
@@ -55,15 +61,16 @@ def graph(axes, run, panel):
         axes.set_yscale("log")
     else:
         top = axes.get_ylim()[1]
-        axes.set_ylim(-0.03 * top, 1.3 * top)
+        axes.set_ylim(-0.03 * top, 1.1 * top)
     if fields["unit"] in FORMATS:
         axes.yaxis.set_major_formatter(FORMATS[fields["unit"]]())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    for name in VICTIMS:
+    for name in ("slow compute", "slow link"):
         stage = run.stages[name]
-        axes.axvspan(stage.start - run.start, stage.end - run.start, color="0.93", zorder=0)
+        axes.axvspan(stage.start - start, stage.end - start, color="0.93", zorder=0)
     axes.set_xlim(0, times[-1])
+    axes.xaxis.set_major_locator(MultipleLocator(5))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False, fontsize=8)
 
 

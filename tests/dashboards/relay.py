@@ -1,27 +1,19 @@
-"""A TCP relay on loopback that can make one process's link narrow."""
+"""A TCP relay on loopback that can make some connections narrow."""
 
 import contextlib
-import functools
 import socket
 import socketserver
 import threading
 import time
 
-import psutil
-
-BYTES_PER_SECOND = 40_000
-
-
-@functools.cache
-def _owns(pid, address):
-    return any(each.laddr == address for each in psutil.Process(pid).net_connections("tcp"))
+BYTES_PER_SECOND = 160_000  # Adds about 200 ms to a step.
 
 
 @contextlib.contextmanager
-def relay(address, slow_pid):
-    """Yields an address that leads to `address`. `slow_pid.value` is a process id, or 0.
+def relay(address, slow_ports):
+    """Yields an address that leads to `address`. Connections from `slow_ports` are narrow.
 
-    A job's ranks must all name the same addresses, so all come this way and are told apart by pid.
+    A job's ranks must all name the same addresses, so all of them come this way.
     """
     host, port = address.split(":")
 
@@ -37,7 +29,7 @@ def relay(address, slow_pid):
             with contextlib.suppress(OSError):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while data := source.recv(1 << 16):
-                    if (pid := slow_pid.value) and _owns(pid, self.client_address):
+                    if self.client_address[1] in slow_ports[:]:
                         time.sleep(len(data) / BYTES_PER_SECOND)
                     sink.sendall(data)
             with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ import thresher
 import training
 from relay import relay
 
-JOB = "cnn"
+JOB = "classifier"
 SHARDS = ("thresher-0", "thresher-1")
 EMBEDDED = "trainer-0"
 NEIGHBOUR_DENSITY = 0.2
@@ -88,7 +88,7 @@ def play(directory):
     """Yields once training is over, with Prometheus and the shards still running."""
     shard_keys, ours, theirs = (Keys(*thresher.generate_keys()) for _ in range(3))
     flags = ["--key", shard_keys.secret, "--allowed-keys", f"{ours.public},{theirs.public}"]
-    slow_pid = ranks.CONTEXT.Value("i", 0, lock=False)
+    slow_ports = ranks.CONTEXT.Array("i", 64, lock=False)
     with contextlib.ExitStack() as stack:
         shards = [stack.enter_context(servers.shard(*flags)) for _ in SHARDS]
         embedded = stack.enter_context(thresher.Server(metrics_listen="127.0.0.1:0"))
@@ -101,15 +101,15 @@ def play(directory):
 
         addresses = [shard["address"] for shard in shards]
         direct = {"servers": addresses, "server_keys": shard_keys.public}
-        relayed = direct | {"servers": [stack.enter_context(relay(a, slow_pid)) for a in addresses]}
+        relayed = [stack.enter_context(relay(each, slow_ports)) for each in addresses]
         # The first two differ from the watched job in one label each.
         with neighbours(
             direct | {"job": "neighbour", "key": ours.secret},
             direct | {"job": JOB, "key": theirs.secret},
             {"job": "embedded", "servers": [embedded.address]},
         ):
-            options = relayed | {"job": JOB, "key": ours.secret}
-            arguments = (options, slow_pid, prometheus, len(targets))
+            options = direct | {"servers": relayed, "job": JOB, "key": ours.secret}
+            arguments = (options, slow_ports, prometheus, len(targets))
             results = ranks.run(training.train, training.WORKERS, *arguments)
         stages, idle = zip(*results, strict=True)
         yield Run(prometheus, ours.public.split(":")[1][:12], stages, min(idle))

@@ -64,12 +64,14 @@ def test_each_alert_is_tested_both_ways_and_has_a_runbook_entry():
         assert rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}"
 
 
-def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
+def test_compose_uses_files_that_exist_and_publishes_on_loopback():
     services = load(COMPOSE / "compose.yaml")["services"].values()
     mounts = [each.split(":")[0] for service in services for each in service.get("volumes", [])]
     files = {(COMPOSE / each).resolve() for each in mounts if each.startswith(".")}
     wanted = {*COMPOSE.glob("*.yaml"), *DIRECTORY.glob("*.json"), DIRECTORY / "alerts.yaml"}
     assert files == {path.resolve() for path in wanted - {COMPOSE / "compose.yaml"}}
+    for build in (service["build"] for service in services if "build" in service):
+        assert (COMPOSE / build["context"] / build["dockerfile"]).is_file()
     assert {port.split(":")[0] for each in services for port in each["ports"]} == {"127.0.0.1"}
 
 
