@@ -34,8 +34,15 @@ struct CheckSettings {
 // Tries each shard stage by stage, and says what to fix. Fails if any stage does.
 absl::Status Doctor(const CheckSettings& settings);
 
-// Lists the jobs that the key may see. Fails if a shard does not answer.
-absl::Status ShowStatus(const CheckSettings& settings);
+struct StatusSettings {
+  CheckSettings check;
+  bool watch = false;
+  double interval_seconds = 1;
+};
+
+// Lists the jobs that the key may see. Fails if a shard does not answer. With `watch`, goes on
+// until the process is ended.
+absl::Status ShowStatus(const StatusSettings& settings);
 
 struct KeygenSettings {
   std::string name = "thresher";

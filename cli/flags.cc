@@ -20,7 +20,7 @@ constexpr int kUsageError = 2;
 void AddFlags(CLI::App& command, ServeSettings& settings) {
   command.add_option("--listen", settings.server.listen, "host:port for workers; port 0 picks one");
   command.add_option("--metrics-listen", settings.server.metrics_listen,
-                     "host:port for Prometheus; none if empty");
+                     "host:port for /metrics and /healthz; none if empty");
   command.add_option("--key", settings.server.key, "The file of this shard's secret key");
   command.add_option("--allowed-keys", settings.server.allowed_keys,
                      "The file of the clients' public keys; changes take effect as it runs");
@@ -35,7 +35,8 @@ void AddFlags(CLI::App& command, ServeSettings& settings) {
 }
 
 void AddFlags(CLI::App& command, Access& access) {
-  command.add_option("--servers", access.servers, "Running shards, as a:1,b:2");
+  command.add_option("--servers", access.servers,
+                     "Running shards, as a:1,b:2 or shard-{0..3}:7470");
   command.add_option("--key", access.key, "The file of this client's secret key");
   command.add_option("--server-keys", access.server_keys,
                      "The file of the shards' public key, or of one for each");
@@ -46,6 +47,14 @@ void AddFlags(CLI::App& command, CheckSettings& settings) {
   command.add_option("--timeout", settings.timeout_seconds, "Seconds to wait for an answer")
       ->check(CLI::Range(0.001, 3600.0));
   command.add_flag("--json", settings.json, "Print each shard as one line of JSON");
+}
+
+void AddFlags(CLI::App& command, StatusSettings& settings) {
+  AddFlags(command, settings.check);
+  command.add_flag("--watch", settings.watch, "Keep showing each job's density, traffic and loads");
+  command
+      .add_option("--interval", settings.interval_seconds, "Seconds between the views of --watch")
+      ->check(CLI::Range(0.05, 3600.0));
 }
 
 void AddFlags(CLI::App& command, KeygenSettings& settings) {

@@ -1,8 +1,15 @@
+#include <unistd.h>
+
+#include <cstdio>
+#include <future>
 #include <nlohmann/json.hpp>
 
+#include "absl/time/clock.h"
 #include "cli/commands.h"
 #include "cli/inquiry.h"
+#include "cli/watch.h"
 #include "common/message.h"
+#include "common/sockets.h"
 #include "common/status.h"
 
 namespace thresher::cli {
@@ -17,19 +24,43 @@ absl::StatusOr<wire::ShardStatus> Fetch(const Endpoint& endpoint, absl::Duration
   return inquirer.Ask();
 }
 
+using Statuses = std::vector<absl::StatusOr<wire::ShardStatus>>;
+
+// Side by side, so that shards that are down cost one timeout in all.
+Statuses FetchAll(const std::vector<Endpoint>& shards, const CheckSettings& settings) {
+  std::vector<std::future<absl::StatusOr<wire::ShardStatus>>> asked(shards.size());
+  std::ranges::transform(shards, asked.begin(), [&](const Endpoint& shard) {
+    return std::async(std::launch::async, Fetch, shard, absl::Seconds(settings.timeout_seconds));
+  });
+  Statuses statuses(shards.size());
+  std::ranges::transform(asked, statuses.begin(), [](auto& answer) { return answer.get(); });
+  return statuses;
+}
+
+JobList JobsOf(const wire::ShardStatus& status) {
+  JobList list;
+  list.Add(status);
+  return list;
+}
+
 Json ToJson(const wire::ShardStatus::Job& job) {
-  const auto ranks = [](const auto& list) { return std::vector(list.begin(), list.end()); };
+  const auto list = [](const auto& all) { return std::vector(all.begin(), all.end()); };
   const wire::Waiting& waiting = job.waiting();
   return {{"name", CleanReason(job.name())},
           {"run", CleanReason(job.run())},
           {"started", job.started()},
           {"workers", job.world_size()},
+          {"slices", std::max(1U, job.num_slices())},
           {"method", CleanReason(job.method())},
           {"step", job.step()},
           {"density", job.density()},
-          {"not_joined", ranks(waiting.absent())},
-          {"late", ranks(waiting.late())},
-          {"disconnected", ranks(waiting.disconnected())},
+          {"target_density", job.target_density()},
+          {"received_bytes", job.received_bytes()},
+          {"sent_bytes", job.sent_bytes()},
+          {"loads", list(job.loads())},
+          {"not_joined", list(waiting.absent())},
+          {"late", list(waiting.late())},
+          {"disconnected", list(waiting.disconnected())},
           {"unlisted", waiting.unlisted()}};
 }
 
@@ -38,7 +69,8 @@ void PrintJson(const std::string& address, const absl::StatusOr<wire::ShardStatu
   if (status.ok()) {
     line["release"] = CleanReason(status->release());
     line["jobs"] = Json::array();
-    for (const wire::ShardStatus::Job& job : status->jobs()) line["jobs"].push_back(ToJson(job));
+    for (const JobList list = JobsOf(*status); const auto& [key, job] : list.jobs())
+      line["jobs"].push_back(ToJson(job));
   } else {
     line["error"] = std::string(status.status().message());
   }
@@ -55,7 +87,7 @@ void PrintTable(const std::string& address, const absl::StatusOr<wire::ShardStat
   if (status->jobs().empty()) return;
   absl::PrintF("  %-24s %-16s %7s %-10s %9s %8s  %s\n", "job", "run", "workers", "method", "step",
                "density", "waiting for");
-  for (const wire::ShardStatus::Job& job : status->jobs()) {
+  for (const JobList list = JobsOf(*status); const auto& [key, job] : list.jobs()) {
     const std::string awaited = DescribeAwaited(job.waiting());
     absl::PrintF("  %-24s %-16s %7d %-10s %9s %8s  %s\n", CleanReason(job.name()),
                  job.run().empty() ? "-" : CleanReason(job.run()), job.world_size(),
@@ -65,17 +97,53 @@ void PrintTable(const std::string& address, const absl::StatusOr<wire::ShardStat
   }
 }
 
+// Returns how many shards did not answer.
+size_t PrintAll(const std::vector<Endpoint>& shards, const Statuses& statuses, bool json) {
+  size_t num_failed = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    (json ? PrintJson : PrintTable)(shards[i].address.ToString(), statuses[i]);
+    num_failed += statuses[i].ok() ? 0U : 1U;
+  }
+  return num_failed;
+}
+
+// Returns once nobody reads the output.
+void Watch(const std::vector<Endpoint>& shards, const StatusSettings& settings) {
+  const char* const fresh_page = isatty(STDOUT_FILENO) == 1 ? "\x1b[H\x1b[J" : "\n";
+  JobList before;
+  for (absl::Time last = MonotonicNow();;) {
+    const absl::Time start = MonotonicNow();
+    const Statuses statuses = FetchAll(shards, settings.check);
+    JobList now;
+    std::string faults;
+    for (size_t i = 0; i < shards.size(); ++i) {
+      statuses[i].ok() ? now.Add(*statuses[i])
+                       : absl::StrAppend(&faults, shards[i].address.ToString(), ": ",
+                                         statuses[i].status().message(), "\n");
+    }
+    if (settings.check.json) {
+      PrintAll(shards, statuses, /*json=*/true);
+    } else {
+      absl::PrintF("%s%s, %d shards\n%s%s", fresh_page,
+                   absl::FormatTime("%T", absl::Now(), absl::LocalTimeZone()), shards.size(),
+                   faults, DrawJobs(before, now, start - last));
+    }
+    before = std::move(now);
+    last = start;
+    if (std::fflush(stdout) != 0) return;
+    absl::SleepFor(start + absl::Seconds(settings.interval_seconds) - MonotonicNow());
+  }
+}
+
 }  // namespace
 
-absl::Status ShowStatus(const CheckSettings& settings) {
-  THRESHER_ASSIGN_OR_RETURN(const std::vector<Endpoint> shards, EndpointsOf(settings.access));
-  size_t num_failed = 0;
-  for (const Endpoint& shard : shards) {
-    const absl::StatusOr<wire::ShardStatus> status =
-        Fetch(shard, absl::Seconds(settings.timeout_seconds));
-    (settings.json ? PrintJson : PrintTable)(shard.address.ToString(), status);
-    num_failed += status.ok() ? 0U : 1U;
+absl::Status ShowStatus(const StatusSettings& settings) {
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<Endpoint> shards, EndpointsOf(settings.check.access));
+  if (settings.watch) {
+    Watch(shards, settings);
+    return absl::OkStatus();
   }
+  const size_t num_failed = PrintAll(shards, FetchAll(shards, settings.check), settings.check.json);
   if (num_failed == 0) return absl::OkStatus();
   return absl::UnavailableError(
       absl::StrFormat("%d of %d shards did not answer", num_failed, shards.size()));

@@ -10,11 +10,56 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace thresher {
+namespace {
+
+bool ParseDigits(absl::string_view digits, uint32_t& number) {
+  return std::all_of(digits.begin(), digits.end(), absl::ascii_isdigit) &&
+         absl::SimpleAtoi(digits, &number);
+}
+
+// Appends `done` followed by each expansion of `rest`.
+absl::Status Expand(const std::string& done, absl::string_view rest,  // NOLINT(misc-no-recursion)
+                    std::vector<std::string>& out) {
+  const size_t open = rest.find('{');
+  if (open == absl::string_view::npos) {
+    out.push_back(absl::StrCat(done, rest));
+    return out.size() <= kMaxShards ? absl::OkStatus()
+                                    : Invalid("it takes the list past %d shards", kMaxShards);
+  }
+  const size_t close = rest.find('}', open);
+  const std::pair<absl::string_view, absl::string_view> ends =
+      absl::StrSplit(rest.substr(open + 1, close - open - 1), absl::MaxSplits("..", 1));
+  uint32_t first = 0;
+  uint32_t last = 0;
+  if (close == absl::string_view::npos || !ParseDigits(ends.first, first) ||
+      !ParseDigits(ends.second, last) || first > last) {
+    return Invalid("expected a rising range of numbers in braces, such as {0..3}");
+  }
+  const size_t width = absl::StartsWith(ends.first, "0") ? ends.first.size() : 1;
+  for (uint64_t number = first; number <= last; ++number) {
+    THRESHER_RETURN_IF_ERROR(
+        Expand(absl::StrFormat("%s%s%0*d", done, rest.substr(0, open), width, number),
+               rest.substr(close + 1), out));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ExpandRanges(const std::vector<std::string>& list) {
+  std::vector<std::string> all;
+  for (const std::string& text : list) {
+    THRESHER_RETURN_IF_ERROR(WithContext(Expand("", text, all), Quote(text)));
+  }
+  return all;
+}
 
 absl::StatusOr<Address> Address::Parse(absl::string_view text) {
   const std::string lower =
@@ -24,10 +69,8 @@ absl::StatusOr<Address> Address::Parse(absl::string_view text) {
   if (colon == absl::string_view::npos || rest.back() == ']') {
     return Invalid("%s has no port; expected host:port", Quote(text));
   }
-  const absl::string_view digits = rest.substr(colon + 1);
   uint32_t port = 0;
-  if (!std::all_of(digits.begin(), digits.end(), absl::ascii_isdigit) ||
-      !absl::SimpleAtoi(digits, &port) || port > UINT16_MAX) {
+  if (!ParseDigits(rest.substr(colon + 1), port) || port > UINT16_MAX) {
     return Invalid("the port of %s is not a number from 0 to 65535", Quote(text));
   }
   absl::string_view host = rest.substr(0, colon);

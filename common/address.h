@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -25,5 +26,8 @@ struct Address {
   std::string host;  // In lower case, without brackets.
   uint16_t port = 0;
 };
+
+// Writes out each range in `list`, as a shell would: "a-{0..1}:7" gives "a-0:7" and "a-1:7".
+absl::StatusOr<std::vector<std::string>> ExpandRanges(const std::vector<std::string>& list);
 
 }  // namespace thresher

@@ -5,32 +5,39 @@
 
 namespace thresher {
 
+absl::StatusOr<std::vector<std::string>> ReadServerKeys(const std::string& source,
+                                                        size_t num_shards) {
+  THRESHER_ASSIGN_OR_RETURN(std::vector<std::string> keys, ReadPublicKeys("server_keys", source));
+  if (keys.size() == 1) return std::vector(num_shards, keys[0]);
+  if (keys.size() == num_shards) return keys;
+  return Invalid("server_keys holds %d keys; expected one, or one for each of the %d shards",
+                 keys.size(), num_shards);
+}
+
 absl::StatusOr<std::vector<Endpoint>> Endpoint::FromOptions(const std::vector<std::string>& servers,
                                                             const std::string& key,
                                                             const std::string& server_keys) {
   if (key.empty() != server_keys.empty()) {
     return Invalid("encryption needs both key and server_keys, and only one of them is set");
   }
+  const absl::StatusOr<std::vector<std::string>> names = ExpandRanges(servers);
+  THRESHER_RETURN_IF_ERROR(WithContext(names.status(), "servers"));
   Endpoint common;
-  std::vector<std::string> shard_keys = {""};
+  std::vector<std::string> shard_keys(names->size());
   if (!key.empty()) {
     THRESHER_ASSIGN_OR_RETURN(common.secret_key, ReadSecretKey("key", key));
-    THRESHER_ASSIGN_OR_RETURN(shard_keys, ReadPublicKeys("server_keys", server_keys));
+    THRESHER_ASSIGN_OR_RETURN(shard_keys, ReadServerKeys(server_keys, names->size()));
     common.public_key = PublicKeyOf(common.secret_key);
   }
-  if (shard_keys.size() != 1 && shard_keys.size() != servers.size()) {
-    return Invalid("server_keys holds %d keys; expected one, or one for each of the %d shards",
-                   shard_keys.size(), servers.size());
-  }
   std::vector<Endpoint> endpoints;
-  for (const std::string& text : servers) {
+  for (const std::string& text : *names) {
     const absl::StatusOr<Address> address = Address::Parse(text);
     if (!address.ok()) return WithContext(address.status(), "servers");
     if (address->port == 0) {
       return Invalid("servers: %s has port 0; expected the port that the shard chose", Quote(text));
     }
     common.address = *address;
-    common.server_key = shard_keys[endpoints.size() % shard_keys.size()];
+    common.server_key = shard_keys[endpoints.size()];
     endpoints.push_back(common);
   }
   return endpoints;

@@ -13,6 +13,10 @@ namespace thresher {
 // How far a connection has got.
 enum class LinkStage : uint8_t { kUnreachable, kGreeting, kHandshakeFailed, kKeyRefused, kUp };
 
+// Each shard's raw public key, from the client's option server_keys.
+absl::StatusOr<std::vector<std::string>> ReadServerKeys(const std::string& source,
+                                                        size_t num_shards);
+
 struct Endpoint {
   // From the client's options of the same names.
   static absl::StatusOr<std::vector<Endpoint>> FromOptions(const std::vector<std::string>& servers,

@@ -76,6 +76,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
                                                    spec.method_options().end());
   return {
       {"world_size", absl::StrCat(spec.world_size())},
+      {"num_slices", absl::StrCat(std::max(1U, spec.num_slices()))},
       {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
       {"method", Quote(spec.method())},
       {"method_options", Quote(absl::StrJoin(options, ",", absl::PairFormatter("=")))},
@@ -124,6 +125,9 @@ double Power(double base, double exponent) {
 absl::Status Validate(const wire::JobSpec& spec) {
   if (spec.world_size() < 1 || spec.world_size() > kMaxWorkers) {
     return Invalid("world_size is %d; expected 1 to %d", spec.world_size(), kMaxWorkers);
+  }
+  if (spec.num_slices() > kMaxSlices) {
+    return Invalid("num_slices is %d; expected 1 to %d", spec.num_slices(), kMaxSlices);
   }
   if (spec.wire() != wire::VALUE_TYPE_BF16 && spec.wire() != wire::VALUE_TYPE_FP32) {
     return Invalid("wire is type %d; expected bf16 or fp32", spec.wire());
@@ -183,6 +187,7 @@ std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire
 
 JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
     : world_size_(spec.world_size()),
+      num_slices_(std::max(1U, spec.num_slices())),
       stripes_(VectorSize(spec), static_cast<uint32_t>(spec.servers_size()),
                CountAt(spec.density(), VectorSize(spec))),
       lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),

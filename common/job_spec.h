@@ -40,6 +40,8 @@ class JobShape {
   JobShape(const std::string& name, const wire::JobSpec& spec);
 
   uint32_t world_size() const { return world_size_; }
+  uint32_t num_slices() const { return num_slices_; }
+  // Of one slice, as are all the figures here.
   uint64_t vector_size() const { return stripes_.vector_size(); }
   const Stripes& stripes() const { return stripes_; }
   uint32_t num_shards() const { return stripes_.num_shards(); }
@@ -73,6 +75,7 @@ class JobShape {
 
  private:
   uint32_t world_size_;
+  uint32_t num_slices_;
   Stripes stripes_;
   uint32_t lead_shard_;
   WireType wire_;

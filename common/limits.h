@@ -9,6 +9,7 @@ namespace thresher {
 // A shard sizes tables by these before it has seen any values.
 inline constexpr uint32_t kMaxWorkers = 1U << 14;
 inline constexpr uint32_t kMaxShards = 1U << 10;
+inline constexpr uint32_t kMaxSlices = 1U << 8;
 inline constexpr uint32_t kMaxTensors = 1U << 20;
 
 // Keeps the product of a count and a rank within 64 bits.
@@ -33,6 +34,10 @@ inline constexpr size_t kMaxReasonBytes = 4096;
 
 // Replies without a payload are not charged to a job, so they must stay small.
 inline constexpr int kMaxListedRanks = 16;
+
+// Bound the series that one job can give Prometheus.
+inline constexpr size_t kMaxShownPartitions = 64;
+inline constexpr size_t kMaxShownRanks = 32;
 
 // Keeps a load report, and the lead shard's work on it, small.
 inline constexpr uint32_t kMaxReportQuantiles = 256;

@@ -79,8 +79,8 @@ class CpuBackend final : public Backend {
     }
     InParallel(chunks.size(), kMomentChunk, [&](size_t, Range share) {
       for (Chunk& chunk : std::span(chunks).subspan(share.begin, share.size())) {
-        chunk.moments = SumChunk(gradient.pieces[chunk.piece].Clip(chunk.range), residual_.data(),
-                                 gradient.scaling.in);
+        chunk.moments = SumChunk(gradient.pieces[chunk.piece].Clip(chunk.range),
+                                 gradient.bare ? nullptr : residual_.data(), gradient.scaling.in);
       }
     });
     for (const Chunk& chunk : chunks) out[chunk.piece].Join(chunk.moments);

@@ -58,6 +58,7 @@ struct Gradient {
 
   std::span<const Piece> pieces;  // Ascending, disjoint and not empty ones.
   Scaling scaling;
+  bool bare = false;  // For SumScores, without weights: as if the residual were zero.
 };
 
 // Ascending positions in the vector: `length` of them from each start. Only a run that would pass

@@ -70,7 +70,7 @@ class ReferenceBackend final : public Backend {
       for (uint64_t at = piece.range.begin; at < piece.range.end && !piece.idle;) {
         std::array<Moments, kMomentLanes> lanes;
         for (uint64_t i = 0; i < kMomentChunk && at < piece.range.end; ++i) {
-          lanes[i % kMomentLanes].Add(Score(piece, at++, gradient.scaling.in));
+          lanes[i % kMomentLanes].Add(Score(piece, at++, gradient.scaling.in, gradient.bare));
         }
         Moments chunk;
         for (const Moments lane : lanes) chunk.Join(lane);
@@ -147,14 +147,14 @@ class ReferenceBackend final : public Backend {
  private:
   Range All() const { return {0, residual_.size()}; }
 
-  float Score(const Piece& piece, uint64_t index, float factor) const {
+  float Score(const Piece& piece, uint64_t index, float factor, bool bare = false) const {
     const auto value = [&](const void* data, DType dtype) {
       return Dispatch(dtype, [&]<typename T>(T) {
         return ToFloat(static_cast<const T*>(data)[index - piece.range.begin]);
       });
     };
     const float magnitude =
-        Magnitude(Accumulate(value(piece.data, piece.dtype), residual_[index], factor));
+        Magnitude(Accumulate(value(piece.data, piece.dtype), bare ? 0 : residual_[index], factor));
     if (piece.weights == nullptr) return magnitude;
     return Importance(magnitude, value(piece.weights, piece.weight_dtype));
   }

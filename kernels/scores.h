@@ -15,7 +15,7 @@ inline constexpr uint64_t kScoreBlock = 2048;
 void MarkByDraw(const Piece& block, const float* residual, float factor, uint64_t key,
                 float* scores, uint64_t* marks);
 
-// For a piece of at most kMomentChunk values.
+// For a piece of at most kMomentChunk values. A null `residual` stands for zeros.
 Moments SumChunk(const Piece& chunk, const float* residual, float factor);
 
 }  // namespace thresher

@@ -1,8 +1,9 @@
 thresher_library(server
-  applicant.cc budget.cc gate.cc job.cc load_monitor.cc lobby.cc metrics.cc round.cc selection.cc
-  server.cc shard.cc shard_loop.cc sums.cc
+  applicant.cc budget.cc gate.cc http.cc job.cc load_monitor.cc lobby.cc round.cc selection.cc
+  server.cc shard.cc shard_loop.cc sums.cc timekeeper.cc
   controllers/controller.cc controllers/exdyna.cc controllers/importance.cc
-  controllers/micro.cc controllers/trim.cc)
+  controllers/micro.cc controllers/trim.cc
+  metrics/job_metrics.cc metrics/metrics.cc)
 target_link_libraries(thresher_server
   PUBLIC thresher::common
-  PRIVATE thresher::kernels prometheus-cpp::pull Threads::Threads)
+  PRIVATE thresher::kernels civetweb::civetweb-cpp prometheus-cpp::core Threads::Threads)

@@ -1,5 +1,7 @@
 #include "server/applicant.h"
 
+#include <algorithm>
+
 #include "common/job_spec.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -31,6 +33,9 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
   if (header.rank() >= spec->world_size()) {
     return Invalid("rank is %d, but world_size is %d", header.rank(), spec->world_size());
   }
+  if (header.slice() >= std::max(1U, spec->num_slices())) {
+    return Invalid("slice is %d, but num_slices is %d", header.slice(), spec->num_slices());
+  }
   if (header.hello().shard() >= static_cast<uint32_t>(spec->servers_size())) {
     return Invalid("shard is %d, but servers lists %d", header.hello().shard(),
                    spec->servers_size());
@@ -41,6 +46,7 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
                    .incarnation = header.hello().incarnation(),
                    .cohort = header.hello().cohort(),
                    .round = header.round(),
+                   .resending = header.hello().resending(),
                    .spec = std::move(spec),
                    .arrived = now,
                    .heard_at = now};

@@ -26,6 +26,7 @@ struct Applicant {
   uint64_t incarnation = 0;
   uint64_t cohort = 0;
   uint64_t round = 0;
+  uint32_t resending = 0;
   std::shared_ptr<const wire::JobSpec> spec;
   absl::Time arrived;
   absl::Time heard_at;

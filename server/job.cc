@@ -2,22 +2,34 @@
 
 #include <algorithm>
 
+#include "common/limits.h"
 #include "common/status.h"
+#include "server/load_groups.h"
 
 namespace thresher {
+namespace {
+
+bool WasUnderWay(const Cohort& cohort) {
+  return std::ranges::none_of(cohort.members, [](const Applicant& one) { return one.cohort == 0; });
+}
+
+}  // namespace
 
 Job::Job(JobId id, const Cohort& cohort, Budget budget, ShardEvents events)
     : id_(std::move(id)),
-      method_(CleanReason(cohort.members[0].spec->method())),
       patience_(PatienceOf(*cohort.members[0].spec)),
       cohort_(cohort.id),
       events_(events),
       // Applicant::FromHello has seen that there is a controller.
       context_{JobShape(id_.name, *cohort.members[0].spec), cohort.members[0].shard,
-               *MakeController(*cohort.members[0].spec), std::move(budget)} {
-  const auto under_way = [](const Applicant& member) { return member.cohort != 0; };
-  events_.observer->OnJobStarted(id_, context_.shape.world_size(),
-                                 std::ranges::all_of(cohort.members, under_way));
+               *MakeController(*cohort.members[0].spec), std::move(budget)},
+      timekeeper_(cohort.members.size(), WasUnderWay(cohort)) {
+  events_.observer->OnJobStarted(id_, context_.shape, context_.leads(), WasUnderWay(cohort));
+  status_.set_started(true);
+  status_.set_world_size(context_.shape.world_size());
+  status_.set_num_slices(context_.shape.num_slices());
+  status_.set_method(CleanReason(cohort.members[0].spec->method()));
+  status_.set_shard_size(context_.shape.ShardSize(context_.shard));
   for (const Applicant& applicant : cohort.members) {
     Member& member = members_.emplace_back();
     member.incarnation = applicant.incarnation;
@@ -58,6 +70,11 @@ bool Job::TakePulse(const wire::Header& pulse, absl::Time now) {
   if (!HasMember(pulse.rank(), pulse.pulse().incarnation())) return false;
   Member& member = members_[pulse.rank()];
   Hear(member, pulse.round(), now);
+  if (context_.leads()) {
+    if (const auto sheet = timekeeper_.Take(pulse.rank(), pulse.pulse().effort())) {
+      events_.observer->OnTimesheet(id_, *sheet);
+    }
+  }
   return member.peer.has_value();
 }
 
@@ -82,14 +99,24 @@ void Job::Age(absl::Duration elapsed) {
 }
 
 void Job::Describe(wire::ShardStatus::Job& status) const {
-  status.set_started(true);
-  status.set_world_size(context_.shape.world_size());
-  status.set_method(method_);
-  status.set_step(step_);
-  status.set_density(density_);
-  for (const auto& [number, round] : rounds_) {
-    if (!round.complete()) return ListAwaited(round, *status.mutable_waiting());
+  status.MergeFrom(status_);
+  if (const Round* round = OpenRound()) ListAwaited(*round, *status.mutable_waiting());
+}
+
+void Job::Report(absl::Time now) const {
+  JobReport report = {.residual_norm = context_.leads() ? timekeeper_.ResidualNorm() : 0};
+  if (const Round* round = OpenRound()) {
+    ListAwaited(*round, report.awaited);
+    report.waited = now - round->started();
   }
+  events_.observer->OnReport(id_, report);
+}
+
+const Round* Job::OpenRound() const {
+  for (const auto& [number, round] : rounds_) {
+    if (!round.complete()) return &round;
+  }
+  return nullptr;
 }
 
 bool Job::Probe(uint32_t rank) {
@@ -120,6 +147,7 @@ void Job::Admit(const Applicant& applicant) {
   member.peer = applicant.peer;
   member.cursor = {};
   ranks_[applicant.peer] = applicant.rank;
+  events_.observer->OnResending(id_, applicant.resending);
   Message welcome;
   welcome.header.mutable_welcome()->set_cohort(cohort_);
   events_.outbox->Send(applicant.peer, welcome);
@@ -174,6 +202,7 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
         "from the same checkpoint",
         other, round.step(), rank, step);
   }
+  status_.set_received_bytes(status_.received_bytes() + message.payload.size());
   const size_t common_before = round.num_common();
   THRESHER_RETURN_IF_ERROR(round.Add(rank, message, now));
   if (round.num_common() == common_before) {
@@ -182,17 +211,23 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
     return absl::OkStatus();
   }
   // Before the replies, so that a worker that has its result also finds it in the metrics.
-  if (round.complete()) Record(round.summary());
+  if (round.complete()) Record(number, round.summary());
   for (uint32_t each = 0; each < members_.size(); ++each) SendReplies(each);
   return absl::OkStatus();
 }
 
-void Job::Record(const RoundSummary& summary) {
+void Job::Record(uint64_t number, const RoundSummary& summary) {
   events_.observer->OnRoundCompleted(id_, summary);
+  timekeeper_.NoteRound(number, summary.waits);
   if (summary.skipped) return;
-  step_ = summary.step + 1;
-  density_ = static_cast<double>(summary.selected) /
-             static_cast<double>(std::max<uint64_t>(1, summary.shard_size));
+  status_.set_step(summary.step + 1);
+  status_.set_density(static_cast<double>(summary.selected) /
+                      static_cast<double>(std::max<uint64_t>(1, summary.shard_size)));
+  status_.set_target_density(context_.shape.Density(summary.step));
+  status_.clear_loads();
+  for (const LoadGroup& group : GroupLoads(summary.loads, kMaxShownPartitions)) {
+    status_.add_loads(group.load);
+  }
 }
 
 void Job::SendReplies(uint32_t rank) {
@@ -205,6 +240,7 @@ void Job::SendReplies(uint32_t rank) {
     if (!reply) return;
     reply->header.set_round(member.round);
     reply->header.set_step(round.step());
+    status_.set_sent_bytes(status_.sent_bytes() + reply->payload.size());
     if (!events_.outbox->Send(*member.peer, *reply)) Detach(member);
   }
 }

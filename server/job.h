@@ -11,6 +11,7 @@
 #include "server/lobby.h"
 #include "server/round.h"
 #include "server/shard_events.h"
+#include "server/timekeeper.h"
 
 namespace thresher {
 
@@ -44,6 +45,8 @@ class Job {
   void Age(absl::Duration elapsed);
 
   void Describe(wire::ShardStatus::Job& status) const;
+  // To the observer.
+  void Report(absl::Time now) const;
 
   // Whether `rank` is still connected.
   bool Probe(uint32_t rank);
@@ -72,7 +75,9 @@ class Job {
   void Hear(Member& member, uint64_t round, absl::Time now);
   void Leave(uint32_t rank, const absl::Status& reason);
   absl::Status Contribute(uint32_t rank, const Message& message, absl::Time now);
-  void Record(const RoundSummary& summary);
+  void Record(uint64_t number, const RoundSummary& summary);
+  // The earliest that is not complete, or null.
+  const Round* OpenRound() const;
   void SendReplies(uint32_t rank);
   void DismissStranded();
   void ListAwaited(const Round& round, wire::Waiting& waiting) const;
@@ -80,7 +85,6 @@ class Job {
   void AnswerClosing(uint32_t rank, uint64_t number);
 
   const JobId id_;
-  const std::string method_;
   const absl::Duration patience_;
   const uint64_t cohort_;
   const ShardEvents events_;
@@ -93,8 +97,8 @@ class Job {
   std::map<uint64_t, uint32_t> members_by_round_;
   absl::Duration silence_;     // Since any member was heard.
   uint64_t all_finished_ = 0;  // As last announced.
-  uint64_t step_ = 0;
-  double density_ = 0;
+  Timekeeper timekeeper_;
+  wire::ShardStatus::Job status_;  // But for whom it is waiting.
 };
 
 }  // namespace thresher

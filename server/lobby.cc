@@ -97,6 +97,7 @@ void Lobby::Age(absl::Duration elapsed, bool running) {
 
 void Lobby::Describe(wire::ShardStatus::Job& status) const {
   status.set_world_size(applicants_[0].spec->world_size());
+  status.set_num_slices(applicants_[0].spec->num_slices());
   status.set_method(CleanReason(applicants_[0].spec->method()));
   *status.mutable_waiting() = WaitingFor(applicants_[0].peer);
 }
@@ -107,6 +108,7 @@ std::optional<Cohort> Lobby::Settle(absl::FunctionRef<absl::Time(uint32_t)> hold
     return !applicants_.empty() && applicants_.size() >= applicants_[0].spec->world_size();
   };
   if (whole() || !Disagreement().ok()) DropDisconnected();
+  DropSilentHolders(now);
   if (RefuseDuplicates(holder_heard_at, now)) return std::nullopt;
   if (absl::Status disagreement = Disagreement(); !disagreement.ok()) {
     if (now >= applicants_.back().arrived + kConflictGrace) {
@@ -150,9 +152,8 @@ absl::Status Lobby::Disagreement() const {
   return absl::OkStatus();
 }
 
-bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
-                             absl::Time now) {
-  // One worker that reaches this shard under two names is a disagreement, not a duplicate.
+// One worker that reaches this shard under two names is a disagreement, not a duplicate.
+void Lobby::DropSilentHolders(absl::Time now) {
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, const Applicant*> firsts;
   std::vector<PeerId> displaced;
   for (const Applicant& other : applicants_) {
@@ -163,7 +164,10 @@ bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_hear
     if (first == nullptr) first = &other;
   }
   for (const PeerId& peer : displaced) Remove(peer, "", now);
+}
 
+bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+                             absl::Time now) {
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, absl::Time> seen;
   bool unjudged = false;
   RefuseWhere([&](const Applicant& other) {

@@ -60,6 +60,8 @@ class Lobby {
 
  private:
   absl::Status Disagreement() const;
+  // Of a rank that someone else has come to claim.
+  void DropSilentHolders(absl::Time now);
   // Returns whether a duplicate remains, not yet judged.
   bool RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at, absl::Time now);
   std::optional<Cohort> FormCohort();

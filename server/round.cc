@@ -9,10 +9,13 @@
 namespace thresher {
 
 Round::Round(const JobContext& job, uint64_t step, absl::Time now)
-    : job_(job), started_(now), parts_(job.shape.world_size()), values_(parts_.size()) {
+    : job_(job),
+      started_(now),
+      parts_(job.shape.world_size()),
+      values_(parts_.size()),
+      present_(parts_.size()),
+      contributed_(parts_.size()) {
   summary_.step = step;
-  summary_.leads = job.leads();
-  summary_.vector_size = job.shape.vector_size();
   summary_.target = job.shape.TargetCount(step);
   summary_.shard_size = job.shape.ShardSize(job.shard);
   summary_.selected = summary_.shard_size;
@@ -23,32 +26,31 @@ Round::Round(const JobContext& job, uint64_t step, absl::Time now)
 absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   if (complete_) return absl::OkStatus();
   Part& part = parts_[rank];
-  if (!std::exchange(part.present, true)) ++num_present_;
+  present_.Note(rank, now);
   if (message.header.has_relay()) return AddRelay(rank, message);
   if (message.header.has_picks() && picking() && !part.picked) {
     THRESHER_RETURN_IF_ERROR(
         WithContext(AddPicks(rank, message), absl::StrFormat("bad picks from rank %d", rank)));
     part.picked = true;
     if (++num_picked_ == parts_.size()) THRESHER_RETURN_IF_ERROR(FinishPicking());
-  } else if (message.header.has_values() && !part.contributed) {
+  } else if (message.header.has_values() && !contributed_.Has(rank)) {
     // After a restart, values that answer the old shard's selection may precede others' picks.
-    part.contributed = true;
     THRESHER_RETURN_IF_ERROR(Keep(values_[rank] = message));
-    ++num_contributed_;
+    contributed_.Note(rank, now);
   }
-  if (picking() || num_contributed_ < parts_.size()) return absl::OkStatus();
-  summary_.duration = now - started_;
+  if (picking() || !contributed_.all()) return absl::OkStatus();
+  NoteTimes(now);
   return FinishSumming();
 }
 
 // Ranks that wait for each other's relays are all late, so those who have not begun come first.
 bool Round::WaitsFor(uint32_t rank) const {
-  if (num_present_ < parts_.size()) return !parts_[rank].present;
-  return picking() ? !parts_[rank].picked : !parts_[rank].contributed;
+  if (!present_.all()) return !present_.Has(rank);
+  return picking() ? !parts_[rank].picked : !contributed_.Has(rank);
 }
 
 std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
-  if (!parts_[rank].present) return std::nullopt;
+  if (!present_.Has(rank)) return std::nullopt;
   if (cursor.own < parts_[rank].relays.size()) return parts_[rank].relays[cursor.own++];
   if (cursor.common == common_.size()) return std::nullopt;
   Message reply = common_[cursor.common++];
@@ -90,6 +92,16 @@ absl::Status Round::AddRelay(uint32_t rank, const Message& message) {
 absl::Status Round::Keep(Message& message) const {
   THRESHER_ASSIGN_OR_RETURN(message.payload, job_.budget.Keep(message.payload));
   return absl::OkStatus();
+}
+
+void Round::NoteTimes(absl::Time now) {
+  summary_.duration = now - started_;
+  if (!job_.leads()) return;
+  // Otherwise the values come first, and there is one wait.
+  if (job_.shape.picks() || job_.shape.summing() == wire::Scheme::SUMMING_NONE) {
+    present_.AddTo(summary_);
+  }
+  contributed_.AddTo(summary_);
 }
 
 absl::Status Round::FinishPicking() {

@@ -12,6 +12,7 @@
 #include "common/index_messages.h"
 #include "common/job_spec.h"
 #include "common/message.h"
+#include "server/arrivals.h"
 #include "server/budget.h"
 #include "server/controllers/controller.h"
 #include "server/load_monitor.h"
@@ -41,12 +42,13 @@ class Round {
   absl::Status Add(uint32_t rank, const Message& message, absl::Time now);
 
   uint64_t step() const { return summary_.step; }
+  absl::Time started() const { return started_; }
   bool complete() const { return complete_; }
 
   // Whether the round cannot go on until it hears from `rank`.
   bool WaitsFor(uint32_t rank) const;
   // Whether it ever will have to.
-  bool Needs(uint32_t rank) const { return !parts_[rank].contributed || WaitsFor(rank); }
+  bool Needs(uint32_t rank) const { return !contributed_.Has(rank) || WaitsFor(rank); }
 
   // How far a rank has read its replies.
   struct Cursor {
@@ -64,9 +66,7 @@ class Round {
 
  private:
   struct Part {
-    bool present = false;
     bool picked = false;
-    bool contributed = false;
     std::vector<Message> relays;  // For this rank.
   };
 
@@ -76,6 +76,7 @@ class Round {
   absl::Status Keep(Message& message) const;
   absl::Status FinishPicking();
   absl::Status FinishSumming();
+  void NoteTimes(absl::Time now);
 
   const JobContext& job_;
   absl::Time started_;
@@ -84,9 +85,9 @@ class Round {
   std::vector<Charge> pick_charges_;
   std::vector<Charge> relay_charges_;  // For their headers.
   std::vector<Message> values_;
-  uint32_t num_present_ = 0;
+  Arrivals present_;
+  Arrivals contributed_;
   uint32_t num_picked_ = 0;
-  uint32_t num_contributed_ = 0;
   absl::flat_hash_set<std::pair<uint32_t, uint32_t>> relayed_;  // Receiver, or n for all; stage.
   std::optional<LoadMonitor> monitor_;                          // At the lead shard, while picking.
   Loads loads_;                                                 // And after that.

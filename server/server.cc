@@ -8,7 +8,7 @@
 #include "common/process.h"
 #include "common/sockets.h"
 #include "common/status.h"
-#include "server/metrics.h"
+#include "server/http.h"
 #include "server/shard_loop.h"
 
 namespace thresher {
@@ -44,8 +44,7 @@ ShardLimits LimitsOf(const ServerOptions& options) {
 
 class Server::Impl {
  public:
-  explicit Impl(const ServerOptions& options)
-      : loop_(Log(options.logger), LimitsOf(options), metrics_) {}
+  explicit Impl(const ServerOptions& options) : loop_(Log(options.logger), LimitsOf(options)) {}
   ~Impl() {
     loop_.Stop();
     if (thread_.joinable()) thread_.join();
@@ -56,8 +55,7 @@ class Server::Impl {
     if (!listen.IsLoopback() && options.key.empty() && !options.insecure) {
       return Invalid(
           "listen is %s, which other hosts can reach, and traffic is not encrypted; set key and "
-          "allowed_keys, or set insecure "
-          "to accept that on a network that you trust",
+          "allowed_keys, or set insecure to accept that on a network that you trust",
           listen.ToString());
     }
     THRESHER_ASSIGN_OR_RETURN(listen.port, loop_.Listen(listen, options));
@@ -65,7 +63,10 @@ class Server::Impl {
     if (!options.metrics_listen.empty()) {
       THRESHER_ASSIGN_OR_RETURN(Address http,
                                 BindAddress("metrics_listen", options.metrics_listen));
-      THRESHER_ASSIGN_OR_RETURN(http.port, metrics_.Expose(http));
+      THRESHER_ASSIGN_OR_RETURN(
+          http_, HttpServer::Start(http, {{"/metrics", [this] { return loop_.RenderMetrics(); }},
+                                          {"/healthz", [this] { return loop_.Health(); }}}));
+      http.port = http_->port();
       metrics_address = http.ToString();
     }
     thread_ = std::thread([this, drain = options.drain_timeout] {
@@ -80,8 +81,8 @@ class Server::Impl {
   std::string metrics_address;
 
  private:
-  Metrics metrics_;
   ShardLoop loop_;
+  std::unique_ptr<HttpServer> http_;
   std::thread thread_;
 };
 

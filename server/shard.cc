@@ -37,7 +37,7 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
     return events_.Refuse(peer, error);
   }
   if (header.has_inquiry()) return AnswerInquiry(client, peer);
-  const Key key = {{client, header.job()}, header.run()};
+  const Key key = {{client, header.job(), header.slice()}, header.run()};
   if (header.has_pulse()) return AnswerPulse(key, peer, header, now);
   if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
@@ -64,6 +64,7 @@ void Shard::Tick(absl::Time now) {
     for (Job& job : runs.jobs) {
       sweep || !runs.lobby.empty() ? job.ProbeAll() : job.ProbeAwaited();
       job.Age(elapsed);
+      job.Report(now);
     }
     runs.lobby.Age(elapsed, std::ranges::any_of(runs.jobs, &Job::Lively));
     Settle(entry->first, runs, now);
@@ -132,6 +133,7 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
       wire::ShardStatus::Job& entry = *status.add_jobs();
       entry.set_name(own.first.name);
       entry.set_run(own.second);
+      entry.set_slice(own.first.slice);
       return entry;
     };
     for (const Job& job : runs.jobs) job.Describe(add());

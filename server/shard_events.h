@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/job_spec.h"
 #include "common/message.h"
 #include "common/plan.h"
 
@@ -20,11 +21,12 @@ using PeerId = std::string;
 // Jobs of different clients never meet, whatever their names.
 struct JobId {
   bool operator<(const JobId& other) const {
-    return std::tie(client, name) < std::tie(other.client, other.name);
+    return std::tie(client, name, slice) < std::tie(other.client, other.name, other.slice);
   }
 
   std::string client;  // A public key, or empty where clients are not told apart.
   std::string name;
+  uint32_t slice = 0;  // To the protocol each slice is a job. Only what is shown joins them.
 };
 
 // Neither call blocks, or calls back into the shard.
@@ -41,18 +43,44 @@ class Outbox {
   }
 };
 
+// The rank that came last, and how long after the median one.
+struct Lag {
+  uint32_t rank = 0;
+  absl::Duration time;
+};
+
 struct RoundSummary {
   uint64_t step = 0;
   bool skipped = false;
-  bool leads = false;
-  uint64_t vector_size = 0;
   uint64_t target = 0;
   uint64_t shard_size = 0;
   uint64_t selected = 0;    // At this shard.
   absl::Duration duration;  // From the first rank's first message to the last rank's values.
+  // At the lead shard.
+  std::vector<Lag> lags;              // For each time that the ranks had to wait for each other.
+  std::vector<absl::Duration> waits;  // By rank: for the others, in all.
   // At the lead shard of a job that picks.
   std::optional<Plan> plan;
   std::vector<uint64_t> loads;
+};
+
+// How one worker has spent its latest rounds, in seconds.
+struct Timesheet {
+  uint32_t rank = 0;
+  uint64_t rounds = 0;
+  double compute = 0;
+  double select = 0;
+  double copy = 0;
+  double decode = 0;
+  double wait = 0;  // Blocked, for other ranks.
+  double away = 0;  // Blocked, for the network and the shards.
+};
+
+// How a job stands at a tick.
+struct JobReport {
+  double residual_norm = 0;    // At the lead shard: the root mean square over the ranks.
+  wire::Waiting awaited = {};  // By the open round, if there is one.
+  absl::Duration waited = {};  // Since that began.
 };
 
 // Several runs of one job name may overlap. Each starts and ends once.
@@ -60,9 +88,14 @@ class ShardObserver {
  public:
   virtual ~ShardObserver() = default;
   // `rebuilt` says that its workers were under way, so this shard's state for it had been lost.
-  virtual void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool /*rebuilt*/) {}
+  virtual void OnJobStarted(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/,
+                            bool /*rebuilt*/) {}
   virtual void OnWorkerLost(const JobId& /*job*/, uint32_t /*rank*/) {}
+  virtual void OnResending(const JobId& /*job*/, uint32_t /*messages*/) {}
   virtual void OnRoundCompleted(const JobId& /*job*/, const RoundSummary& /*summary*/) {}
+  virtual void OnReport(const JobId& /*job*/, const JobReport& /*report*/) {}
+  // At the lead shard.
+  virtual void OnTimesheet(const JobId& /*job*/, const Timesheet& /*sheet*/) {}
   // A worker is still waiting in a round that is complete here, so its result may be under way.
   virtual void OnResultAwaited() {}
   virtual void OnJobEnded(const JobId& /*job*/) {}

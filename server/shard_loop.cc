@@ -17,6 +17,9 @@ constexpr absl::Duration kDrainSilence = absl::Milliseconds(1500);
 // How long a stream of messages may keep handshakes waiting.
 constexpr absl::Duration kGateInterval = absl::Milliseconds(10);
 
+// An idle loop turns this often, and one that has not for five times as long is stuck.
+constexpr absl::Duration kLongestSleep = absl::Seconds(1);
+
 std::string Describe(const JobId& job) {
   const std::string owner = job.client.empty() ? "" : " of client " + Fingerprint(job.client);
   return absl::StrCat("job ", Quote(job.name), owner);
@@ -24,10 +27,12 @@ std::string Describe(const JobId& job) {
 
 }  // namespace
 
-ShardLoop::ShardLoop(Log log, ShardLimits limits, Metrics& metrics)
+ShardLoop::ShardLoop(Log log, ShardLimits limits)
     : log_(std::move(log)),
       max_message_bytes_(limits.max_buffered_bytes / 2),
-      metrics_(metrics),
+      metrics_(limits.max_buffered_bytes),
+      turned_at_millis_(absl::ToUnixMillis(MonotonicNow())),
+      awake_since_(MonotonicNow()),
       shard_({this, this}, limits) {
   stop_sender_.set(zmq::sockopt::linger, 0);
   stop_receiver_.bind("inproc://stop");
@@ -64,24 +69,41 @@ void ShardLoop::Run(absl::Duration drain_timeout) {
     const bool received = TryReceive(socket_, frames);
     if (received) Dispatch(frames);
     const absl::Time now = MonotonicNow();
-    if (now >= shard_.next_tick()) shard_.Tick(now);
+    turned_at_millis_.store(absl::ToUnixMillis(now), std::memory_order_relaxed);
+    if (now >= shard_.next_tick()) {
+      shard_.Tick(now);
+      UpdateLoad(now);  // A loop that is saturated never sleeps.
+    }
     if (gate_ && (!received || now >= attended + kGateInterval)) {
-      metrics_.RecordDenied(gate_->Attend(attended = now));
+      metrics_.shard().denied.Increment(gate_->Attend(attended = now));
     }
     if (stopping_) {
       deadline = std::min(deadline, now + drain_timeout);
       if (shard_.idle() || now >= std::min(deadline, needed_at_ + kDrainSilence)) return;
       items[1].events = 0;
     }
-    if (received) continue;
-    const uint64_t buffered_bytes = shard_.buffered_bytes();
-    metrics_.RecordBuffered(buffered_bytes);
-    absl::Time wake =
-        std::min(shard_.next_tick(), gate_ ? gate_->next_reload() : absl::InfiniteFuture());
-    // ZeroMQ's thread frees what it has sent without a word.
-    if (buffered_bytes > 0) wake = std::min(wake, now + absl::Seconds(1));
-    Poll(items, wake - now);
+    if (!received) Sleep(items, now);
   }
+}
+
+void ShardLoop::UpdateLoad(absl::Time now) {
+  metrics_.shard().buffered.Set(static_cast<double>(shard_.buffered_bytes()));
+  metrics_.shard().busy.Increment(absl::ToDoubleSeconds(now - std::exchange(awake_since_, now)));
+}
+
+void ShardLoop::Sleep(std::span<zmq::pollitem_t> items, absl::Time now) {
+  UpdateLoad(now);
+  const absl::Time wake = std::min({shard_.next_tick(), now + kLongestSleep,
+                                    gate_ ? gate_->next_reload() : absl::InfiniteFuture()});
+  Poll(items, wake - now);
+  awake_since_ = MonotonicNow();
+}
+
+absl::StatusOr<std::string> ShardLoop::Health() const {
+  const absl::Duration pause = MonotonicNow() - absl::FromUnixMillis(turned_at_millis_);
+  if (pause <= 5 * kLongestSleep) return "ok\n";
+  return absl::UnavailableError(
+      absl::StrFormat("the event loop has been stuck for %d s", absl::ToInt64Seconds(pause)));
 }
 
 void ShardLoop::Stop() {
@@ -91,14 +113,21 @@ void ShardLoop::Stop() {
 }
 
 void ShardLoop::Dispatch(std::span<zmq::message_t> frames) {
+  const absl::Time start = MonotonicNow();
   const PeerId peer = frames[0].to_string();
+  const uint64_t size_bytes = WireBytes(frames.subspan(1));
   const absl::StatusOr<std::string> client = gate_ ? gate_->ClientOf(frames.back()) : "";
   const absl::StatusOr<Message> message =
       client.ok() ? FromFrames(frames.subspan(1), max_message_bytes_) : client.status();
-  if (message.ok()) current_job_ = {*client, message->header.job()};
-  metrics_.RecordReceived(current_job_, WireBytes(frames.subspan(1)));
-  message.ok() ? shard_.Handle(peer, *message, MonotonicNow(), *client)
-               : ShardEvents{this, this}.Refuse(peer, message.status());
+  metrics_.shard().received.Increment(static_cast<double>(size_bytes));
+  if (!message.ok()) return ShardEvents{this, this}.Refuse(peer, message.status());
+  current_job_ = {*client, message->header.job()};
+  answered_ = false;
+  if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordReceived(size_bytes);
+  shard_.Handle(peer, *message, start, *client);
+  if (JobMetrics* job = answered_ ? metrics_.Find(current_job_) : nullptr) {
+    job->RecordWork(start - awake_since_, MonotonicNow() - start);
+  }
   current_job_ = {};
 }
 
@@ -107,24 +136,42 @@ bool ShardLoop::Send(const PeerId& peer, const Message& message) {
   const uint64_t size_bytes = WireBytes(frames);
   frames.emplace(frames.begin(), peer.data(), peer.size());
   if (!TrySend(socket_, frames)) return false;
-  metrics_.RecordSent(current_job_, size_bytes);
+  answered_ |= message.header.has_selection() || message.header.has_result();
+  metrics_.shard().sent.Increment(static_cast<double>(size_bytes));
+  if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordSent(size_bytes);
   return true;
 }
 
-void ShardLoop::OnJobStarted(const JobId& job, uint32_t world_size, bool rebuilt) {
+void ShardLoop::OnJobStarted(const JobId& job, const JobShape& shape, bool leads, bool rebuilt) {
+  metrics_.StartJob(job, shape, leads);
+  if (job.slice > 0) return;
   log_.Info(absl::StrFormat("%s %s %d workers", Describe(job),
                             rebuilt ? "was lost here, and is rebuilt from its" : "started with",
-                            world_size));
-  metrics_.StartJob(job, world_size, rebuilt);
+                            shape.world_size()));
+  if (rebuilt) metrics_.shard().rebuilt.Increment();
 }
 
 void ShardLoop::OnWorkerLost(const JobId& job, uint32_t rank) {
   log_.Warn(absl::StrFormat("%s has lost rank %d", Describe(job), rank));
-  metrics_.RecordLostWorker();
+  metrics_.shard().lost.Increment();
+}
+
+void ShardLoop::OnResending(const JobId& job, uint32_t messages) {
+  metrics_.Find(job)->RecordResending(messages);
+}
+
+void ShardLoop::OnReport(const JobId& job, const JobReport& report) {
+  metrics_.Find(job)->RecordReport(job.slice, report);
+}
+
+void ShardLoop::OnTimesheet(const JobId& job, const Timesheet& sheet) {
+  metrics_.Find(job)->RecordTimesheet(sheet);
 }
 
 void ShardLoop::OnRoundCompleted(const JobId& job, const RoundSummary& summary) {
-  metrics_.RecordRound(job, summary);
+  metrics_.shard().rounds.Increment();
+  metrics_.shard().duration.Observe(absl::ToDoubleSeconds(summary.duration));
+  metrics_.Find(job)->RecordRound(job.slice, summary);
   // Rounds of a job that is still in full swing must not keep a stopping shard alive.
   if (!stopping_) needed_at_ = MonotonicNow();
 }
@@ -132,12 +179,12 @@ void ShardLoop::OnRoundCompleted(const JobId& job, const RoundSummary& summary) 
 void ShardLoop::OnResultAwaited() { needed_at_ = MonotonicNow(); }
 
 void ShardLoop::OnJobEnded(const JobId& job) {
-  log_.Info(Describe(job) + " ended");
+  if (job.slice == 0) log_.Info(Describe(job) + " ended");
   metrics_.EndJob(job);
 }
 
 void ShardLoop::OnRefused(const absl::Status& reason) {
-  metrics_.RecordRefusal();
+  metrics_.shard().refusals.Increment();
   // One cause often goes to every rank.
   if (reason.message() == last_refusal_) return;
   last_refusal_ = CleanReason(reason.message());

@@ -11,16 +11,15 @@
 #include "common/address.h"
 #include "common/log.h"
 #include "server/gate.h"
-#include "server/metrics.h"
+#include "server/metrics/metrics.h"
 #include "server/shard.h"
 
 namespace thresher {
 
-// Only Stop may be called while Run is running.
+// Only Stop, RenderMetrics and Health may be called while Run is running.
 class ShardLoop final : private Outbox, private ShardObserver {
  public:
-  // `metrics` outlives the loop.
-  ShardLoop(Log log, ShardLimits limits, Metrics& metrics);
+  ShardLoop(Log log, ShardLimits limits);
 
   // Binds a numeric address, once. Returns the port.
   absl::StatusOr<uint16_t> Listen(const Address& address, const ServerOptions& options);
@@ -30,27 +29,39 @@ class ShardLoop final : private Outbox, private ShardObserver {
   void Run(absl::Duration drain_timeout);
   void Stop();
 
+  std::string RenderMetrics() { return metrics_.Render(); }
+  // Fails if the loop is stuck.
+  absl::StatusOr<std::string> Health() const;
+
  private:
+  void UpdateLoad(absl::Time now);
+  void Sleep(std::span<zmq::pollitem_t> items, absl::Time now);
   void Dispatch(std::span<zmq::message_t> frames);
 
   bool Send(const PeerId& peer, const Message& message) override;
-  void OnJobStarted(const JobId& job, uint32_t world_size, bool rebuilt) override;
+  void OnJobStarted(const JobId& job, const JobShape& shape, bool leads, bool rebuilt) override;
   void OnWorkerLost(const JobId& job, uint32_t rank) override;
   void OnRoundCompleted(const JobId& job, const RoundSummary& summary) override;
+  void OnResending(const JobId& job, uint32_t messages) override;
+  void OnReport(const JobId& job, const JobReport& report) override;
+  void OnTimesheet(const JobId& job, const Timesheet& sheet) override;
   void OnResultAwaited() override;
   void OnJobEnded(const JobId& job) override;
   void OnRefused(const absl::Status& reason) override;
 
   Log log_;
   const uint64_t max_message_bytes_;
-  Metrics& metrics_;
+  Metrics metrics_;
   zmq::context_t context_;
   std::unique_ptr<Gate> gate_;  // Null without keys. Outlives the socket that it guards.
   zmq::socket_t socket_;
   zmq::socket_t stop_receiver_{context_, zmq::socket_type::pair};
   zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};
   std::atomic<bool> stopping_ = false;
-  JobId current_job_;  // What is sent while handling a message counts towards its job.
+  std::atomic<int64_t> turned_at_millis_;
+  absl::Time awake_since_;  // Or since the last tick. Stands for when a message was queued.
+  JobId current_job_;       // What is sent while handling a message counts towards its job.
+  bool answered_ = false;   // Whether that message has drawn a selection or a result.
   absl::Time needed_at_ = absl::InfinitePast();  // When a result was last known to be under way.
   std::string last_refusal_;
   Shard shard_;

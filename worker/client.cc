@@ -106,6 +106,10 @@ absl::Status Client::MarkUnused(size_t tensor) {
   return impl_->WithWorker([&](Worker& worker) { return worker.MarkUnused(tensor); });
 }
 
+absl::Status Client::SetGradientNorm(double norm) {
+  return impl_->WithWorker([&](Worker& worker) { return worker.SetGradientNorm(norm); });
+}
+
 absl::StatusOr<StepStats> Client::Wait() {
   THRESHER_ASSIGN_OR_RETURN(Driver* const driver, impl_->driver());
   return driver->Wait();

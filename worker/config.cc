@@ -28,9 +28,12 @@ absl::Status ValidateOwnFields(const ClientOptions& options) {
     return Invalid("close_timeout is %s; expected 0 or more",
                    absl::FormatDuration(options.close_timeout));
   }
-  if (!options.server_ranks.empty() && options.server_ranks.size() != options.servers.size()) {
-    return Invalid("server_ranks lists %d ranks, but servers lists %d shards",
-                   options.server_ranks.size(), options.servers.size());
+  if (options.slice < 0 || options.slice >= options.num_slices) {
+    return Invalid("slice is %d and num_slices is %d; expected 0 <= slice < num_slices",
+                   options.slice, options.num_slices);
+  }
+  if (!(options.max_grad_norm >= 0)) {
+    return Invalid("max_grad_norm is %g; expected a norm, or 0 for none", options.max_grad_norm);
   }
   if (options.threads < 1 || options.threads > kMaxThreads) {
     return Invalid("threads is %d; expected 1 to %d", options.threads, kMaxThreads);
@@ -45,7 +48,12 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
   THRESHER_ASSIGN_OR_RETURN(
       std::vector<Endpoint> servers,
       Endpoint::FromOptions(options.servers, options.key, options.server_keys));
+  if (!options.server_ranks.empty() && options.server_ranks.size() != servers.size()) {
+    return Invalid("server_ranks lists %d ranks, but servers lists %d shards",
+                   options.server_ranks.size(), servers.size());
+  }
   wire::JobSpec spec;
+  spec.set_num_slices(static_cast<uint32_t>(options.num_slices));
   spec.set_world_size(static_cast<uint32_t>(options.world_size));
   for (const Endpoint& server : servers) spec.add_servers(server.address.ToString());
   for (const Tensor& tensor : tensors) {
@@ -69,10 +77,13 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
   return Config{.job = options.job,
                 .run = options.run,
                 .rank = static_cast<uint32_t>(options.rank),
+                .slice = static_cast<uint32_t>(options.slice),
+                .max_grad_norm = options.max_grad_norm,
                 .timeout = options.timeout,
                 .close_timeout = options.close_timeout,
                 .threads = options.threads,
                 .servers = std::move(servers),
+                .server_keys = options.server_keys,
                 .server_ranks = options.server_ranks,
                 .spec = std::move(spec),
                 .shape = shape,

@@ -19,10 +19,13 @@ struct Config {
   std::string job;
   std::string run;
   uint32_t rank;
+  uint32_t slice;
+  double max_grad_norm;
   absl::Duration timeout;
   absl::Duration close_timeout;
   int threads;
   std::vector<Endpoint> servers;
+  std::string server_keys;  // As in the options.
   std::vector<int> server_ranks;
   wire::JobSpec spec;
   JobShape shape;

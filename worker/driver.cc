@@ -54,30 +54,38 @@ Driver::~Driver() {
 }
 
 absl::Status Driver::Push(std::span<const size_t> tensors, const Buffer& buffer) {
-  const absl::Time start = MonotonicNow();
+  stopwatch_.Charge(Stopwatch::kCompute);
   absl::Status status = With([&](Worker& worker) { return worker.Push(tensors, buffer); });
-  push_time_ += MonotonicNow() - start;
+  stopwatch_.Charge(Stopwatch::kSelect);
   return status;
 }
 
 absl::StatusOr<StepStats> Driver::Wait() {
   const std::lock_guard lock(mutex_);
-  const absl::Time start = MonotonicNow();
-  const absl::Status started = worker_->Start(start);
-  select_time_ = push_time_ + (MonotonicNow() - start);
+  const absl::Status started = worker_->Start(stopwatch_.Charge(Stopwatch::kCompute));
   Flush();
+  stopwatch_.Charge(Stopwatch::kSelect);
   THRESHER_RETURN_IF_ERROR(started);
-  const absl::Duration blocked = RunWhileWaiting();
-  absl::StatusOr<StepStats> stats = worker_->Finish();
+  RunWhileWaiting();
+  THRESHER_ASSIGN_OR_RETURN(StepStats stats, Finish());
+  const Transport::Traffic traffic = transport_.TakeTraffic();
+  stats.sent_bytes = traffic.sent_bytes;
+  stats.received_bytes = traffic.received_bytes;
+  stopwatch_.EndStep(stats, effort_);
+  heartbeat_.Tell(effort_);
+  return stats;
+}
+
+absl::StatusOr<StepStats> Driver::Finish() {
+  const absl::Time start = MonotonicNow();
+  const bool measure = start >= next_norm_;
+  double norm = effort_.residual_norm();
+  absl::StatusOr<StepStats> stats = worker_->Finish(measure ? &norm : nullptr);
   Flush();
-  if (stats.ok()) {
-    const Transport::Traffic traffic = transport_.TakeTraffic();
-    stats->sent_bytes = traffic.sent_bytes;
-    stats->received_bytes = traffic.received_bytes;
-    stats->select_time = select_time_;
-    stats->blocked_time = blocked;
-    stats->busy_time = std::exchange(push_time_, {}) + (MonotonicNow() - start) - blocked;
-  }
+  const absl::Time end = stopwatch_.Charge(Stopwatch::kCopy);
+  effort_.set_residual_norm(norm);
+  // The norm takes a pass, and so comes seldom enough to cost under 0.5% of the time.
+  if (measure) next_norm_ = end + std::max(absl::Seconds(1), 200 * (end - start));
   return stats;
 }
 
@@ -85,7 +93,7 @@ absl::StatusOr<StepStats> Driver::Wait() {
 // pulse, so that a step's traffic does not keep waking it.
 void Driver::KeepWatch() {
   while (!ended_) {
-    heartbeat_.Beat(MonotonicNow(), round_);
+    heartbeat_.Beat(MonotonicNow());
     std::vector<zmq::pollitem_t> items = heartbeat_.Items();
     items.push_back({stop_receiver_.handle(), 0, ZMQ_POLLIN, 0});
     if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
@@ -96,26 +104,25 @@ void Driver::KeepWatch() {
   }
 }
 
-absl::Duration Driver::RunWhileWaiting() {
-  absl::Duration blocked;
+void Driver::RunWhileWaiting() {
   while (worker_->waiting()) {
+    const bool selecting = worker_->selecting();
     const bool heard = Receive();
-    const absl::Time now = MonotonicNow();
+    const absl::Time now = stopwatch_.Charge(selecting ? Stopwatch::kSelect : Stopwatch::kDecode);
     worker_->Tick(now);
     Flush();
     if (heard || !worker_->waiting()) continue;
     transport_.Await(worker_->next_tick() - now);
-    blocked += MonotonicNow() - now;
     if (interrupted_ && interrupted_()) worker_->End(absl::CancelledError("interrupted"));
+    stopwatch_.Charge(Stopwatch::kBlocked);
   }
   Flush();
-  return blocked;
 }
 
 bool Driver::Receive() {
   for (uint32_t shard = 0; const LinkNews& news : heartbeat_.TakeNews()) {
     try {
-      if (news.stale && !ended_) transport_.Reopen(shard, news.address);
+      if (news.stale && !ended_) transport_.Reopen(shard, news.endpoint);
     } catch (const zmq::error_t& error) {
       worker_->End(SocketError(error));
     }
@@ -123,10 +130,7 @@ bool Driver::Receive() {
   }
   Flush();
   return transport_.Receive([&](uint32_t shard, const absl::StatusOr<Message>& message) {
-    const bool selecting = worker_->selecting();
-    const absl::Time start = MonotonicNow();
-    worker_->Handle(shard, message, start);
-    if (selecting) select_time_ += MonotonicNow() - start;
+    worker_->Handle(shard, message, MonotonicNow());
     Flush();
   });
 }
@@ -134,7 +138,6 @@ bool Driver::Receive() {
 void Driver::Flush() {
   for (const Outgoing& out : worker_->outbox()) transport_.Send(out.shard, out.message);
   worker_->outbox().clear();
-  round_ = worker_->round();
   ended_ = worker_->ended();
 }
 

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "worker/heartbeat.h"
+#include "worker/stopwatch.h"
 #include "worker/transport.h"
 #include "worker/worker.h"
 
@@ -45,8 +46,8 @@ class Driver {
   void KeepWatch();
 
   // The rest need the lock.
-  // Returns the time spent blocked.
-  absl::Duration RunWhileWaiting();
+  void RunWhileWaiting();
+  absl::StatusOr<StepStats> Finish();
   // Returns whether there was any message.
   bool Receive();
   void Flush();
@@ -57,10 +58,10 @@ class Driver {
   Transport transport_;
   Heartbeat heartbeat_;
   const std::function<bool()> interrupted_;
-  absl::Duration push_time_;
-  absl::Duration select_time_;
+  Stopwatch stopwatch_;  // For the caller's thread, as are the next two.
+  wire::Effort effort_;
+  absl::Time next_norm_ = absl::InfinitePast();
 
-  std::atomic<uint64_t> round_ = 0;
   std::atomic<bool> ended_ = false;
   zmq::socket_t stop_receiver_{context_, zmq::socket_type::pair};
   zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};

@@ -14,7 +14,8 @@ ScanRule Exchange::Open(const Progress& progress) {
   return method_->Rule(step_);
 }
 
-absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const Gradient& weights) {
+absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
+                             bool spoilt) {
   step_.backend = &backend;
   step_.gradient = gradient;
   step_.weights = weights;
@@ -27,6 +28,7 @@ absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const G
   num_results_ = 0;
   next_ = step_.progress.assignment;
   THRESHER_RETURN_IF_ERROR(backend.FinishScan(step_.scan));
+  step_.scan.finite &= !spoilt;
   THRESHER_RETURN_IF_ERROR(method_->Start(step_));
   THRESHER_RETURN_IF_ERROR(method_->Advance(step_));
   step_.mail.OpenTheRest();

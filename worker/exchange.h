@@ -26,8 +26,9 @@ class Exchange {
   ScanRule Open(const Progress& progress);
 
   // Ends the scan, and posts each shard's first message. `backend` and the pieces stay valid until
-  // Commit.
-  absl::Status Start(Backend& backend, const Gradient& gradient, const Gradient& weights);
+  // Commit. `spoilt` counts as an Inf or NaN in the gradient.
+  absl::Status Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
+                     bool spoilt);
 
   // Takes a Selection, a Relay or a Result of this round. A repeat is ignored.
   absl::Status Handle(uint32_t shard, const Message& reply);
@@ -37,6 +38,8 @@ class Exchange {
 
   // Once complete: applies the results, and moves `progress` on unless the step is skipped.
   absl::StatusOr<StepStats> Commit(Progress& progress);
+  // As given to Start.
+  const Gradient& gradient() const { return step_.gradient; }
 
  private:
   absl::Status TakeResult(uint32_t shard, const Message& reply);

@@ -24,7 +24,7 @@ Heartbeat::Heartbeat(zmq::context_t& context, const Config& config, Message puls
       pulse_(std::move(pulse)),
       news_(config.servers.size()) {
   for (const Endpoint& server : config.servers) {
-    news_[lines_.size()].address = server.address;
+    news_[lines_.size()].endpoint = server;
     lines_.emplace_back().link = std::make_unique<WatchedLink>(context, server);
     if (!server.address.IsNumeric()) lines_.back().lookup.Start(server.address);
   }
@@ -36,14 +36,13 @@ Heartbeat::Heartbeat(zmq::context_t& context, const Config& config, Message puls
   }
 }
 
-void Heartbeat::Beat(absl::Time now, uint64_t round) {
+void Heartbeat::Beat(absl::Time now) {
   const std::lock_guard lock(mutex_);
   has_news_ = true;
   for (size_t shard = 0; shard < lines_.size(); ++shard) Listen(lines_[shard], news_[shard]);
   if (now < next_beat()) return;
   // While this process was frozen it could hear nobody, so that time counts for little.
   const absl::Duration elapsed = std::min(now - std::exchange(last_beat_, now), 2 * interval_);
-  pulse_.header.set_round(round);
   for (size_t shard = 0; shard < lines_.size(); ++shard) {
     Line& line = lines_[shard];
     LinkNews& news = news_[shard];
@@ -53,9 +52,10 @@ void Heartbeat::Beat(absl::Time now, uint64_t round) {
     const bool rebuffed =
         news.stage == LinkStage::kHandshakeFailed || news.stage == LinkStage::kKeyRefused;
     const absl::Duration limit = std::max(PatienceOf(config_.spec) / 3, absl::Seconds(2));
-    const Address address = line.lookup.Take().value_or(news.address);
+    const Address address = line.lookup.Take().value_or(news.endpoint.address);
     if ((line.unheard += elapsed) > (rebuffed ? limit / 4 : limit) ||
-        address.host != news.address.host) {
+        address.host != news.endpoint.address.host) {
+      if (news.stage == LinkStage::kHandshakeFailed) ReadKeyAgain(shard);
       Redial(shard, address);
     }
     const Address& name = config_.servers[shard].address;
@@ -73,6 +73,12 @@ std::vector<zmq::pollitem_t> Heartbeat::Items() const {
   return items;
 }
 
+void Heartbeat::Tell(const wire::Effort& effort) {
+  const std::lock_guard lock(mutex_);
+  pulse_.header.set_round(effort.rounds());
+  *pulse_.header.mutable_pulse()->mutable_effort() = effort;
+}
+
 std::vector<LinkNews> Heartbeat::TakeNews() {
   if (!has_news_.exchange(false)) return {};
   const std::lock_guard lock(mutex_);
@@ -83,12 +89,17 @@ std::vector<LinkNews> Heartbeat::TakeNews() {
 
 void Heartbeat::Redial(size_t shard, const Address& address) {
   LinkNews& news = news_[shard];
-  Endpoint endpoint = config_.servers[shard];
-  endpoint.address = news.address = address;
-  lines_[shard].link = std::make_unique<WatchedLink>(context_, endpoint, news.stage);
+  news.endpoint.address = address;
+  lines_[shard].link = std::make_unique<WatchedLink>(context_, news.endpoint, news.stage);
   lines_[shard].unheard = absl::ZeroDuration();
   news.stale = true;
   has_news_ = true;
+}
+
+void Heartbeat::ReadKeyAgain(size_t shard) {
+  if (!news_[shard].endpoint.encrypted()) return;
+  const auto keys = ReadServerKeys(config_.server_keys, lines_.size());
+  if (keys.ok()) news_[shard].endpoint.server_key = (*keys)[shard];
 }
 
 void Heartbeat::Listen(Line& line, LinkNews& news) {

@@ -13,17 +13,20 @@
 
 namespace thresher {
 
-// TakeNews is for any thread, and the rest for one.
+// TakeNews and Tell are for any thread, and the rest for one.
 class Heartbeat {
  public:
   // `context` and `config` outlive this. Throws zmq::error_t, as Beat does.
   Heartbeat(zmq::context_t& context, const Config& config, Message pulse);
 
   // Reads the echoes, and sends a pulse to each shard if it is time.
-  void Beat(absl::Time now, uint64_t round);
+  void Beat(absl::Time now);
   absl::Time next_beat() const { return last_beat_ + interval_; }
   // Items that become ready with an echo.
   std::vector<zmq::pollitem_t> Items() const;
+
+  // Sets what the next pulses say. The rounds of `effort` are those that the worker has finished.
+  void Tell(const wire::Effort& effort);
 
   // By shard, or empty if there is none.
   std::vector<LinkNews> TakeNews();
@@ -38,17 +41,19 @@ class Heartbeat {
 
   // Has both connections to the shard made again.
   void Redial(size_t shard, const Address& address);
+  // The shard may have come back with another key.
+  void ReadKeyAgain(size_t shard);
   static void Listen(Line& line, LinkNews& news);
 
   zmq::context_t& context_;
   const Config& config_;
   const absl::Duration interval_;
-  Message pulse_;
   std::vector<Line> lines_;
   absl::Time last_beat_ = absl::InfinitePast();
 
   std::atomic<bool> has_news_ = false;
-  std::mutex mutex_;  // Guards news_.
+  std::mutex mutex_;  // Guards these two.
+  Message pulse_;
   std::vector<LinkNews> news_;
 };
 

@@ -20,6 +20,22 @@ std::string EffectiveMethod(const Config& config) {
   return config.shape.dense() ? "dense" : config.spec.method();
 }
 
+absl::Status CheckOwner(const Config& config, const ClientState& state) {
+  if (int64_t{state.world_size} != config.shape.world_size()) {
+    return Invalid("its world_size is %d and this client's is %d; only a portable state can move",
+                   state.world_size, config.shape.world_size());
+  }
+  if (int64_t{state.rank} != config.rank) {
+    return Invalid("its rank is %d and this client's is %d; each rank saves and loads its own",
+                   state.rank, config.rank);
+  }
+  if (state.method != EffectiveMethod(config)) {
+    return Invalid("its method is %s and this client's is %s", Quote(state.method),
+                   Quote(EffectiveMethod(config)));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckResiduals(const Layout& layout, const ClientState& state) {
   std::vector<bool> seen(layout.tensors().size());
   for (const ClientState::Residual& residual : state.residuals) {
@@ -43,9 +59,9 @@ absl::Status CheckResiduals(const Layout& layout, const ClientState& state) {
 
 }  // namespace
 
-Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend, const Plan& first_plan)
-    : config_(config), backend_(std::move(backend)) {
-  progress_.assignment = first_plan.ForPartition(config.rank);
+Ledger::Ledger(const Config& config, std::unique_ptr<Backend> backend, Plan first_plan)
+    : config_(config), first_plan_(std::move(first_plan)), backend_(std::move(backend)) {
+  progress_.assignment = first_plan_.ForPartition(config.rank);
 }
 
 absl::Status Ledger::MoveTo(std::optional<int> device) {
@@ -82,7 +98,9 @@ absl::StatusOr<ClientState> Ledger::Save() {
                        .partition_begin = progress_.assignment.partition.begin,
                        .partition_end = progress_.assignment.partition.end,
                        .residuals = {},
-                       .method_state = progress_.method_state};
+                       .method_state = progress_.method_state,
+                       .slice = static_cast<int>(config_.slice),
+                       .num_slices = static_cast<int>(config_.shape.num_slices())};
   for (const Tensor& tensor : config_.layout.tensors()) {
     THRESHER_ASSIGN_OR_RETURN(std::vector<float> values, Residual(state.residuals.size()));
     state.residuals.push_back({tensor.name, std::move(values)});
@@ -97,25 +115,27 @@ absl::Status Ledger::Load(const ClientState& state) {
     THRESHER_RETURN_IF_ERROR(backend_->WriteResidual(range.begin, residual.values));
   }
   loaded_ = true;
-  // Without a controller the plan follows from the options, which may have changed.
-  progress_ = {state.step, config_.shape.steered() ? AssignmentOf(state) : progress_.assignment,
-               state.method_state};
+  progress_ = {state.step, AssignmentAfter(state), state.method_state};
   return absl::OkStatus();
 }
 
+Assignment Ledger::AssignmentAfter(const ClientState& state) const {
+  // Without a controller the plan follows from the options, which may have changed.
+  if (!config_.shape.steered()) return progress_.assignment;
+  if (!state.portable()) return AssignmentOf(state);
+  Assignment fresh =
+      first_plan_.ForPartition(config_.shape.OwnedPartition(config_.rank, state.step));
+  if (state.method == EffectiveMethod(config_)) fresh.threshold = state.threshold;
+  return fresh;
+}
+
 absl::Status Ledger::Check(const ClientState& state) const {
-  if (int64_t{state.world_size} != config_.shape.world_size()) {
-    return Invalid("its world_size is %d and this client's is %d", state.world_size,
-                   config_.shape.world_size());
+  if (int64_t{state.slice} != config_.slice ||
+      int64_t{state.num_slices} != config_.shape.num_slices()) {
+    return Invalid("it is slice %d of %d and this client is slice %d of %d", state.slice,
+                   state.num_slices, config_.slice, config_.shape.num_slices());
   }
-  if (int64_t{state.rank} != config_.rank) {
-    return Invalid("its rank is %d and this client's is %d; each rank saves and loads its own",
-                   state.rank, config_.rank);
-  }
-  if (state.method != EffectiveMethod(config_)) {
-    return Invalid("its method is %s and this client's is %s", Quote(state.method),
-                   Quote(EffectiveMethod(config_)));
-  }
+  if (!state.portable()) THRESHER_RETURN_IF_ERROR(CheckOwner(config_, state));
   THRESHER_RETURN_IF_ERROR(CheckResiduals(config_.layout, state));
   return Validate(AssignmentOf(state), config_.shape.vector_size());
 }

@@ -16,7 +16,7 @@ namespace thresher {
 class Ledger {
  public:
   // At step 0, with the zero residual of `backend`, which is the host's. `config` outlives this.
-  Ledger(const Config& config, std::unique_ptr<Backend> backend, const Plan& first_plan);
+  Ledger(const Config& config, std::unique_ptr<Backend> backend, Plan first_plan);
 
   Backend& backend() { return *backend_; }
   Progress& progress() { return progress_; }
@@ -33,8 +33,10 @@ class Ledger {
 
  private:
   absl::Status Check(const ClientState& state) const;
+  Assignment AssignmentAfter(const ClientState& state) const;
 
   const Config& config_;
+  const Plan first_plan_;
   std::unique_ptr<Backend> backend_;
   std::optional<int> device_;
   Progress progress_;

@@ -131,6 +131,7 @@ void Session::Stamp(Message& message) const {
   message.header.set_job(config_.job);
   message.header.set_run(config_.run);
   message.header.set_rank(config_.rank);
+  message.header.set_slice(config_.slice);
   message.header.set_round(round_);
   message.header.set_step(step_);
 }
@@ -141,13 +142,15 @@ void Session::Emit(uint32_t shard, Message message) {
 }
 
 void Session::SayHello(uint32_t shard) {
-  links_[shard].welcomed = false;
+  Link& link = links_[shard];
+  link.welcomed = false;
   Message message;
   Stamp(message);
   wire::Hello& hello = *message.header.mutable_hello();
   hello.set_incarnation(incarnation_);
   hello.set_cohort(cohort_);
   hello.set_shard(shard);
+  if (cohort_ != 0) hello.set_resending(static_cast<uint32_t>(link.kept.size()));
   message.SetPayload(spec_);
   Emit(shard, std::move(message));
 }

@@ -19,7 +19,7 @@ struct LinkNews {
   absl::Duration silence = {};  // Since the last echo, if there has been one.
   bool stranger = false;        // The shard has no connection to this worker.
   bool stale = false;           // The connections may be dead without knowing it.
-  Address address = {};         // Where to make new ones.
+  Endpoint endpoint = {};       // Where to make new ones.
 };
 
 // Delivers each message of a round until the round is over, whatever happens to connections and

@@ -4,6 +4,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <filesystem>
@@ -68,6 +69,8 @@ std::string HeaderOf(const ClientState& state) {
   wire::StateHeader header;
   header.set_rank(static_cast<uint32_t>(state.rank));
   header.set_world_size(static_cast<uint32_t>(state.world_size));
+  header.set_slice(static_cast<uint32_t>(state.slice));
+  if (state.num_slices != 1) header.set_num_slices(static_cast<uint32_t>(state.num_slices));
   header.set_method(state.method);
   header.set_step(state.step);
   header.mutable_assignment()->set_threshold(state.threshold);
@@ -145,7 +148,9 @@ absl::StatusOr<ClientState> Read(const std::string& path) {
                        .threshold = header.assignment().threshold(),
                        .partition_begin = header.assignment().begin(),
                        .partition_end = header.assignment().end(),
-                       .residuals = {}};
+                       .residuals = {},
+                       .slice = static_cast<int>(header.slice()),
+                       .num_slices = static_cast<int>(std::max(1U, header.num_slices()))};
   state.method_state.assign(header.method_state().begin(), header.method_state().end());
   for (const wire::Tensor& tensor : header.tensors()) {
     std::vector<float> values(tensor.size());

@@ -12,8 +12,8 @@ constexpr int kLingerMilliseconds = 500;
 }  // namespace
 
 Transport::Transport(zmq::context_t& context, std::span<const Endpoint> servers)
-    : context_(context), servers_(servers), sockets_(servers.size()), items_(servers.size()) {
-  for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard, servers[shard].address);
+    : context_(context), sockets_(servers.size()), items_(servers.size()) {
+  for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard, servers[shard]);
 }
 
 Transport::~Transport() {
@@ -22,9 +22,7 @@ Transport::~Transport() {
   }
 }
 
-void Transport::Reopen(uint32_t shard, const Address& address) {
-  Endpoint endpoint = servers_[shard];
-  endpoint.address = address;
+void Transport::Reopen(uint32_t shard, const Endpoint& endpoint) {
   sockets_[shard] = Dial(context_, endpoint);
   items_[shard] = {sockets_[shard].handle(), 0, ZMQ_POLLIN, 0};
 }

@@ -20,12 +20,12 @@ namespace thresher {
 // leave. Not thread-safe.
 class Transport {
  public:
-  // Both outlive this. Throws zmq::error_t, as Reopen does.
+  // `context` outlives this. Throws zmq::error_t, as Reopen does.
   Transport(zmq::context_t& context, std::span<const Endpoint> servers);
   ~Transport();
 
   // Gives up the connection and all that is queued on it, and makes a new one.
-  void Reopen(uint32_t shard, const Address& address);
+  void Reopen(uint32_t shard, const Endpoint& endpoint);
 
   // Queues the message, also while the shard cannot be reached.
   void Send(uint32_t shard, const Message& message);
@@ -47,7 +47,6 @@ class Transport {
 
  private:
   zmq::context_t& context_;
-  const std::span<const Endpoint> servers_;
   std::vector<zmq::socket_t> sockets_;
   std::vector<zmq::pollitem_t> items_;
   std::vector<zmq::message_t> frames_;

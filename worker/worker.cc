@@ -1,10 +1,12 @@
 #include "worker/worker.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "kernels/cpu_backend.h"
+#include "kernels/norms.h"
 
 namespace thresher {
 namespace {
@@ -41,7 +43,14 @@ Worker::Worker(Config config, std::unique_ptr<Method> method, std::unique_ptr<Ba
 absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
   THRESHER_RETURN_IF_ERROR(failure_);
   THRESHER_ASSIGN_OR_RETURN(const std::span<const Piece> pieces, Borrow(pushes_, tensors, buffer));
-  return pieces.empty() ? absl::OkStatus() : Check(ledger_.backend().Scan({pieces, scaling_}));
+  if (pieces.empty() || clips()) return absl::OkStatus();
+  return Check(ledger_.backend().Scan({pieces, scaling_}));
+}
+
+absl::Status Worker::SetGradientNorm(double norm) {
+  if (norm < 0) return Invalid("the gradient's norm is %g, which is negative", norm);
+  given_norm_ = norm;
+  return failure_;
 }
 
 absl::Status Worker::PushWeights(std::span<const size_t> tensors, const Buffer& buffer) {
@@ -57,13 +66,19 @@ absl::Status Worker::Start(absl::Time now) {
   if (needs_weights()) weights = weights_.Whole();
   THRESHER_RETURN_IF_ERROR(WithContext(
       weights.status(), absl::StrFormat("method %s needs the weights", config_.spec.method())));
+  if (config_.shape.num_slices() > 1 && !given_norm_) {
+    return Precondition("this client has one slice of a gradient, and lacks the norm of the whole");
+  }
   exchanging_ = true;
   started_ = now;
   next_query_ = now + query_interval_;
   next_warning_ = now + std::min(kFirstWarning, config_.timeout / 2);
   session_.BeginRound(ledger_.progress().step);
+  Gradient gradient = {pieces, scaling_};
+  if (clips()) THRESHER_RETURN_IF_ERROR(Check(ClipAndScan(gradient)));
+  const bool spoilt = !std::isfinite(given_norm_.value_or(0));
   THRESHER_RETURN_IF_ERROR(
-      Check(exchange_.Start(ledger_.backend(), {pieces, scaling_}, {*weights, {}})));
+      Check(exchange_.Start(ledger_.backend(), gradient, {*weights, {}}, spoilt)));
   SendPending();
   return absl::OkStatus();
 }
@@ -120,10 +135,15 @@ void Worker::Tick(absl::Time now) {
   for (uint32_t shard = 0; shard < config_.servers.size(); ++shard) session_.Query(shard);
 }
 
-absl::StatusOr<StepStats> Worker::Finish() {
+absl::StatusOr<StepStats> Worker::Finish(double* residual_norm) {
   THRESHER_RETURN_IF_ERROR(failure_);
   absl::StatusOr<StepStats> stats = exchange_.Commit(ledger_.progress());
   THRESHER_RETURN_IF_ERROR(Check(stats.status()));
+  stats->gradient_norm = gradient_norm_;
+  if (residual_norm != nullptr && !stats->skipped) {
+    // The step is committed, and must not be lost for the sake of a metric.
+    *residual_norm = ResidualNorm(ledger_.backend(), exchange_.gradient()).value_or(*residual_norm);
+  }
   exchanging_ = false;
   session_.EndRound();
   THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
@@ -185,7 +205,19 @@ absl::Status Worker::Locate(const Buffer& buffer) {
   return ledger_.backend().CheckBuffer(buffer);
 }
 
+absl::Status Worker::ClipAndScan(Gradient& gradient) {
+  Backend& backend = ledger_.backend();
+  THRESHER_ASSIGN_OR_RETURN(
+      gradient_norm_, given_norm_ ? *given_norm_ * scaling_.in : GradientNorm(backend, gradient));
+  if (gradient_norm_ > config_.max_grad_norm) {
+    gradient.scaling.in = static_cast<float>(scaling_.in * config_.max_grad_norm / gradient_norm_);
+  }
+  THRESHER_RETURN_IF_ERROR(backend.BeginScan(exchange_.Open(ledger_.progress())));
+  return backend.Scan(gradient);
+}
+
 absl::Status Worker::CloseStep() {
+  given_norm_.reset();
   pushes_.Clear();
   weights_.Clear();
   return std::exchange(scanning_, false) ? ledger_.backend().GiveBack() : absl::OkStatus();

@@ -35,6 +35,7 @@ class Worker {
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
   absl::Status PushWeights(std::span<const size_t> tensors, const Buffer& buffer);
   absl::Status MarkUnused(size_t tensor) { return pushes_.MarkUnused(tensor); }
+  absl::Status SetGradientNorm(double norm);
   absl::Status CancelStep() { return Check(CloseStep()); }
 
   // If a tensor is missing, the step stays open.
@@ -46,8 +47,9 @@ class Worker {
   void Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
   void Tick(absl::Time now);
   absl::Time next_tick() const { return std::min(next_query_, started_ + config_.timeout); }
-  // Commits, or returns why the worker has ended.
-  absl::StatusOr<StepStats> Finish();
+  // Commits, or returns why the worker has ended. Given `residual_norm`, takes one more pass to set
+  // it, unless the step is skipped.
+  absl::StatusOr<StepStats> Finish(double* residual_norm = nullptr);
 
   // Ends the worker once no slower rank can need it to resend to a restarted shard.
   void Close(absl::Time now);
@@ -73,6 +75,9 @@ class Worker {
   absl::StatusOr<std::span<const Piece>> Borrow(Pushes& pushes, std::span<const size_t> tensors,
                                                 const Buffer& buffer);
   absl::Status Locate(const Buffer& buffer);
+  bool clips() const { return config_.max_grad_norm > 0; }
+  // Folds the clipping into the gradient's factor, and does the scan that had to wait for it.
+  absl::Status ClipAndScan(Gradient& gradient);
   // Gives the buffers back.
   absl::Status CloseStep();
   void TickClosing(absl::Time now);
@@ -91,6 +96,8 @@ class Worker {
   Pushes weights_{config_.layout, /*written=*/false};
   Session session_;
   Scaling scaling_;
+  std::optional<double> given_norm_;
+  double gradient_norm_ = 0;
   bool scanning_ = false;
   bool exchanging_ = false;
   bool closing_ = false;

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 through Hugging Face Accelerate.
+"""Fine-tunes distilgpt2 through Hugging Face Accelerate, with its checkpoints.
 
 torchrun --standalone --nproc-per-node 2 examples/pytorch/finetune.py [--text FILE]
 """
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--checkpoint", type=Path, help="a directory to resume from and save to")
     args = parser.parse_args()
 
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
@@ -35,8 +36,13 @@ def main() -> None:
     adamw = torch.optim.AdamW(pretrained.parameters(), lr=args.learning_rate, betas=(0.0, 0.99))
     model, optimizer = accelerator.prepare(pretrained, adamw)
     hook = thresher.torch.register(
-        model, density=args.density, optimizer=optimizer, scaler=accelerator.scaler
+        model, args.density, optimizer=optimizer, scaler=accelerator.scaler, max_grad_norm=1.0
     )
+    schedule = torch.optim.lr_scheduler.LinearLR(adamw, start_factor=0.5, total_iters=4)
+    # The portable state is saved once, and loads at any number of ranks.
+    accelerator.register_for_checkpointing(hook.portable, schedule)
+    if args.checkpoint and args.checkpoint.exists():
+        accelerator.load_state(str(args.checkpoint))
 
     @torch.no_grad()
     def validate() -> float:
@@ -45,13 +51,16 @@ def main() -> None:
 
     before = validate()
     model.train()
-    for step in range(args.steps):
+    for step in range(schedule.last_epoch, args.steps):
         rows = training[torch.randint(len(training), (args.batch_size,))]
         loss = model(rows, labels=rows).loss
         optimizer.zero_grad()
         accelerator.backward(loss)
         optimizer.step()
+        schedule.step()
         report(step, loss, hook, every=5)
+    if args.checkpoint:
+        accelerator.save_state(str(args.checkpoint))
     accelerator.print(f"validation loss {before:.3f} -> {validate():.3f}")
     accelerator.end_training()
 

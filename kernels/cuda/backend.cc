@@ -85,7 +85,8 @@ class CudaBackend final : public Backend {
     THRESHER_ASSIGN_OR_RETURN(Moments* const tiles,
                               device_->scratch().Take<Moments>(table.num_tiles));
     THRESHER_RETURN_IF_ERROR(
-        ToStatus(LaunchSumScores(device_->stream(), table, lanes, tiles), "launching the sums"));
+        ToStatus(LaunchSumScores(device_->stream(), table, gradient.bare, lanes, tiles),
+                 "launching the sums"));
     THRESHER_ASSIGN_OR_RETURN(const Moments* staged, Download(tiles, table.num_tiles));
     THRESHER_RETURN_IF_ERROR(Drain());
     for (size_t p = 0; p < table_.size(); ++p) {

@@ -200,6 +200,7 @@ struct MarkPass {
   uint64_t key;
 };
 
+template <bool kBare>
 struct SumLanePass {
   THRESHER_PORTABLE void operator()(uint64_t thread) const {
     const uint64_t tile = thread / kMomentLanes;
@@ -208,7 +209,9 @@ struct SumLanePass {
     const uint64_t end = begin + kMomentChunk < piece.end ? begin + kMomentChunk : piece.end;
     Moments lane;
     for (uint64_t i = begin + thread % kMomentLanes; i < end && !piece.idle; i += kMomentLanes) {
-      lane.Add(Score(gradient, piece, i, Load(piece.data, piece.dtype, i - piece.begin)));
+      const float g = Load(piece.data, piece.dtype, i - piece.begin);
+      lane.Add(kBare ? Magnitude(Accumulate(g, 0, gradient.scaling.in))
+                     : Score(gradient, piece, i, g));
     }
     lanes[thread] = lane;
   }
@@ -349,10 +352,12 @@ cudaError_t LaunchMark(cudaStream_t stream, DeviceGradient gradient, DeviceScan 
   return ForEach(stream, gradient.num_tiles * kWarp, MarkPass{gradient, scan, key});
 }
 
-cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, Moments* lanes,
+cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, bool bare, Moments* lanes,
                             Moments* tiles) {
   const cudaError_t error =
-      ForEach(stream, gradient.num_tiles * kMomentLanes, SumLanePass{gradient, lanes});
+      bare
+          ? ForEach(stream, gradient.num_tiles * kMomentLanes, SumLanePass<true>{gradient, lanes})
+          : ForEach(stream, gradient.num_tiles * kMomentLanes, SumLanePass<false>{gradient, lanes});
   if (error != cudaSuccess) return error;
   return ForEach(stream, gradient.num_tiles, JoinLanesPass{lanes, tiles});
 }

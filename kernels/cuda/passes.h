@@ -78,7 +78,7 @@ cudaError_t LaunchMark(cudaStream_t stream, DeviceGradient gradient, DeviceScan 
 
 // For a gradient whose tiles have kMomentChunk values. Writes the moments of each tile to `tiles`,
 // by way of kMomentLanes times as many `lanes`.
-cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, Moments* lanes,
+cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, bool bare, Moments* lanes,
                             Moments* tiles);
 
 // `sum` is as long as `a` and `b` together.

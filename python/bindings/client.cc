@@ -117,6 +117,9 @@ void BindOptions(nb::module_& module) {
       .def_rw("run", &ClientOptions::run)
       .def_rw("rank", &ClientOptions::rank)
       .def_rw("world_size", &ClientOptions::world_size)
+      .def_rw("slice", &ClientOptions::slice)
+      .def_rw("num_slices", &ClientOptions::num_slices)
+      .def_rw("max_grad_norm", &ClientOptions::max_grad_norm)
       .def_rw("density", &ClientOptions::density)
       .def_rw("method", &ClientOptions::method)
       .def_rw("method_options", &ClientOptions::method_options)
@@ -156,6 +159,7 @@ void BindStats(nb::module_& module) {
       .def_ro("density", &StepStats::density)
       .def_ro("threshold", &StepStats::threshold)
       .def_ro("load", &StepStats::load)
+      .def_ro("gradient_norm", &StepStats::gradient_norm)
       .def_ro("mesh_rounds", &StepStats::mesh_rounds)
       .def_ro("mesh_words", &StepStats::mesh_words)
       .def_ro("sent_bytes", &StepStats::sent_bytes)
@@ -166,6 +170,13 @@ void BindStats(nb::module_& module) {
                    [](const StepStats& s) { return absl::ToDoubleSeconds(s.busy_time); })
       .def_prop_ro("select_seconds",
                    [](const StepStats& s) { return absl::ToDoubleSeconds(s.select_time); })
+      .def("_of_slices",
+           [](StepStats whole, uint64_t selected, uint64_t num_slices, uint64_t vector_size) {
+             whole.selected = selected;
+             whole.target *= num_slices;
+             whole.density = static_cast<double>(selected) / static_cast<double>(vector_size);
+             return whole;
+           })
       .def("__repr__", [](const StepStats& s) {
         return absl::StrFormat(
             "StepStats(step=%d, skipped=%s, selected=%d, sent_bytes=%d, received_bytes=%d)", s.step,
@@ -179,6 +190,11 @@ void BindState(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("rank", &ClientState::rank)
       .def_rw("world_size", &ClientState::world_size)
+      .def_rw("slice", &ClientState::slice)
+      .def_rw("num_slices", &ClientState::num_slices)
+      .def_static(
+          "portable",
+          [](const std::vector<ClientState>& all) { return Unwrap(ClientState::Portable(all)); })
       .def_rw("method", &ClientState::method)
       .def_rw("step", &ClientState::step)
       .def_rw("threshold", &ClientState::threshold)
@@ -227,6 +243,10 @@ void BindClient(nb::module_& module) {
       .def("mark_unused",
            [](PyClient& self, size_t tensor) {
              Check(self.With([&](Client& c) { return c.MarkUnused(tensor); }));
+           })
+      .def("set_gradient_norm",
+           [](PyClient& self, double norm) {
+             Check(self.With([&](Client& c) { return c.SetGradientNorm(norm); }));
            })
       .def("set_loss_scale",
            [](PyClient& self, double scale) {

@@ -50,6 +50,9 @@ class Client:
         server_keys: _fields.Keys = None,
         server_ranks: Sequence[int] = (),
         threads: int = 1,
+        max_grad_norm: float | None = None,
+        slice: int = 0,
+        num_slices: int = 1,
     ) -> None:
         options = _core.Options()
         _fields.assign(
@@ -74,6 +77,9 @@ class Client:
                 "server_keys": _fields.key_source("server_keys", server_keys),
                 "server_ranks": server_ranks,
                 "threads": threads,
+                "max_grad_norm": 0.0 if max_grad_norm is None else max_grad_norm,
+                "slice": slice,
+                "num_slices": num_slices,
             },
         )
         self._native = _core.Client(options, _sizes(tensors))
@@ -137,6 +143,10 @@ class Client:
         """Before its push: sends nothing of a tensor in this step, and keeps its residual."""
         self._native.mark_unused(self._place(name))
 
+    def set_gradient_norm(self, norm: float) -> None:
+        """Gives the norm of the worker's whole gradient. With several slices, each step needs it."""
+        self._native.set_gradient_norm(norm)
+
     def set_loss_scale(self, scale: float) -> None:
         """Says that gradients, and so the results, are `scale` times their true size."""
         self._native.set_loss_scale(scale)
@@ -150,6 +160,7 @@ class Client:
         return _state.to_dict(self._native.save_state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads this rank's own state, or a portable one."""
         self._native.load_state(_state.from_dict(state))
 
     def close(self) -> None:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from thresher import _core, _fields
 
 _VERSION = 1
 _FIELDS = ("rank", "world_size", "method", "step", "threshold", "partition_begin", "partition_end")
+_OPTIONAL_FIELDS = ("method_state", "slice", "num_slices")
 
 
 def to_dict(state: _core.State) -> dict[str, Any]:
-    fields = {field: getattr(state, field) for field in (*_FIELDS, "method_state")}
+    fields = {field: getattr(state, field) for field in (*_FIELDS, *_OPTIONAL_FIELDS)}
     return {"version": _VERSION, **fields, "residuals": state.take_residuals()}
+
+
+def portable_state(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """From the states of all of a job's clients, one that every rank of any job size can load."""
+    return to_dict(_core.State.portable([from_dict(state) for state in states]))
 
 
 def check_layout(saved: object) -> None:
@@ -37,7 +43,7 @@ def from_dict(saved: Mapping[str, Any]) -> _core.State:
     check_layout(saved)
     state = _core.State()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
-    _fields.assign(state, {"method_state": saved.get("method_state", [])})
+    _fields.assign(state, {field: saved[field] for field in _OPTIONAL_FIELDS if field in saved})
     for name, values in saved["residuals"].items():
         array = np.asarray(values)
         if array.dtype != np.float32:

@@ -97,13 +97,21 @@ class Books:
         for name, gradient in gradients(module).items():
             self.applied[name] += gradient
 
-    def owed(self, hook):
-        residuals = hook.state_dict()["residuals"]
-        assert any(residual.any() for residual in residuals.values())
-        return {name: fed.cpu() - residuals[name] for name, fed in gradients(self.twin).items()}
+    def mean_fed(self):
+        return _mean(gradients(self.twin))
 
     def check(self, hook):
-        ranks = gather(self.owed(hook))
-        for name, applied in self.applied.items():
-            mean = sum(owed[name] for owed in ranks) / len(ranks)
-            torch.testing.assert_close(applied.cpu(), mean, rtol=1e-4, atol=1e-6)
+        state = hook.state_dict()
+        if state["num_slices"] == 1:
+            held = _mean(state["residuals"])
+        else:
+            held = hook.portable.state_dict()["residuals"]
+        assert any(residual.any() for residual in held.values())
+        for name, fed in self.mean_fed().items():
+            owed = fed - held[name]
+            torch.testing.assert_close(self.applied[name].cpu(), owed, rtol=1e-4, atol=1e-6)
+
+
+def _mean(tensors):
+    ranks = gather({name: tensor.cpu() for name, tensor in tensors.items()})
+    return {name: sum(each[name] for each in ranks) / len(ranks) for name in tensors}

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ranks import launch, torchrun
 
@@ -25,9 +26,16 @@ def test_transformer_learns_and_resumes_exactly(tmp_path):
     assert train("--steps", 80, "--checkpoint", tmp_path) == train("--steps", 80) < halfway
 
 
-def test_finetune_lowers_the_loss():
-    before, after = last_numbers(torchrun(EXAMPLES / "finetune.py", "--steps", 8))
-    assert after < before - 0.1
+def test_finetune_lowers_the_loss_and_resumes(tmp_path):
+    def train(steps):
+        return torchrun(EXAMPLES / "finetune.py", "--steps", steps, "--checkpoint", tmp_path / "c")
+
+    before, halfway = last_numbers(train(4))
+    resumed, after = last_numbers(train(8))
+    assert resumed == halfway
+    assert after < min(halfway, before - 0.1)
+    state = torch.load(tmp_path / "c" / "custom_checkpoint_0.pkl", weights_only=True)
+    assert (state["step"], state["world_size"]) == (8, 0)
 
 
 def test_lightning_learns_and_resumes_exactly(tmp_path):

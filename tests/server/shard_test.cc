@@ -95,7 +95,8 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     }
     return true;
   }
-  void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool /*rebuilt*/) override {
+  void OnJobStarted(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/,
+                    bool /*rebuilt*/) override {
     ++num_jobs_;
   }
   void OnJobEnded(const JobId& /*job*/) override { --num_jobs_; }

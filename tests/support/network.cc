@@ -25,7 +25,8 @@ class Network::Host final : public Outbox, public ShardObserver {
     size_bytes += message.payload.size();
     return true;
   }
-  void OnJobStarted(const JobId& /*job*/, uint32_t /*world_size*/, bool rebuilt) override {
+  void OnJobStarted(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/,
+                    bool rebuilt) override {
     if (rebuilt) Log("rebuilt the job");
   }
   void OnWorkerLost(const JobId& /*job*/, uint32_t rank) override {

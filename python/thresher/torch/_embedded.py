@@ -20,6 +20,15 @@ class Placement:
     port: int = 0
     metrics_port: int | None = None
 
+    def or_from_environment(self) -> Placement:
+        interface = self.interface or os.environ.get("THRESHER_INTERFACE") or None
+        port = self.metrics_port
+        if port is None and (text := os.environ.get("THRESHER_METRICS_PORT")):
+            if not text.strip().isdecimal():
+                raise ValueError(f"THRESHER_METRICS_PORT is {text!r}; expected a port number")
+            port = int(text)
+        return Placement(interface, self.advertise, self.port, port)
+
 
 @dataclass(frozen=True)
 class _Whereabouts:
@@ -37,7 +46,13 @@ def start_shards(
     Each rank makes a key for this run, which its shard uses too. Only public keys leave a process.
     """
     public_key, secret_key = thresher.generate_keys()
-    ranks = group.gather(lambda: _locate(placement, public_key))
+
+    def locate() -> _Whereabouts:
+        nonlocal placement
+        placement = placement.or_from_environment()
+        return _locate(placement, public_key)
+
+    ranks = group.gather(locate)
     first_of_node = [other.node for other in ranks].index(ranks[group.rank].node)
     server = None
 

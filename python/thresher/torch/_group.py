@@ -1,14 +1,13 @@
-"""Lets the ranks of a model's process group agree, or fail together."""
+"""Lets the ranks of a process group agree, or fail together."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import thresher
 
@@ -16,13 +15,20 @@ T = TypeVar("T")
 
 
 class Group:
-    def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._group = ddp.process_group
-        self._device = ddp.device
-        self.rank: int = dist.get_rank(self._group)
-        self.size: int = dist.get_world_size(self._group)
+    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
+        self.process_group = process_group
+        self.device = device
+        self.rank: int = dist.get_rank(process_group)
+        self.size: int = dist.get_world_size(process_group)
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def subgroup(self, ranks: Sequence[int]) -> Group:
+        """Call it on each of `ranks`, and only there."""
+        members = [dist.get_global_rank(self.process_group, rank) for rank in ranks]
+        backend = dist.get_backend(self.process_group)
+        made = dist.new_group(members, backend=backend, use_local_synchronization=True)
+        return Group(made, self.device)
+
+    def gather(self, work: Callable[[], T], failure: str = "could not register") -> list[T]:
         """Every rank's result of `work`. If it raises on one rank, this raises on all."""
         try:
             result = work()
@@ -30,15 +36,22 @@ class Group:
             self._exchange((f"{error}", None))
             raise
         outcomes = self._exchange((None, result))
-        for rank, (failure, _) in enumerate(outcomes):
-            if failure is not None:
-                raise thresher.Error(f"rank {rank} could not register: {failure}")
+        for rank, (cause, _) in enumerate(outcomes):
+            if cause is not None:
+                culprit = dist.get_global_rank(self.process_group, rank)
+                raise thresher.Error(f"rank {culprit} {failure}: {cause}")
         return [value for _, value in outcomes]
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, on the CPU. May overwrite `values`."""
+        values = values.to(self.device)
+        dist.all_reduce(values, group=self.process_group)
+        return values.cpu()
 
     def _exchange(self, value: object) -> list[Any]:
         values: list[Any] = [None] * self.size
-        on_cuda = self._device.type == "cuda"
+        on_cuda = self.device.type == "cuda"
         # NCCL moves objects through the current device.
-        with torch.cuda.device(self._device) if on_cuda else contextlib.nullcontext():
-            dist.all_gather_object(values, value, group=self._group)
+        with torch.cuda.device(self.device) if on_cuda else contextlib.nullcontext():
+            dist.all_gather_object(values, value, group=self.process_group)
         return values

@@ -13,8 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import thresher
-from thresher import _state
 from thresher.torch import _model, _optimizer
+from thresher.torch._checkpoint import Checkpoints, Portable
+from thresher.torch._group import Group
+from thresher.torch._layout import Layout
+from thresher.torch._worker import Worker
 
 
 class Hook:
@@ -23,23 +26,29 @@ class Hook:
     Attributes:
         stats: The statistics of the last step, or None before the first.
         server: This rank's embedded shard, if it has one.
+        portable: The state in a form that can move to another world size.
     """
 
     def __init__(
         self,
         ddp: DistributedDataParallel,
         parameters: dict[str, torch.nn.Parameter],
-        client: thresher.Client,
+        layout: Layout,
+        worker: Worker,
         server: thresher.Server | None,
         optimizer: Optimizer | None,
         scaler: torch.amp.GradScaler | None,
     ) -> None:
         self.stats: thresher.StepStats | None = None
         self.server = server
-        self._client = client
+        self._layout = layout
+        self._worker = worker
+        self._client = client = worker.client
         self._scaler = scaler
-        # Until the first step, or until the user has said where the state comes from.
-        self._resume_watch = None if optimizer is None else _optimizer.ResumeWatch(optimizer)
+        self._resume_watch = _optimizer.ResumeWatch(optimizer)
+        group = Group(ddp.process_group, ddp.device)
+        self._checkpoints = Checkpoints(client, parameters, layout, group)
+        self.portable = Portable(self._checkpoints, self._resume_watch.stop)
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._held: list[tuple[Future[torch.Tensor], torch.Tensor]] = []
@@ -55,24 +64,16 @@ class Hook:
         self._close = weakref.finalize(self, _close, client, server)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state, with a residual in the shape of each parameter."""
-        state = self._client.state_dict()
-        state["residuals"] = {
-            name: _model.bucket_view(torch.from_numpy(flat), self._parameters[name])
-            for name, flat in state["residuals"].items()
-        }
-        return state
+        """A copy of this rank's own state, from which the same layout resumes bit for bit."""
+        return self._checkpoints.exact()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Loads what this same rank saved, at the same world size."""
-        _state.check_layout(state)
-        residuals = {name: self._flatten(name, saved) for name, saved in state["residuals"].items()}
-        self._client.load_state_dict({**state, "residuals": residuals})
-        self._resume_watch = None
+        """Loads what this same rank saved in the same layout, or a portable state."""
+        self.portable.load_state_dict(state)
 
     def start_fresh(self) -> None:
         """Says that a resumed run is meant to start without saved hook state."""
-        self._resume_watch = None
+        self._resume_watch.stop()
 
     def close(self) -> None:
         """Leaves the job and stops the embedded shard. Also happens when the script ends."""
@@ -84,49 +85,50 @@ class Hook:
             self._begin_step()
         buffer = bucket.buffer()
         # Buckets are rebuilt after the first steps, so nothing is remembered by bucket.
-        names = [self._names[id(parameter)] for parameter in bucket.parameters()]
-        if self._used is not None:
-            self._mark_unused(bucket, self._used)
-        self._client.push(names, buffer)
+        sizes = {self._names[id(each)]: each.numel() for each in bucket.parameters()}
+        unused = set() if self._used is None else self._find_unused(bucket, self._used)
+        self._worker.push(sizes, buffer, unused)
         future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         self._held.append((future, buffer))
-        self._num_pushed += len(names)
+        self._num_pushed += len(sizes)
         if self._num_pushed == len(self._names):
             self._finish_step()
         return future
 
     def _begin_step(self) -> None:
-        if self._resume_watch is not None and self._resume_watch.resumed():
+        if self._resume_watch.resumed():
             raise thresher.Error(
                 "the optimizer has been resumed but the hook has not, so the gradients that it "
                 "held back would be lost; call hook.load_state_dict() with this rank's saved "
                 "state, or hook.start_fresh() if there is none"
             )
-        self._resume_watch = None
+        self._resume_watch.stop()
         if self._held:  # The last backward pass was abandoned.
-            self._client.cancel_step()
+            self._worker.cancel()
         self._held, self._kept, self._num_pushed = [], [], 0
         if self._scaler is not None:
             self._client.set_loss_scale(self._scaler.get_scale())
 
-    def _mark_unused(self, bucket: GradBucket, used: set[int]) -> None:
+    def _find_unused(self, bucket: GradBucket, used: set[int]) -> set[str]:
         # DDP drops the result for a parameter that no rank used. No residual may be spent on it.
+        unused = set()
         for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if id(parameter) in used:
                 used.remove(id(parameter))
             elif parameter.grad is None or not view.any():
-                self._client.mark_unused(self._names[id(parameter)])
+                unused.add(self._names[id(parameter)])
             else:
                 # It still has the gradient of an earlier pass, which this step takes in. The
                 # result must replace that even if DDP does not see to it.
                 self._kept.append((parameter.grad, _model.bucket_view(view, parameter)))
+        return unused
 
     def _finish_step(self) -> None:
         if self._client.needs_weights:
             for name, parameter in self._parameters.items():
-                self._client.push_weights(name, _model.in_bucket_order(parameter))
-        # With CUDA, backward runs on a thread of its own while the main thread waits.
-        self.stats = self._client._wait(main_thread_waits=True)
+                weights = self._layout.part_of(_model.in_bucket_order(parameter))
+                self._client.push_weights(name, weights)
+        self.stats = self._worker.wait()
         with torch.no_grad():
             while self._kept:
                 gradient, result = self._kept.pop()
@@ -134,19 +136,6 @@ class Hook:
         held, self._held = self._held, []
         for future, buffer in held:
             future.set_result(buffer)
-
-    def _flatten(self, name: str, saved: Any) -> Any:
-        if name not in self._parameters:
-            raise ValueError(f"the state has a residual for {name!r}, which this model lacks")
-        parameter, residual = self._parameters[name], torch.as_tensor(saved)
-        if residual.shape != parameter.shape or residual.dtype != torch.float32:
-            raise ValueError(
-                f"the residual of {name!r} is {residual.dtype} of shape {tuple(residual.shape)}; "
-                f"expected torch.float32 of shape {tuple(parameter.shape)}"
-            )
-        flat = torch.empty(parameter.numel(), dtype=torch.float32, device="cpu")
-        _model.bucket_view(flat, parameter).copy_(residual)
-        return flat.numpy()
 
 
 def _close(client: thresher.Client, server: thresher.Server | None) -> None:

@@ -87,14 +87,19 @@ def _check_parameters(parameters: dict[str, nn.Parameter]) -> None:
         raise ValueError(f"the model is on {devices[0]}, but thresher was built without CUDA")
 
 
+def bucket_strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Buckets hold values in memory order, not in logical."""
+    return torch.empty_like(parameter, device="meta").stride()
+
+
 def bucket_view(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """`flat` in the parameter's shape. Buckets hold values in memory order, not in logical."""
-    return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+    """`flat` in the parameter's shape."""
+    return flat.as_strided(parameter.shape, bucket_strides(parameter))
 
 
 def in_bucket_order(parameter: torch.Tensor) -> torch.Tensor:
     """The parameter's values, flat and as a bucket orders them. Copies only one with gaps."""
     values = parameter.detach()
-    if values.stride() != torch.empty_like(values, device="meta").stride():
+    if values.stride() != bucket_strides(values):
         values = values.clone()
     return values.as_strided((values.numel(),), (1,))

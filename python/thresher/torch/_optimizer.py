@@ -38,12 +38,19 @@ def warn_of_momentum(optimizer: Optimizer, density: float) -> None:
 class ResumeWatch:
     """Notices that an optimizer has been loaded from a checkpoint, or has stepped elsewhere."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer: Optimizer = getattr(optimizer, "optimizer", optimizer)  # Unwrapped.
+    def __init__(self, optimizer: Optimizer | None) -> None:
+        self._optimizer: Optimizer | None = getattr(optimizer, "optimizer", optimizer)  # Unwrapped.
         # SGD without momentum has no state that would give it away.
         loads = self._loads = list[bool]()
-        self._optimizer.register_load_state_dict_post_hook(lambda _: loads.append(True))
+        if self._optimizer is not None:
+            self._optimizer.register_load_state_dict_post_hook(lambda _: loads.append(True))
 
     def resumed(self) -> bool:
+        if self._optimizer is None:
+            return False
         states = self._optimizer.state.values()
         return bool(self._loads) or any(state and state.get("step", 1) > 0 for state in states)
+
+    def stop(self) -> None:
+        """At the first step, or once the user has said where the hook's state comes from."""
+        self._optimizer = None

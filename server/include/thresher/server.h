@@ -17,7 +17,7 @@ namespace thresher {
 struct ServerOptions {
   // host:port. Port 0 picks a free one.
   std::string listen = "127.0.0.1:7470";
-  // Where Prometheus can scrape /metrics. Empty for nowhere.
+  // Where /metrics and /healthz are served. Empty for nowhere.
   std::string metrics_listen = {};
 
   // This shard's secret key, and the public keys of the clients that may connect. Each is keys as

@@ -54,6 +54,11 @@ class Client {
   // sends none of it, and keeps its residual for it. If no rank has one, the result there is zero.
   absl::Status MarkUnused(size_t tensor);
 
+  // Gives the L2 norm of this worker's whole gradient, as it is pushed, at any time in a step.
+  // Clipping uses it in place of the client's own. If it is Inf or NaN, the step is skipped. With
+  // several slices every step needs it, so that all of them clip alike and skip together.
+  absl::Status SetGradientNorm(double norm);
+
   // Finishes the step. Each buffer then holds the mean over the ranks at the selected indices and
   // zero elsewhere; what was not sent is kept for later steps. If the exchange fails, the buffers
   // are as they were pushed.
@@ -76,7 +81,8 @@ class Client {
   // A copy of what this rank has not yet sent of `tensor`.
   absl::StatusOr<std::vector<float>> Residual(const std::string& tensor);
 
-  // A copy of the state. LoadState takes one of the same rank, world size, method and tensors.
+  // A copy of the state. LoadState takes one of the same rank, world size, method and tensors, or a
+  // portable one of the same tensors.
   absl::StatusOr<ClientState> SaveState();
   absl::Status LoadState(const ClientState& state);
 

@@ -37,13 +37,16 @@ struct ClientOptions {
 
   // ---- The same on every rank.
 
-  // Each shard as host:port.
+  // Each shard as host:port. A range such as shard-{0..3}:7470 stands for several.
   std::vector<std::string> servers;
   // Printable ASCII. Names the job in errors and metrics.
   std::string job = "default";
   // Optional. Runs with different ids never meet, even under one job name.
   std::string run;
   int world_size = 1;
+  // Several processes can be one worker, each with a client for one slice of its vector. They share
+  // a rank, and each slice meets the same slice of the other workers. See Client::SetGradientNorm.
+  int num_slices = 1;
 
   // The fraction of the values sent in a step, above 0 and at most 1.
   double density = 0.01;
@@ -62,6 +65,10 @@ struct ClientOptions {
   // ---- This rank's own.
 
   int rank = 0;
+  int slice = 0;
+  // Unless 0, a gradient with a larger L2 norm is scaled down to this before it joins the residual.
+  // The norm is that without the loss scale. Takes one more pass, and all of them wait for Wait.
+  double max_grad_norm = 0;
   // How long one Wait may take. The first also has to find the shards and the other ranks.
   absl::Duration timeout = absl::Seconds(300);
   // How long closing waits if no shard can say whether a slower rank still needs this one.

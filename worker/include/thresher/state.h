@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,11 @@ struct ClientState {
   // Atomic: after a crash, `path` holds the old state or the new one.
   absl::Status WriteFile(const std::string& path) const;
 
+  // From the states of all ranks, in any order: one with their mean residual, which every rank of a
+  // job of any size or method can load. No gradient is lost, but the run's bits will differ.
+  static absl::StatusOr<ClientState> Portable(std::span<const ClientState> states);
+  bool portable() const { return world_size == 0; }
+
   bool operator==(const ClientState&) const = default;
 
   int rank = 0;
@@ -36,6 +42,8 @@ struct ClientState {
   std::vector<Residual> residuals;
   // What else the method carries from step to step, if anything.
   std::vector<int64_t> method_state = {};
+  int slice = 0;
+  int num_slices = 1;
 };
 
 }  // namespace thresher

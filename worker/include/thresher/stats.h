@@ -23,6 +23,8 @@ struct StepStats {
 
   // How many values it found: in its partition at or above the threshold, or else its picks.
   uint64_t load = 0;
+  // With max_grad_norm: the gradient's norm before clipping, without the loss scale.
+  double gradient_norm = 0;
   // With topology=mesh: its sends to other ranks, each of which follows a receive but the first,
   // and the indices and values in them.
   uint64_t mesh_rounds = 0;

@@ -1,0 +1,114 @@
+"""Makes the ranks of a node one worker: each exchanges a slice of the node's mean gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.nn.functional import pad
+
+import thresher
+from thresher.torch._group import Group
+from thresher.torch._layout import Layout
+from thresher.torch._worker import Worker
+
+
+@dataclass
+class _Bucket:
+    sizes: dict[str, int]
+    whole: torch.Tensor
+    own: torch.Tensor  # This rank's slice: first of the node's mean, and then of the result.
+
+
+class NodeWorker(Worker):
+    def __init__(self, client: thresher.Client, layout: Layout, node: Group) -> None:
+        super().__init__(client)
+        self._layout = layout
+        self._node = node
+        self._buckets: list[_Bucket] = []
+        self._used: list[bool] = []
+        self._reduction: dist.Work | None = None
+
+    def push(self, sizes: dict[str, int], bucket: torch.Tensor, unused: Collection[str]) -> None:
+        # One at a time, so that only one bucket's copy exists, while backward goes on.
+        self._finish_reduction()
+        tensors = bucket.split(list(sizes.values()))
+        # In fp32 and divided first, so that the sum neither overflows nor loses small values.
+        rows = torch.cat([self._layout.rows(each) for each in tensors], dim=1).float()
+        rows /= self._node.size
+        own = rows.new_empty(rows.shape[1])
+        self._reduction = dist.reduce_scatter_tensor(
+            own, rows.flatten(), group=self._node.process_group, async_op=True
+        )
+        self._buckets.append(_Bucket(sizes, bucket, own))
+        self._used += [name not in unused for name in sizes]
+
+    def wait(self) -> thresher.StepStats:
+        self._finish_reduction()
+        buckets, self._buckets = self._buckets, []
+        used, self._used = self._used, []
+        # The norm is that of the node's whole gradient, and so spreads an Inf or NaN to all slices.
+        norms = [torch.linalg.vector_norm(each.own, dtype=torch.float64) for each in buckets]
+        squares = torch.stack(norms).square().sum(0, keepdim=True)
+        total, *users = self._node.sum(torch.cat([squares, squares.new_tensor(used)])).tolist()
+        names = (name for each in buckets for name in each.sizes)
+        unused = {name for name, count in zip(names, users, strict=True) if count == 0}
+        outcome: list[thresher.StepStats] = []
+        found: list[torch.Tensor] = []
+
+        def exchange() -> tuple[int, list[int]]:
+            outcome.append(self._exchange(buckets, unused, total**0.5))
+            if not outcome[0].skipped:
+                found.extend(each.own.nonzero().flatten() for each in buckets)
+            return outcome[0].selected, [len(indices) for indices in found]
+
+        selected, counts = zip(*self._node.gather(exchange, "of this node failed"), strict=True)
+        for number, bucket in enumerate(buckets):
+            if outcome[0].skipped:
+                bucket.whole.fill_(torch.nan)
+            else:
+                self._share(bucket, found[number], [each[number] for each in counts])
+        vector_size = self._node.size * sum(len(each.own) for each in buckets)
+        return outcome[0]._of_slices(sum(selected), self._node.size, vector_size)
+
+    def cancel(self) -> None:
+        self._finish_reduction()
+        self._buckets, self._used = [], []
+        super().cancel()
+
+    def _finish_reduction(self) -> None:
+        if self._reduction is not None:
+            self._reduction.wait()
+            self._reduction = None
+            # In the bucket's type, the client keeps back what would not fit that type.
+            last = self._buckets[-1]
+            last.own = last.own.to(last.whole.dtype)
+
+    def _exchange(self, buckets: list[_Bucket], unused: set[str], norm: float) -> thresher.StepStats:
+        try:
+            self.client.set_gradient_norm(norm)
+            for bucket in buckets:
+                super().push(bucket.sizes, bucket.own, unused & bucket.sizes.keys())
+            return super().wait()
+        except thresher.Error as error:
+            raise thresher.Error(f"{error} (in this job, a rank means a whole node)") from None
+
+    def _share(self, bucket: _Bucket, indices: torch.Tensor, counts: list[int]) -> None:
+        """Writes every slice's result into the bucket. `indices` are where this one's is not 0."""
+        bucket.whole.zero_()
+        if max(counts) == 0:
+            return
+        sizes = indices.new_tensor(list(bucket.sizes.values()))
+        parts = indices.new_tensor([self._layout.part_size(size) for size in bucket.sizes.values()])
+        shifts = (sizes.cumsum(0) - sizes) - (parts.cumsum(0) - parts) + self._layout.slice * parts
+        places = indices + shifts[torch.bucketize(indices, parts.cumsum(0), right=True)]
+        values = self._concatenate(bucket.own[indices].float(), counts)
+        bucket.whole[self._concatenate(places, counts)] = values.to(bucket.whole.dtype)
+
+    def _concatenate(self, own: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        rows = own.new_empty(len(counts), max(counts))
+        padded = pad(own, (0, max(counts) - len(own)))
+        dist.all_gather(list(rows), padded, group=self._node.process_group)
+        return torch.cat([row[:count] for row, count in zip(rows, counts, strict=True)])

@@ -1,0 +1,57 @@
+// Series that share some labels and a lifetime.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "server/metrics/families.h"
+
+namespace thresher {
+
+// They are made on first use, and removed with this object.
+class Series {
+ public:
+  explicit Series(prometheus::Labels labels) : labels_(std::move(labels)) {}
+  ~Series() {
+    for (const auto& [key, entry] : entries_) entry.remove();
+  }
+  Series(const Series&) = delete;
+  Series& operator=(const Series&) = delete;
+
+  prometheus::Labels With(const std::string& name, uint64_t value) const {
+    prometheus::Labels labels = labels_;
+    labels[name] = std::to_string(value);
+    return labels;
+  }
+
+  // `phase` is a literal, if the family has that label.
+  template <typename Metric>
+  Metric& In(prometheus::Family<Metric>& family, const char* phase = nullptr) {
+    Entry& entry = entries_[{&family, phase}];
+    if (entry.metric == nullptr) {
+      prometheus::Labels labels = labels_;
+      if (phase != nullptr) labels["phase"] = phase;
+      Metric* metric = nullptr;
+      if constexpr (std::is_same_v<Metric, prometheus::Histogram>) {
+        metric = &family.Add(labels, RoundBuckets());
+      } else {
+        metric = &family.Add(labels);
+      }
+      entry = {metric, [&family, metric] { family.Remove(metric); }};
+    }
+    return *static_cast<Metric*>(entry.metric);
+  }
+
+ private:
+  struct Entry {
+    void* metric = nullptr;
+    std::function<void()> remove;
+  };
+
+  const prometheus::Labels labels_;
+  std::map<std::pair<const void*, const void*>, Entry> entries_;
+};
+
+}  // namespace thresher
