@@ -156,7 +156,8 @@ def board(
     """Each section is lines of panels, and a line's panels share its width."""
     source = dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
     others = dashboard.DashboardLink("thresher").type(model.DashboardLinkType.DASHBOARDS)
-    others.build().placement = None  # The builder's default hides the link in a menu.
+    # The builder's default hides the link in a menu, and it offers no other.
+    others.build().placement = None  # type: ignore[assignment]
     builder = (
         dashboard.Dashboard(f"thresher / {name}")
         .uid(f"thresher-{name}")
