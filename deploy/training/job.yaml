@@ -44,7 +44,7 @@ spec:
             - name: PET_NNODES
               value: "2"
             - name: PET_NPROC_PER_NODE
-              value: "2"
+              value: "1"
             - name: PET_NODE_RANK
               valueFrom:
                 fieldRef:
@@ -59,10 +59,10 @@ spec:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
           resources:
             requests:
-              cpu: "2"
-              memory: 3Gi
+              cpu: "1"
+              memory: 2Gi
             limits:
-              memory: 3Gi
+              memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -14,6 +14,7 @@ spec:
               value: gpu
           resources:
             requests:
+              cpu: "4"
               memory: 8Gi
             limits:
               memory: 8Gi
