@@ -23,7 +23,6 @@ data:
        "icon": "",
        "includeVars": false,
        "keepTime": true,
-       "placement": "inControlsMenu",
        "tags": [
         "thresher"
        ],
@@ -686,7 +685,7 @@ data:
         "type": "prometheus",
         "uid": "${datasource}"
        },
-       "description": "How long after the median worker a rank arrived when it came last, as a share of wall time. A job of more than 32 workers shows the 32 that most recently came last.",
+       "description": "How long after the median worker a rank arrived when it came last, as a share of wall time. One long wait counts when it ends, and may pass 100%. A job of more than 32 workers shows the 32 that most recently came last.",
        "fieldConfig": {
         "defaults": {
          "custom": {
@@ -1740,7 +1739,6 @@ data:
        "icon": "",
        "includeVars": false,
        "keepTime": true,
-       "placement": "inControlsMenu",
        "tags": [
         "thresher"
        ],
