@@ -1,0 +1,120 @@
+"""The real programs, started as the admitted pods say."""
+
+import importlib.util
+import json
+import os
+import re
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from cluster import apply, live_pods, name_of, wait_for_pods
+from commands import DEPLOY, ROOT, require, run_documented, until
+from hosts import hosts
+from kubelet import Image, Kubelet, python_files
+
+DATA = "/usr/share/datasets/fashion-mnist"
+
+
+@pytest.fixture
+def kubelet(_sandbox, namespace, image_root, tmp_path):
+    dockerfile = (DEPLOY / "image/Dockerfile").read_text()
+    shard = Image(
+        {f"/{path.relative_to(image_root)}": path for path in image_root.glob("*/*")},
+        json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1]),
+    )
+    with hosts(6) as made:
+        kubelet = Kubelet({"thresher": shard}, made, tmp_path)
+        yield kubelet
+        kubelet.close()
+
+
+@pytest.fixture
+def _training_image(kubelet, tmp_path):
+    """This machine's Python, laid out as deploy/training/Dockerfile lays out its own."""
+    for module in ("torch", "thresher"):
+        require(importlib.util.find_spec(module), f"{module} cannot be imported")
+    require(Path(DATA).is_dir(), f"there is no {DATA}")
+    (tmp_path / "passwd").write_text("trainer:x:65532:65532::/tmp:/bin/sh\n")
+    files = {"/app": ROOT / "examples/pytorch", "/etc/passwd": tmp_path / "passwd"}
+    # The package in the build directory links to its sources.
+    files |= python_files() | {str(ROOT / "python"): ROOT / "python"}
+    environment = {
+        "PATH": f"{sys.prefix}/bin:{sys.base_prefix}/bin:/usr/local/bin:/usr/bin",
+        "PYTHONPATH": str(Path(importlib.util.find_spec("thresher").origin).parents[1]),
+        "HOME": "/tmp",
+    }
+    kubelet.images["thresher-train"] = Image(files, environment=environment, workdir="/app")
+
+
+@pytest.fixture
+def keys(namespace, image_root, tmp_path):
+    """The directory of the keys, which are also in the namespace's Secrets."""
+    directory = tmp_path / "keys"
+    directory.mkdir()
+    run_documented("keygen worker", directory)
+    return directory
+
+
+def shows_the_job(pod, port):
+    assert pod.process.poll() is None
+    return 'job_name="train"' in pod.fetch(port, "/metrics")[1]
+
+
+@pytest.mark.usefixtures("keys")
+def test_probes_fail_when_the_event_loop_is_stuck(kubelet):
+    apply("-k", DEPLOY / "base")
+    wait_for_pods(4)
+    kubelet.sync()
+    shard, *_ = kubelet.running("shard")
+    until(lambda: shard.probe("readinessProbe") == 200, "the shard to be ready")
+    assert shard.probe("livenessProbe") == 200
+
+    os.mkfifo(shard.directory / "fifo")  # The loop blocks when it opens this.
+    (shard.directory / "fifo").replace(shard.directory / "keys/allowed.pub")
+    until(lambda: shard.probe("livenessProbe") == 503, "the probe to fail", 15)
+    assert shard.probe("readinessProbe") == 503
+
+
+@pytest.mark.usefixtures("_training_image")
+def test_a_job_trains_through_a_rotation_of_the_shards_key(kubelet, keys):
+    apply("-k", DEPLOY / "overlays/train-cpu")
+    wait_for_pods(6)
+    kubelet.sync()
+    trainers = kubelet.running("train")
+
+    def losses():
+        return re.findall(r"loss (\S+)  density 1.00%", trainers[0].log())
+
+    def every_shard_has_the_job():
+        assert [pod.process.poll() for pod in trainers] == [None, None]
+        return all(shows_the_job(pod, "metrics") for pod in kubelet.running("shard"))
+
+    until(every_shard_has_the_job, "the job to start", 120)
+    old = {pod.name for pod in kubelet.running("shard")}
+    run_documented("keygen next", keys)
+    kubelet.sync()
+    run_documented("rollout restart", keys)
+    until(lambda: not old & set(map(name_of, live_pods())), "the rollout")
+    wait_for_pods(6)
+    kubelet.sync()
+
+    until(every_shard_has_the_job, "the job to reach the new shards")
+    reports = len(losses())
+    until(lambda: len(losses()) > reports, "more steps")
+    assert float(losses()[-1]) < 1.5  # Chance is 2.3.
+
+
+@pytest.mark.usefixtures("_training_image")
+def test_a_job_trains_with_embedded_shards(kubelet):
+    apply("-k", DEPLOY / "overlays/train-embedded")
+    wait_for_pods(2)
+    kubelet.sync(training_args=["--steps=200"])
+    trainers = kubelet.running("train")
+
+    for pod in trainers:
+        until(partial(shows_the_job, pod, "shard-metrics"), f"the metrics of {pod.name}", 120)
+    assert [pod.process.wait(120) for pod in trainers] == [0, 0]
+    assert float(re.search(r"accuracy (\S+)", trainers[0].log())[1]) > 0.6
