@@ -1,0 +1,135 @@
+"""Times gradient exchanges and whole training steps through real DDP hooks. See docs/performance.md.
+
+As root, it makes its own hosts and shapes their links. Under torchrun it measures the links that
+are there; set GLOO_SOCKET_IFNAME to their interface.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import exchange_plots
+import launch
+from architectures import MODELS
+from exchange_rank import Subject, repeat
+from hosts import Host, hosts
+from peers import PEERS
+
+Row = dict[str, Any]
+
+# thresher's threshold and partitions take some steps to follow the change from real gradients.
+WARMUP_STEPS, WARMUP_SECONDS = 40, 3
+
+
+def measure(rank: int, args: argparse.Namespace, made: Sequence[Host], delay: float) -> list[Row]:
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    rows = []
+
+    def shape(megabits: float) -> None:
+        if made:
+            made[rank].shape(megabits or None)
+
+    for model in args.models:
+        for method in args.methods:
+            shape(0)
+            subject = Subject(model, method)
+            repeat(subject.exchange, WARMUP_SECONDS, interface, WARMUP_STEPS)
+            cases = {}
+            for megabits in args.links:
+                shape(megabits)
+                step = partial(subject.exchange, args.pause)
+                cases[megabits] = {"exchange": repeat(step, args.seconds, interface, args.steps)}
+            shape(0)
+            wrong = subject.count_wrong()
+            for megabits in set(args.links) & set(args.training_links):
+                shape(megabits)
+                cases[megabits]["step"] = repeat(subject.training_step, args.seconds, interface)
+            subject.peer.close()
+            for megabits, case in cases.items():
+                row = {"model": model, "values": sum(map(len, subject.gradients)), "method": method}
+                row |= {"megabits": megabits, "round_trip_ms": delay, "wrong": wrong}
+                rows.append(row | {name: vars(timing) for name, timing in case.items()})
+                if rank == 0:
+                    show(rows[-1])
+    return rows
+
+
+def show(row: Row) -> None:
+    step = f"{row['step']['milliseconds']:9.0f}" if "step" in row else f"{'-':>9}"
+    print(
+        f"{row['model']:9} {row['method']:14} {row['megabits'] or 'unshaped':>8} "
+        f"{row['round_trip_ms']:7g} {row['exchange']['milliseconds']:12.1f} "
+        f"{row['exchange']['megabytes']:9.3f} {step} {row['wrong']:6}",
+        flush=True,
+    )
+
+
+def describe(ranks: int) -> dict[str, Any]:
+    processors = Path("/proc/cpuinfo").read_text().split("model name")
+    commit = subprocess.run(
+        ["git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"], capture_output=True
+    )
+    return {
+        "command": sys.argv,
+        "commit": commit.stdout.decode().strip(),
+        "ranks": ranks,
+        "processor": processors[-1].splitlines()[0].strip("\t :"),
+        "cores": os.cpu_count(),
+        "kernel": platform.release(),
+        "torch": torch.__version__,
+    }
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--methods", nargs="+", choices=PEERS, default=list(PEERS), metavar="METHOD")
+    add("--ranks", type=int, default=2)
+    add("--links", nargs="+", type=int, default=[0, 10000, 1000, 100], help="Mbit/s; 0 is unshaped")
+    add("--training-links", nargs="*", type=int, default=[0, 1000], help="those for whole steps too")
+    add("--round-trips", nargs="+", type=float, default=[0], help="in ms, such as 0 2 30")
+    add("--pause", type=float, default=0, help="seconds for which the links idle before an exchange")
+    add("--congestion", help="TCP's congestion control on the hosts, such as cubic")
+    add("--seconds", type=float, default=1.5, help="of steps for each figure")
+    add("--steps", type=int, default=60, help="the most for each figure")
+    add("--out", type=Path, default=Path("build/exchange"), help="for results.json and the plots")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    rank = int(os.environ.get("RANK", 0))
+    if rank == 0:
+        print("model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  step(ms)  wrong")
+    rows = []
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+        args.links, args.ranks = [0], dist.get_world_size()
+        rows = measure(rank, args, [], 0)
+        dist.destroy_process_group()
+    for delay in [] if rows else args.round_trips:
+        with hosts(args.ranks, delay) as made:
+            for host in made if args.congestion else []:
+                host.use_congestion_control(args.congestion)
+            rows += launch.run(measure, made, args, made, delay, timeout=6 * 3600)[0]
+    if rank == 0:
+        args.out.mkdir(parents=True, exist_ok=True)
+        results = {**describe(args.ranks), "rows": rows}
+        (args.out / "results.json").write_text(json.dumps(results, indent=1))
+        exchange_plots.draw(rows, args.out)
+    return 1 if any(row["wrong"] for row in rows) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,127 @@
+"""The DDP hooks that are compared, each behind one interface."""
+
+# DDP compares a hook's annotations with real types, so they must not be postponed here.
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+import thresher.torch
+
+
+class Peer:
+    """Stock all-reduce. Making a peer registers its hook."""
+
+    ddp_options: dict[str, Any] = {}  # noqa: RUF012
+    rounding = 1e-5  # What a step may lose for good, relative to the size of its values.
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
+        """What this rank has kept back, laid out as each bucket is."""
+        return [torch.zeros(1).expand(len(bucket.buffer())) for bucket in buckets]
+
+    def close(self) -> None:
+        pass
+
+
+class Half(Peer):
+    rounding = 2e-3
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+
+
+class PowerSgd(Peer):
+    """PyTorch's hook for PowerSGD (Vogels, Karimireddy and Jaggi, 2019)."""
+
+    # It starts collectives from callbacks. With several buckets their order differs between ranks,
+    # and Gloo aborts.
+    ddp_options = {"bucket_cap_mb_list": [1 << 20]}  # noqa: RUF012
+
+    def __init__(self, model: DistributedDataParallel, rank: int) -> None:
+        self.state = powerSGD_hook.PowerSGDState(
+            None, rank, start_powerSGD_iter=2
+        )
+        model.register_comm_hook(self.state, powerSGD_hook.powerSGD_hook)
+
+    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
+        zeros = super().held(buckets)
+        return [self.state.error_dict.get(number, zero) for number, zero in enumerate(zeros)]
+
+
+class TopK(Peer):
+    """Each rank's largest values in each bucket, with error feedback, through all-gather."""
+
+    def __init__(self, model: DistributedDataParallel, density: float) -> None:
+        self.density = density
+        self.residuals: dict[tuple[int, int], torch.Tensor] = {}
+        model.register_comm_hook(self, TopK.hook)
+
+    def hook(self, bucket: GradBucket) -> Future[torch.Tensor]:
+        buffer, residual = bucket.buffer(), self.held([bucket])[0]
+        residual += buffer
+        count = max(1, int(self.density * len(buffer)))
+        indices = residual.abs().topk(count, sorted=False).indices
+        message = torch.stack([indices.int(), residual[indices].view(torch.int32)])
+        residual[indices] = 0
+        messages = [torch.empty_like(message) for _ in range(dist.get_world_size())]
+
+        def unpack(_: object) -> torch.Tensor:
+            buffer.zero_()
+            for places, values in messages:
+                buffer.index_add_(0, places, values.view(torch.float32), alpha=1 / len(messages))
+            return buffer
+
+        gathered: Future[Any] = dist.all_gather(messages, message, async_op=True).get_future()
+        return gathered.then(unpack)
+
+    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
+        keys = [(bucket.index(), len(bucket.buffer())) for bucket in buckets]
+        for key in set(keys) - self.residuals.keys():
+            self.residuals[key] = torch.zeros(key[1])
+        return [self.residuals[key] for key in keys]
+
+
+class Thresher(Peer):
+    """With a shard embedded in each node, and so with encryption."""
+
+    def __init__(self, model: DistributedDataParallel, density: float) -> None:
+        wire = "fp32" if density == 1 else "bf16"
+        self.rounding = Peer.rounding if density == 1 else 2**-8
+        self.names = {parameter: name for name, parameter in model.module.named_parameters()}
+        self.hook = thresher.torch.register(model, density, wire=wire, warmup_steps=0, by_node=False)
+
+    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
+        residuals = self.hook.state_dict()["residuals"]
+        return [
+            torch.cat([residuals[self.names[each]].flatten() for each in bucket.parameters()])
+            for bucket in buckets
+        ]
+
+    def close(self) -> None:
+        self.hook.close()
+
+
+PEERS: dict[str, partial[Peer]] = {
+    "gloo": partial(Peer),
+    "fp16": partial(Half),
+    "powersgd-1": partial(PowerSgd, rank=1),
+    "powersgd-4": partial(PowerSgd, rank=4),
+    "topk-0.1%": partial(TopK, density=0.001),
+    **{f"thresher-{100 * d:g}%": partial(Thresher, density=d) for d in (0.001, 0.01, 0.03, 1)},
+}
+
+
+def wrap(module: torch.nn.Module, name: str) -> tuple[DistributedDataParallel, Peer]:
+    kind: Any = PEERS[name].func
+    options = {"init_sync": False, "broadcast_buffers": False, **kind.ddp_options}
+    model = DistributedDataParallel(module, **options)
+    return model, PEERS[name](model)
