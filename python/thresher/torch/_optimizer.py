@@ -6,40 +6,43 @@ import warnings
 
 from torch.optim import Optimizer
 
-# Below this, momentum remembers too few steps to matter.
-_MILD_MOMENTUM = 0.5
+from thresher.torch import _recipe
 
 
 class MomentumWarning(UserWarning):
     """The optimizer's momentum will harm training at this density."""
 
 
+def unwrap(optimizer: Optimizer | None) -> Optimizer | None:
+    """Accelerate and Lightning hand out wrappers."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
 def warn_of_momentum(optimizer: Optimizer, density: float) -> None:
     for group in optimizer.param_groups:
-        if "betas" in group:
-            momentum = float(group["betas"][0])
-            setting = f"beta1={momentum:g}"
-            remedy = f"betas=(0.0, {float(group['betas'][1]):g}) and about twice the learning rate"
-        else:
-            momentum = float(group.get("momentum") or 0)
-            setting = f"momentum={momentum:g}"
-            remedy = "momentum=0 and two to four times the learning rate"
+        momentum = _recipe.momentum_of(group)
         # A value waits about 1/density steps to be sent; momentum remembers 1/(1 - momentum).
-        if momentum >= _MILD_MOMENTUM and density < 1 - momentum:
-            warnings.warn(
-                f"at density {density:g}, what thresher holds back already acts as momentum, and "
-                f"{setting} on top of it harms training; set {remedy}",
-                MomentumWarning,
-                stacklevel=3,
-            )
-            return
+        if momentum < _recipe.MILD_MOMENTUM or density >= 1 - momentum:
+            continue
+        if "betas" in group:
+            setting, remedy = "beta1", f"betas=(0.0, {float(group['betas'][1]):g})"
+        else:
+            setting, remedy = "momentum", "momentum=0"
+        warnings.warn(
+            f"at density {density:g}, what thresher holds back already acts as momentum, and "
+            f"{setting}={momentum:g} on top of it harms training; pass adapt_optimizer=True, or "
+            f"set {remedy} and {_recipe.rate_factor(group):.3g} times the learning rate",
+            MomentumWarning,
+            stacklevel=3,
+        )
+        return
 
 
 class ResumeWatch:
     """Notices that an optimizer has been loaded from a checkpoint, or has stepped elsewhere."""
 
     def __init__(self, optimizer: Optimizer | None) -> None:
-        self._optimizer: Optimizer | None = getattr(optimizer, "optimizer", optimizer)  # Unwrapped.
+        self._optimizer = unwrap(optimizer)
         # SGD without momentum has no state that would give it away.
         loads = self._loads = list[bool]()
         if self._optimizer is not None:

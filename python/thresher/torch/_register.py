@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import thresher
-from thresher.torch import _embedded, _model, _network, _optimizer
+from thresher.torch import _embedded, _model, _network, _optimizer, _recipe
 from thresher.torch._group import Group
 from thresher.torch._hook import Hook
 from thresher.torch._layout import Layout
@@ -28,6 +28,7 @@ def register(
     density: float = 0.01,
     *,
     optimizer: Optimizer | None = None,
+    adapt_optimizer: bool = False,
     scaler: torch.amp.GradScaler | None = None,
     max_grad_norm: float | None = None,
     by_node: bool | None = None,
@@ -46,7 +47,10 @@ def register(
     Args:
         model: The DistributedDataParallel model, compiled or not.
         density: The fraction of the gradient that is sent in a step.
-        optimizer: Only read, to warn of harmful momentum and to notice a resumed run.
+        optimizer: Lets the hook warn of harmful momentum and notice a resumed run.
+        adapt_optimizer: Makes `optimizer`, an SGD, Adam or AdamW set up for dense training, step
+            without momentum and at a higher rate. Schedulers and checkpoints keep seeing the
+            original settings. A dense exchange changes nothing.
         scaler: The GradScaler, if there is one. Without it a change of scale corrupts training.
         max_grad_norm: Clips each worker's gradient to this L2 norm before it joins the residual.
             Use it in place of clipping after `backward`.
@@ -71,9 +75,11 @@ def register(
     if servers is None:
         servers = os.environ.get("THRESHER_SERVERS") or None
 
-    def check() -> tuple[bool, str, str, bool | None]:
+    def check() -> tuple[bool, str, str, bool | None, bool]:
         parameters.update(_model.averaged_parameters(ddp))
         _check_arguments(optimizer, scaler, options)
+        if adapt_optimizer:
+            _recipe.check_adaptable(_optimizer.unwrap(optimizer))
         if servers is not None and placement != _embedded.Placement():
             raise ValueError(
                 "interface, advertise, port and metrics_port are for embedded shards, "
@@ -81,9 +87,9 @@ def register(
             )
         if servers is None and (given := sorted(options.keys() & _KEY_OPTIONS)):
             raise ValueError(f"{given[0]} is for running shards; embedded ones make their own keys")
-        return servers is not None, secrets.token_hex(8), _network.node_id(), by_node
+        return servers is not None, secrets.token_hex(8), _network.node_id(), by_node, adapt_optimizer
 
-    external, runs, nodes, wishes = zip(*group.gather(check), strict=True)
+    external, runs, nodes, wishes, adapting = zip(*group.gather(check), strict=True)
     if any(external) != all(external):
         raise ValueError(
             f"rank {external.index(True)} has servers and rank {external.index(False)} has none; "
@@ -91,6 +97,8 @@ def register(
         )
     if len(set(wishes)) > 1:
         raise ValueError(f"by_node differs between the ranks: {wishes}")
+    if len(set(adapting)) > 1:
+        raise ValueError(f"adapt_optimizer differs between the ranks: {adapting}")
     layout = Layout.choose(nodes, group.rank, by_node)
     server = None
     if servers is None:
@@ -120,12 +128,15 @@ def register(
             _place_residual(client, sizes, ddp.device)
 
         group.gather(connect)
-        if optimizer is not None and options.get("method") != "dense":
+        sparse = density < 1 and options.get("method") != "dense"
+        if optimizer is not None and sparse and not adapt_optimizer:
             _optimizer.warn_of_momentum(optimizer, density)
         worker = Worker(clients[0])
         if layout.num_slices > 1:
             worker = NodeWorker(clients[0], layout, group.subgroup(layout.members))
         hook = Hook(ddp, parameters, layout, worker, server, optimizer, scaler)
+        if adapt_optimizer and sparse and (inner := _optimizer.unwrap(optimizer)):
+            _recipe.Adapter(inner, announce=group.rank == 0)
         on_error.pop_all()
     return hook
 

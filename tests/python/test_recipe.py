@@ -1,0 +1,174 @@
+"""adapt_optimizer: it must train as an optimizer that was set up by hand would."""
+
+import copy
+import logging
+import warnings
+from functools import partial
+from logging.handlers import BufferingHandler
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, OneCycleLR
+
+import ranks
+import thresher
+import thresher.torch
+from models import Net, batch, hooked
+
+STEPS = 6
+HEAVY_SGD = partial(SGD, lr=0.01, momentum=0.9)
+PLAIN_SGD = partial(SGD, lr=0.04)
+HEAVY_ADAMW = partial(AdamW, lr=0.01)
+PLAIN_ADAMW = partial(AdamW, lr=0.02, betas=(0.0, 0.999))
+
+
+class Training:
+    def __init__(self, make_optimizer, before=None, after=None, wrap=lambda o: o, **options):
+        """`before` and `after` make a scheduler on that side of `register`."""
+        self.module = Net()
+        self.optimizer = make_optimizer(self.module.parameters())
+        self.scheduler = before and before(self.optimizer)
+        options = {"density": 0.05, "optimizer": wrap(self.optimizer), **options}
+        self.model, self.hook = hooked(self.module, **options)
+        self.scheduler = self.scheduler or (after and after(self.optimizer))
+
+    def run(self, steps=range(STEPS)):
+        for step in steps:
+            self.optimizer.zero_grad()
+            self.model(batch(torch.distributed.get_rank(), step)).backward()
+            self.optimizer.step()
+            if self.scheduler:
+                self.scheduler.step()
+        return self.module.state_dict()
+
+    def parts(self):
+        return self.module, self.optimizer, self.scheduler, self.hook
+
+
+Adapted = partial(Training, adapt_optimizer=True)
+
+
+def optimizers(rank):
+    def tensors(parameters):
+        return Adam(parameters, torch.tensor(0.01), (torch.tensor(0.9), torch.tensor(0.999)))
+
+    def two_groups(parameters, lr, momentum):
+        first, *others = parameters
+        groups = [{"params": [first], "lr": 0.02, "momentum": 0.3}, {"params": others}]
+        return SGD(groups, lr, momentum)
+
+    for given, by_hand in [
+        (HEAVY_SGD, PLAIN_SGD),
+        (partial(HEAVY_SGD, nesterov=True, fused=True), PLAIN_SGD),
+        (partial(SGD, lr=0.001, momentum=0.99), PLAIN_SGD),
+        (partial(SGD, lr=0.1, momentum=0.9, dampening=0.9), PLAIN_SGD),
+        (PLAIN_SGD, PLAIN_SGD),
+        (partial(two_groups, lr=0.01, momentum=0.9), partial(two_groups, lr=0.04, momentum=0)),
+        (HEAVY_ADAMW, PLAIN_ADAMW),
+        (partial(HEAVY_ADAMW, fused=True), partial(PLAIN_ADAMW, fused=True)),
+        (PLAIN_ADAMW, PLAIN_ADAMW),
+        (tensors, partial(Adam, lr=0.02, betas=(0.0, 0.999))),
+    ]:
+        torch.testing.assert_close(Adapted(given).run(), Training(by_hand).run())
+    wrapped = Adapted(HEAVY_SGD, wrap=lambda o: SimpleNamespace(optimizer=o, param_groups=[]))
+    torch.testing.assert_close(wrapped.run(), Training(PLAIN_SGD).run())
+    for dense in ({"density": 1}, {"method": "dense"}):
+        torch.testing.assert_close(
+            Adapted(HEAVY_SGD, **dense).run(), Training(HEAVY_SGD, **dense).run()
+        )
+
+
+def test_it_drops_momentum_and_raises_the_rate_where_that_helps():
+    ranks.run(optimizers, 2)
+
+
+def schedulers(rank):
+    # The first reads the rate that it set last, and the second the one that it found.
+    for schedule in (partial(ExponentialLR, gamma=0.7), partial(LambdaLR, lr_lambda=[0.7.__pow__])):
+        expected = Training(PLAIN_ADAMW, schedule).run()
+        for side in ("before", "after"):
+            torch.testing.assert_close(Adapted(HEAVY_ADAMW, **{side: schedule}).run(), expected)
+
+    cycle = partial(OneCycleLR, total_steps=STEPS + 1)
+    expected = Training(PLAIN_ADAMW, partial(cycle, max_lr=0.02, cycle_momentum=False)).run()
+    for side in ("before", "after"):
+        # The schedule brings momentum to an optimizer that had none.
+        cycling = Adapted(PLAIN_ADAMW, **{side: partial(cycle, max_lr=0.01)})
+        torch.testing.assert_close(cycling.run(), expected)
+        assert cycling.optimizer.param_groups[0]["betas"][0] >= 0.85
+
+
+def test_schedulers_work_whether_made_before_or_after_and_cannot_bring_momentum_back():
+    ranks.run(schedulers, 1)
+
+
+def checkpoints(rank):
+    for optimizer in (HEAVY_SGD, HEAVY_ADAMW):
+        make = partial(Adapted, optimizer, partial(ExponentialLR, gamma=0.7))
+        training = make()
+        for steps in (range(2), range(2, 4), range(4, STEPS)):
+            training.run(steps)
+            saved = copy.deepcopy([part.state_dict() for part in training.parts()])
+            assert saved[1]["param_groups"][0]["lr"] == pytest.approx(0.01 * 0.7**steps.stop)
+            training = make()
+            for part, state in zip(training.parts(), saved, strict=True):
+                part.load_state_dict(state)
+        torch.testing.assert_close(training.module.state_dict(), make().run(), rtol=0, atol=0)
+
+
+def test_a_checkpoint_holds_the_users_settings_and_resumes_exactly():
+    ranks.run(checkpoints, 2)
+
+
+def no_double_scaling(rank):
+    def fail():
+        raise OSError
+
+    expected = Training(PLAIN_SGD).run()
+    training = Adapted(HEAVY_SGD)
+    hooked(Net(), optimizer=training.optimizer, adapt_optimizer=True)
+    for _ in range(2):
+        with pytest.raises(OSError):  # noqa: PT011
+            training.optimizer.step(fail)
+    [group] = training.optimizer.state_dict()["param_groups"]
+    assert (group["lr"], group["momentum"]) == (0.01, 0.9)
+    torch.testing.assert_close(training.run(), expected)
+
+
+def test_neither_a_failed_step_nor_a_second_model_scales_the_rate_twice():
+    ranks.run(no_double_scaling, 1)
+
+
+def messages(rank):
+    warnings.simplefilter("error", thresher.torch.MomentumWarning)
+    logging.getLogger("thresher").addHandler(handler := BufferingHandler(100))
+    Adapted(lambda parameters: HEAVY_SGD([{"params": [each]} for each in parameters])).run()
+    Adapted(HEAVY_ADAMW).run()
+    Adapted(PLAIN_ADAMW).run()
+    return [record.getMessage() for record in handler.buffer]
+
+
+def test_rank_0_says_once_what_was_changed():
+    first, second = ranks.run(messages, 2)
+    assert first == [
+        "thresher: SGD steps with momentum=0 in place of 0.9, at 4 times its rate",
+        "thresher: AdamW steps with beta1=0 in place of 0.9, at 2 times its rate",
+    ]
+    assert second == []
+
+
+def refusals(rank):
+    with pytest.raises(ValueError, match="adapt_optimizer needs optimizer="):
+        hooked(Net(), adapt_optimizer=True)
+    with pytest.raises(TypeError, match="the optimizer is a RMSprop"):
+        Adapted(RMSprop)
+    with pytest.raises(ValueError, match="momentum is 1; expected less than 1"):
+        Adapted(partial(SGD, momentum=1))
+    with pytest.raises(ValueError, match="adapt_optimizer differs between the ranks"):
+        Training(PLAIN_SGD, adapt_optimizer=rank == 0)
+
+
+def test_what_cannot_be_adapted_is_refused():
+    ranks.run(refusals, 2)
