@@ -1,11 +1,20 @@
 // An embedded shard: starting it, and its metrics.
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "common/limits.h"
+#include "server/arrivals.h"
+#include "server/metrics/metrics.h"
+#include "server/timekeeper.h"
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
 
 namespace thresher::test {
 namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+using testing::SizeIs;
 
 TEST(Server, NamesWhatKeepsItFromStarting) {
   const Server first = StartShard(kAnyPort, kAnyPort);
@@ -78,6 +87,171 @@ TEST(Metrics, OfAJobGoAwayWithIt) {
     EXPECT_THAT(name, testing::Not(testing::HasSubstr("job_name")));
   }
   EXPECT_EQ(ScrapeAll(cluster).at("thresher_rounds_total"), 1);
+}
+
+// A lead shard's metrics, fed by hand.
+class JobSeries : public testing::Test {
+ protected:
+  JobMetrics& Start(uint32_t world_size, uint32_t num_slices = 1) {
+    wire::JobSpec spec;
+    spec.set_world_size(world_size);
+    spec.set_num_slices(num_slices);
+    spec.add_servers("shard:1");
+    spec.add_tensors()->set_size(kSize);
+    spec.set_density(0.01);
+    spec.set_warmup_density(0.01);
+    for (uint32_t slice = 0; slice < num_slices; ++slice) {
+      metrics_.StartJob({"", "job", slice}, JobShape("job", spec), /*leads=*/true);
+    }
+    return *metrics_.Find({"", "job"});
+  }
+
+  // Partition p has a load of p.
+  static RoundSummary Summary(uint32_t world_size, uint32_t last_rank) {
+    RoundSummary summary;
+    summary.shard_size = kSize;
+    summary.selected = summary.target = kSize / 100;
+    summary.lags = {{last_rank, absl::Seconds(2)}};
+    summary.plan = Plan{1, EvenBounds(kSize, world_size)};
+    while (summary.loads.size() < world_size) summary.loads.push_back(summary.loads.size());
+    return summary;
+  }
+
+  // Of the samples whose lines have all of `words`.
+  std::vector<double> Values(const std::vector<std::string>& words) {
+    std::vector<double> values;
+    for (const absl::string_view line : absl::StrSplit(metrics_.Render(), '\n')) {
+      const auto has = [&](const std::string& word) { return absl::StrContains(line, word); };
+      if (absl::StartsWith(line, "thresher_") && std::ranges::all_of(words, has)) {
+        values.push_back(std::stod(std::string(line.substr(line.rfind(' ')))));
+      }
+    }
+    return values;
+  }
+
+  static constexpr uint64_t kSize = 100'000;
+  Metrics metrics_{0};
+};
+
+TEST_F(JobSeries, AreBoundedInALargeJobAndGoAwayWithIt) {
+  constexpr uint32_t kWorkers = 1024;
+  JobMetrics& job = Start(kWorkers);
+  JobReport report = {.waited = absl::Seconds(2)};
+  for (uint32_t rank = 0; rank < 100; ++rank) {
+    job.RecordRound(0, Summary(kWorkers, rank));
+    job.RecordTimesheet({.rank = rank, .rounds = 1});
+    report.awaited.add_late(rank);
+  }
+  job.RecordReport(0, report);
+  EXPECT_THAT(Values({"rank_lag"}), SizeIs(kMaxShownRanks));
+  EXPECT_THAT(Values({"rank_lag", "rank=\"99\""}), ElementsAre(2));
+  EXPECT_THAT(Values({"rank_phase", "compute"}), SizeIs(kMaxShownRanks));
+  EXPECT_THAT(Values({"job_reported_steps"}), ElementsAre(100));
+  EXPECT_THAT(Values({"waiting_seconds"}), SizeIs(kMaxListedRanks));
+  EXPECT_THAT(Values({"partition_load"}), SizeIs(kMaxShownPartitions));
+  EXPECT_THAT(Values({"partition_load", "partition=\"16\""}), ElementsAre(31));
+
+  metrics_.EndJob({"", "job"});
+  EXPECT_THAT(Values({"job_name"}), IsEmpty());
+}
+
+TEST_F(JobSeries, OfSlicesAreJoinedAndStayUntilTheLastEnds) {
+  JobMetrics& job = Start(/*world_size=*/64, /*num_slices=*/2);
+  for (const uint32_t slice : {0U, 1U}) {
+    job.RecordRound(slice, Summary(64, 5));
+    job.RecordReport(slice, {.residual_norm = 3.0 + slice});
+  }
+  EXPECT_THAT(Values({"thresher_jobs"}), ElementsAre(1));
+  EXPECT_THAT(Values({"job_steps"}), ElementsAre(1));
+  EXPECT_THAT(Values({"vector_values"}), ElementsAre(2 * kSize));
+  EXPECT_THAT(Values({"residual_norm"}), ElementsAre(5));
+  EXPECT_THAT(Values({"rank_lag", "rank=\"5\""}), ElementsAre(2));
+  EXPECT_THAT(Values({"partition_load"}), SizeIs(kMaxShownPartitions));
+  EXPECT_THAT(Values({"partition_start", "partition=\"64\""}), ElementsAre(kSize));
+
+  metrics_.EndJob({"", "job", 0});
+  EXPECT_THAT(Values({"job_steps"}), ElementsAre(1));
+  metrics_.EndJob({"", "job", 1});
+  EXPECT_THAT(Values({"job_name"}), IsEmpty());
+}
+
+TEST_F(JobSeries, SplitTimeAwayIntoTheShardsWorkAndTransfer) {
+  JobMetrics& job = Start(2);
+  for (int round = 0; round < 100; ++round) {
+    job.RecordWork(/*queued=*/absl::Seconds(1), /*work=*/absl::Seconds(2));
+    job.RecordRound(0, Summary(2, 0));
+  }
+  job.RecordTimesheet({.rank = 0, .rounds = 2, .away = 10});
+  job.RecordTimesheet({.rank = 1, .rounds = 1, .away = 2.5});
+  const auto phases = [&](const std::string& rank) {
+    return std::vector{Values({rank, "\"sum\""}).at(0), Values({rank, "\"queue\""}).at(0),
+                       Values({rank, "\"transfer\""}).at(0)};
+  };
+  const auto near = testing::DoubleNear(1e-9);
+  EXPECT_THAT(phases("rank=\"0\""), testing::Pointwise(near, {4.0, 2.0, 4.0}));
+  EXPECT_THAT(phases("rank=\"1\""), testing::Pointwise(near, {2.0, 0.5, 0.0}));
+}
+
+TEST(Arrivals, GiveTheLastRanksLagAndEveryRanksWait) {
+  Arrivals arrivals(3);
+  for (const auto& [rank, second] : {std::pair(2U, 1), {0U, 3}, {2U, 4}, {1U, 8}}) {
+    EXPECT_FALSE(arrivals.all());
+    arrivals.Note(rank, absl::FromUnixSeconds(second));
+  }
+  RoundSummary summary;
+  arrivals.AddTo(summary);
+  EXPECT_THAT(summary.lags, ElementsAre(testing::FieldsAre(1, absl::Seconds(5))));
+  EXPECT_THAT(summary.waits, ElementsAre(absl::Seconds(5), absl::Seconds(0), absl::Seconds(7)));
+}
+
+// Of a worker that computes for 1 s in each round, and is blocked for 4 s.
+wire::Effort Totals(uint64_t rounds, double residual_norm = 0) {
+  wire::Effort totals;
+  totals.set_rounds(rounds);
+  totals.set_compute(rounds * 1'000'000);
+  totals.set_blocked(rounds * 4'000'000);
+  totals.set_residual_norm(residual_norm);
+  return totals;
+}
+
+// Rounds, and then seconds of computing, of waiting for others, and away.
+std::vector<double> Figures(const std::optional<Timesheet>& sheet) {
+  if (!sheet) return {};
+  return {static_cast<double>(sheet->rounds), sheet->compute, sheet->wait, sheet->away};
+}
+
+TEST(Timekeeper, CountsEachRoundOnceWithItsOwnWait) {
+  Timekeeper keeper(1, /*rebuilt=*/false);
+  keeper.NoteRound(0, std::array{absl::Seconds(3)});
+  keeper.NoteRound(1, std::array{absl::Seconds(1)});
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(1))), ElementsAre(1, 1, 3, 1));
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(1))), IsEmpty());
+  keeper.NoteRound(2, std::array{absl::Seconds(2)});
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(3))), ElementsAre(2, 2, 3, 5));
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(2))), IsEmpty());
+}
+
+TEST(Timekeeper, NeverGivesANegativeTime) {
+  Timekeeper keeper(1, /*rebuilt=*/false);
+  keeper.NoteRound(0, std::array{absl::Seconds(9)});
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(1))), ElementsAre(1, 1, 4, 0));
+  wire::Effort shrunk;
+  shrunk.set_rounds(2);
+  EXPECT_THAT(Figures(keeper.Take(0, shrunk)), ElementsAre(1, 0, 0, 0));
+}
+
+TEST(Timekeeper, OfARebuiltJobLeavesOutWhatCameBefore) {
+  Timekeeper keeper(1, /*rebuilt=*/true);
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(1000))), IsEmpty());
+  EXPECT_THAT(Figures(keeper.Take(0, Totals(1001))), ElementsAre(1, 1, 0, 4));
+}
+
+TEST(Timekeeper, AveragesTheNormsOfThoseWhoHaveReported) {
+  Timekeeper keeper(3, /*rebuilt=*/false);
+  EXPECT_EQ(keeper.ResidualNorm(), 0);
+  keeper.Take(0, Totals(1, /*residual_norm=*/1));
+  keeper.Take(2, Totals(1, /*residual_norm=*/7));
+  EXPECT_EQ(keeper.ResidualNorm(), 5);
 }
 
 }  // namespace
