@@ -39,7 +39,11 @@ TEST_F(Emulated, SteadyStepAllocatesNothingAndCopiesAndLaunchesLittle) {
   DeviceRank rank(kSize, 0);
   RuntimeState before;
   StepStats stats;
-  for (uint64_t step = 0; step < 12; ++step) {
+  // The scan, the sort and the absorb, and for each shard a gather and a settle.
+  constexpr uint64_t kLaunches = 3 + 2 * 2;
+  // The clock decides which steps also measure the residual's norm.
+  const auto took_norm = [&] { return runtime_.launches - before.launches == kLaunches + 1; };
+  for (uint64_t step = 0; step < 12 || (step == 12 && took_norm()); ++step) {
     rank.Read();
     const Buffer buffer = rank.Write(Noise(kSize, step));
     before = runtime_;
@@ -54,8 +58,7 @@ TEST_F(Emulated, SteadyStepAllocatesNothingAndCopiesAndLaunchesLittle) {
   EXPECT_EQ(runtime_.copied_bytes - before.copied_bytes,
             12 * stats.load + 12 * stats.selected + 4 * tensors.size() * sizeof(gpu::DevicePiece) +
                 sizeof(gpu::ScanCounters));
-  // The scan, the sort and the absorb, and for each shard a gather and a settle.
-  EXPECT_EQ(runtime_.launches - before.launches, 3U + 2 * 2);
+  EXPECT_EQ(runtime_.launches - before.launches, kLaunches);
 }
 
 TEST_F(Emulated, LaunchesOfThePerTensorMethodsDoNotGrowWithTheTensors) {
@@ -73,7 +76,8 @@ TEST_F(Emulated, LaunchesOfThePerTensorMethodsDoNotGrowWithTheTensors) {
                                           weights.Write(Noise(kSize, 2))));
     gradient.Read();
     weights.Read();
-    EXPECT_LE(runtime_.launches - before, 10U) << method;
+    // A first step also measures the residual's norm.
+    EXPECT_EQ(runtime_.launches - before, 10U + 1) << method;
   }
 }
 
