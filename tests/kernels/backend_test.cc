@@ -5,6 +5,7 @@
 #include <random>
 
 #include "common/hash.h"
+#include "kernels/norms.h"
 #include "kernels/reference.h"
 #include "kernels/top.h"
 #include "tests/kernels/subjects.h"
@@ -368,6 +369,31 @@ TEST_P(BackendTest, SumsOfScoresAreTheNormsWithoutWeights) {
   input.residual = {0, -3, 0, 0};
   input.layout = {{.range = {0, 2}}, {.range = {2, 3}, .idle = true}, {.range = {3, 4}}};
   EXPECT_THAT(Loaded(GetParam(), input).SumScores(), ElementsAre(7, 25, 0, 0, 2, 4));
+}
+
+TEST_P(BackendTest, NormsKeepTheGradientAndTheResidualApart) {
+  Input input = PlainInput({6, 0, NAN, -8});
+  input.residual = {2, -4, 5, 6};
+  input.layout = {{.range = {0, 2}}, {.range = {2, 3}, .idle = true}, {.range = {3, 4}}};
+  input.scaling = {0.5, 2};
+  const Loaded with_nan(GetParam(), input);
+  EXPECT_EQ(GradientNorm(*with_nan.backend, with_nan.gradient).value(), 5);
+  input.gradient[2] = 7;
+  const Loaded finite(GetParam(), input);
+  EXPECT_EQ(ResidualNorm(*finite.backend, finite.gradient).value(), 9);
+}
+
+TEST_P(BackendTest, NormsOfHugeValuesAreFiniteAndMatchReference) {
+  for (const uint64_t size : kSizes) {
+    const Input input = AwkwardInput(size, size);
+    const Loaded expected(Reference(), input);
+    const Loaded actual(GetParam(), input);
+    for (const auto norm : {GradientNorm, ResidualNorm}) {
+      const double found = norm(*actual.backend, actual.gradient).value();
+      EXPECT_TRUE(std::isfinite(found)) << "size " << size;
+      EXPECT_EQ(found, norm(*expected.backend, expected.gradient).value()) << "size " << size;
+    }
+  }
 }
 
 TEST_P(BackendTest, MergeMatchesReference) {

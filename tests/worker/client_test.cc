@@ -103,6 +103,71 @@ TEST(Client, UnusedTensorKeepsItsResidual) {
   EXPECT_THAT(gradient, ElementsAre(0, 8, 0, 0));
 }
 
+TEST(Client, GivenNormReplacesTheClientsOwnForOneStep) {
+  Cluster cluster(1, 1);
+  cluster.options.density = 1;
+  cluster.options.max_grad_norm = 5;
+  Client client = cluster.Connect(0, {{"v", 2}});
+  EXPECT_TRUE(FailsWith(client.SetGradientNorm(-1), {"norm is -1"}));
+  ASSERT_OK(client.SetLossScale(2));
+  ASSERT_OK(client.SetGradientNorm(80));
+  std::vector<float> gradient = {24, 32};
+  EXPECT_EQ(client.AllReduce(Buffer::Of(gradient)).value().gradient_norm, 40);
+  EXPECT_THAT(gradient, ElementsAre(3, 4));
+  gradient = {24, 32};
+  EXPECT_EQ(client.AllReduce(Buffer::Of(gradient)).value().gradient_norm, 20);
+  EXPECT_THAT(gradient, ElementsAre(6, 8));
+}
+
+// Ranks 0 and 1 of slice 0, and then those of slice 1.
+std::vector<Client> ConnectTwoSlices(Cluster& cluster) {
+  cluster.options.num_slices = 2;
+  std::vector<Client> clients;
+  for (const int slice : {0, 1}) {
+    cluster.options.slice = slice;
+    for (Client& client : cluster.ConnectAll({{"v", 1}})) clients.push_back(std::move(client));
+  }
+  return clients;
+}
+
+TEST(Client, SlicesAverageApartAndSkipTogether) {
+  Cluster cluster(2, 2);
+  std::vector<Client> clients = ConnectTwoSlices(cluster);
+  for (const double norm : {double{INFINITY}, double{NAN}, 1.0}) {
+    for (size_t i = 0; i < 4; ++i) ASSERT_OK(clients[i].SetGradientNorm(i % 2 == 0 ? 1 : norm));
+    Vectors gradients = {{1}, {3}, {10}, {30}};
+    for (const auto& outcome : StepAll(clients, gradients)) {
+      ASSERT_EQ(outcome.value().skipped, norm != 1);
+    }
+    EXPECT_EQ(gradients == (Vectors{{2}, {2}, {20}, {20}}), norm == 1);
+  }
+}
+
+TEST(Client, SliceNeedsTheNormInEveryStep) {
+  Cluster cluster(1, 1);
+  Client client = std::move(ConnectTwoSlices(cluster)[1]);
+  std::vector<float> gradient = {3};
+  for (uint64_t step = 0; step < 2; ++step) {
+    EXPECT_TRUE(FailsWith(client.AllReduce(Buffer::Of(gradient)), {"lacks the norm of the whole"}));
+    ASSERT_OK(client.SetGradientNorm(5));
+    EXPECT_EQ(client.Wait().value().step, step);
+    EXPECT_THAT(gradient, ElementsAre(3));
+  }
+}
+
+TEST(Client, RanksThatDifferInSlicesAreRefused) {
+  Cluster cluster(1, 2);
+  std::vector<Client> clients;
+  for (const int rank : {0, 1}) {
+    cluster.options.num_slices = rank + 1;
+    ASSERT_OK(clients.emplace_back(cluster.Connect(rank, {{"v", 1}})).SetGradientNorm(1));
+  }
+  Vectors gradients = {{1}, {1}};
+  for (const auto& outcome : StepAll(clients, gradients)) {
+    EXPECT_TRUE(FailsWith(outcome, {"ranks disagree on", "num_slices"}));
+  }
+}
+
 TEST(Client, InterruptEndsABlockedWait) {
   Cluster cluster(1, 2);
   cluster.options.interrupted = [] { return true; };

@@ -47,6 +47,12 @@ TEST(Options, BadOnesAreNamedWithTheirValue) {
          o.server_ranks = {0, 1};
        },
        "server_ranks lists 2 ranks"},
+      {[](auto& o, auto&) { o.slice = 1; }, "slice is 1 and num_slices is 1"},
+      {[](auto& o, auto&) { o.slice = -1; }, "slice is -1"},
+      {[](auto& o, auto&) { o.num_slices = 0; }, "num_slices is 0"},
+      {[](auto& o, auto&) { o.num_slices = 257; }, "num_slices is 257; expected 1 to 256"},
+      {[](auto& o, auto&) { o.max_grad_norm = -1; }, "max_grad_norm is -1"},
+      {[](auto& o, auto&) { o.max_grad_norm = NAN; }, "max_grad_norm is nan"},
       {[](auto& o, auto&) { o.threads = 0; }, "threads is 0"},
       {[](auto& o, auto&) { o.method = "top"; }, "'top'; expected one of deft, dense, exdyna"},
       {Method("spardl", {{"variant", "bsag"}}), "use topology=mesh with variant bsag or rsag, or"},

@@ -176,6 +176,69 @@ TEST_P(MethodTest, ResumedRunEqualsTheUnbrokenOne) {
   }
 }
 
+TEST_P(MethodTest, ClippingEqualsFeedingTheClippedGradient) {
+  ClientOptions options = Options(GetParam(), 2, 0.05, WireType::kBFloat16);
+  Simulation plain(options, 2, {{"a", 24}, {"b", 1000}}, 1);
+  options.max_grad_norm = 32;
+  Simulation clipped(options, 2, {{"a", 24}, {"b", 1000}}, 2);
+  constexpr float kLossScale = 8;
+  for (const size_t rank : {0U, 1U}) ASSERT_OK(clipped.worker(rank).SetLossScale(kLossScale));
+  for (uint64_t step = 0; step < 6; ++step) {
+    // Rank 0 is far above the limit and rank 1 below it, by powers of two so that nothing rounds.
+    Vectors expected = NoiseForRanks(2, 1024, step);
+    Vectors actual = expected;
+    for (size_t i = 0; i < 1024; ++i) {
+      expected[0][i] = std::copysign(1.0F, expected[0][i]);
+      expected[1][i] = std::copysign(0.5F, expected[1][i]);
+      actual[0][i] = expected[0][i] * kLossScale * 4096;
+      actual[1][i] = expected[1][i] * kLossScale;
+    }
+    Vectors bad = actual;
+    bad[step % 2][step * 200] = step % 3 == 0 ? NAN : INFINITY;
+    ASSERT_TRUE(clipped.Step(bad)[1].skipped);
+    const std::vector<StepStats> stats = clipped.Step(actual);
+    EXPECT_EQ(stats[0].gradient_norm, 32 * 4096);
+    EXPECT_EQ(stats[1].gradient_norm, 16);
+    plain.Step(expected);
+    for (float& value : expected[0]) value *= kLossScale;
+    ASSERT_EQ(actual[0], expected[0]);
+    ASSERT_EQ(clipped.Residuals(), plain.Residuals());
+  }
+}
+
+TEST_P(MethodTest, PortableStateConservesAcrossSizesAndMethods) {
+  constexpr uint64_t kSize = 900;
+  const std::vector<Tensor> tensors = {{"w", kSize - 10}, {"empty", 0}, {"b", 10}};
+  const std::vector<std::tuple<Variant, int, uint32_t>> stages = {
+      {GetParam(), 4, 2}, {GetParam(), 3, 1}, {{"trim"}, 1, 2}, {GetParam(), 6, 3}};
+  std::vector<double> owed(kSize);
+  std::vector<ClientState> states;
+  uint64_t step = 0;
+  for (const auto& [variant, n, shards] : stages) {
+    Simulation simulation(Options(variant, n, 0.05, WireType::kFloat32), shards, tensors, 1);
+    for (size_t rank = 0; rank < simulation.num_workers() && !states.empty(); ++rank) {
+      Ledger& ledger = *simulation.worker(rank).LedgerBetweenSteps().value();
+      ASSERT_OK(ledger.Load(ClientState::Portable(states).value()));
+    }
+    for (const uint64_t end = step + 5; step < end; ++step) {
+      Vectors gradients = NoiseForRanks(n, kSize, step);
+      for (const std::vector<float>& gradient : gradients) {
+        for (uint64_t i = 0; i < kSize; ++i) owed[i] += double{gradient[i]} / n;
+      }
+      ASSERT_EQ(simulation.Step(gradients)[0].step, step);
+      for (uint64_t i = 0; i < kSize; ++i) owed[i] -= gradients[0][i];
+    }
+    const Vectors residuals = simulation.Residuals();
+    for (uint64_t i = 0; i < kSize; ++i) {
+      double held = 0;
+      for (const std::vector<float>& residual : residuals) held += residual[i];
+      ASSERT_NEAR(held / n, owed[i], 1e-4) << n << " ranks, index " << i;
+    }
+    states.clear();
+    for (size_t rank = 0; rank < residuals.size(); ++rank) states.push_back(simulation.State(rank));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(All, MethodTest, testing::ValuesIn(AllVariants()),
                          testing::PrintToStringParamName());
 

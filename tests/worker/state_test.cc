@@ -1,3 +1,4 @@
+#include <cfloat>
 #include <cmath>
 #include <fstream>
 #include <functional>
@@ -20,6 +21,30 @@ ClientState Sample() {
           .residuals = {{"w", {1.5, -2, 0.25}}, {"b", {1e-30F}}}};
 }
 
+// What tests/data/portable_slice_v1.bin holds.
+ClientState PortableSlice() {
+  return {.world_size = 0,
+          .method = "trim",
+          .step = 7,
+          .threshold = 0.375,
+          .residuals = {{"w", {1, -4, 0.25}}, {"b", {1e-30F}}},
+          .slice = 1,
+          .num_slices = 2};
+}
+
+// Ranks 1 and 0 of the job that PortableSlice() comes from.
+std::vector<ClientState> RanksOfASlice() {
+  std::vector<ClientState> states(2, Sample());
+  for (ClientState& state : states) {
+    state.slice = 1;
+    state.num_slices = 2;
+    state.method_state = {5};
+  }
+  states[1].rank = 0;
+  states[1].residuals[0].values = {0.5, -6, 0.25};
+  return states;
+}
+
 class StateFile : public testing::Test {
  protected:
   absl::StatusOr<ClientState> ReadBytes(const std::string& bytes) const {
@@ -33,6 +58,13 @@ class StateFile : public testing::Test {
 };
 
 TEST_F(StateFile, Version1Opens) { EXPECT_EQ(ReadBytes(sample_).value(), Sample()); }
+
+TEST_F(StateFile, Version1HoldsAPortableSlice) {
+  const std::string sample = ReadAll(DataPath("portable_slice_v1.bin"));
+  EXPECT_EQ(ReadBytes(sample).value(), PortableSlice());
+  ASSERT_OK(PortableSlice().WriteFile(path_));
+  EXPECT_EQ(ReadAll(path_), sample);
+}
 
 TEST_F(StateFile, WritingReplacesTheFileAndLeavesNoOther) {
   ASSERT_OK(ClientState().WriteFile(path_));
@@ -70,6 +102,8 @@ TEST(LoadState, RefusesAnotherClientsStateAndStaysAsItWas) {
       {[](auto& s) { s.rank = 0; }, "its rank is 0 and this client's is 1"},
       {[](auto& s) { s.world_size = 4; }, "its world_size is 4 and this client's is 2"},
       {[](auto& s) { s.method = "micro"; }, "its method is 'micro' and this client's is 'trim'"},
+      {[](auto& s) { s.num_slices = 2; }, "it is slice 0 of 2 and this client is slice 0 of 1"},
+      {[](auto& s) { s = PortableSlice(); }, "it is slice 1 of 2"},
       {[](auto& s) { s.threshold = -1; }, "threshold is -1"},
       {[](auto& s) { s.partition_end = 5; }, "partition is [0, 5)"},
       {[](auto& s) { s.residuals.pop_back(); }, "lacks tensor 'b'"},
@@ -84,6 +118,37 @@ TEST(LoadState, RefusesAnotherClientsStateAndStaysAsItWas) {
     spoil(state);
     EXPECT_TRUE(FailsWith(client.LoadState(state), {message}));
     EXPECT_EQ(client.SaveState().value(), Sample());
+  }
+}
+
+TEST(Portable, HoldsTheMeanResidualAndNothingOfOneRank) {
+  EXPECT_EQ(ClientState::Portable(RanksOfASlice()).value(), PortableSlice());
+}
+
+TEST(Portable, MeanOfTheLargestFloatsIsFinite) {
+  std::vector<ClientState> states = RanksOfASlice();
+  for (ClientState& state : states) state.residuals[1].values = {FLT_MAX};
+  EXPECT_EQ(ClientState::Portable(states).value().residuals[1].values[0], FLT_MAX);
+}
+
+TEST(Portable, RefusesStatesThatAreNotOneWholeJob) {
+  using States = std::vector<ClientState>;
+  const std::vector<std::pair<std::function<void(States&)>, std::string>> cases = {
+      {[](States& s) { s.clear(); }, "there are none"},
+      {[](States& s) { s.pop_back(); }, "there are 1, and that of rank 1 is from a job of 2"},
+      {[](States& s) { s[1].rank = 1; }, "rank 1 is there twice"},
+      {[](States& s) { s[1].rank = -1; }, "rank -1 is there twice, or is out of range"},
+      {[](States& s) { s[1].step = 8; }, "rank 1 is at step 7 and rank 0 at 8"},
+      {[](States& s) { s[1].method = "micro"; }, "ranks 1 and 0 differ"},
+      {[](States& s) { s[1].slice = 0; }, "ranks 1 and 0 differ"},
+      {[](States& s) { s[1].residuals.pop_back(); }, "ranks 1 and 0 differ"},
+      {[](States& s) { s[1].residuals[0].name = "v"; }, "ranks 1 and 0 differ"},
+      {[](States& s) { s[1].residuals[0].values.pop_back(); }, "ranks 1 and 0 differ"},
+  };
+  for (const auto& [spoil, message] : cases) {
+    States states = RanksOfASlice();
+    spoil(states);
+    EXPECT_TRUE(FailsWith(ClientState::Portable(states), {"cannot merge the states", message}));
   }
 }
 
