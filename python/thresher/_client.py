@@ -144,7 +144,7 @@ class Client:
         self._native.mark_unused(self._place(name))
 
     def set_gradient_norm(self, norm: float) -> None:
-        """Gives the norm of the worker's whole gradient. With several slices, each step needs it."""
+        """Gives the norm of the worker's whole gradient. With slices, each step needs it."""
         self._native.set_gradient_norm(norm)
 
     def set_loss_scale(self, scale: float) -> None:

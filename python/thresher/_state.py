@@ -18,8 +18,15 @@ def to_dict(state: _core.State) -> dict[str, Any]:
 
 
 def portable_state(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """From the states of all of a job's clients, one that every rank of any job size can load."""
-    return to_dict(_core.State.portable([from_dict(state) for state in states]))
+    """From the states of all of a job's workers, one that every rank of any job size can load.
+
+    They may be a client's or the hook's. With several slices, merge those of each slice apart.
+    """
+    states = list(states)
+    mean = to_dict(_core.State.portable([from_dict(state) for state in states]))
+    for name, saved in states[0]["residuals"].items():
+        mean["residuals"][name] = mean["residuals"][name].reshape(getattr(saved, "shape", -1))
+    return {**states[0], **mean}
 
 
 def check_layout(saved: object) -> None:

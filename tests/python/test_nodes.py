@@ -3,6 +3,8 @@
 import copy
 import os
 import urllib.request
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +26,8 @@ from models import (
     hooked,
     noise,
 )
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 def on_nodes(function, nodes, *args):
@@ -55,7 +59,8 @@ def conservation(rank, ddp_options=None, **options):
     model, hook = hooked(module, ddp_options, density=0.01, **options)
     for step in range(8):
         # The branch is used by all, then by one rank, and then by none.
-        inputs = batch(rank, step), not ddp_options or step < 3 or (step < 5 and rank == 1)
+        branch = step < 3 or (step < 5 and rank == 1)
+        inputs = batch(rank, step), branch or not model.find_unused_parameters
         model.zero_grad()
         books.feed(*inputs)
         model(*inputs).backward()
@@ -93,6 +98,7 @@ def node_behaviour(rank, num_slices):
     assert held == sum(-(-each.numel() // num_slices) for each in Net().parameters())
     conservation(rank, {"find_unused_parameters": True})
     conservation(rank, method="importance")
+    conservation(rank, {"static_graph": True, "gradient_as_bucket_view": True})
     one_verdict(rank)
     assert conservation(rank, by_node=False)[0].state_dict()["world_size"] == dist.get_world_size()
 
@@ -127,6 +133,72 @@ def failing_slice(rank):
 
 def test_failure_of_one_slice_reaches_every_rank():
     on_nodes(failing_slice, "0011")
+
+
+def lost_neighbour(rank, done):
+    # As if the job had been started with this timeout.
+    group = dist.new_group(timeout=timedelta(seconds=10))
+    model, hook = hooked(Net(), {"process_group": group}, by_node=True)
+    for step in range(2):
+        model(batch(rank, step)).backward()
+    if rank == 0:
+        with pytest.raises(thresher.Error, match="within this node, of ranks 0, 1, failed"):
+            model(batch(rank, 2)).backward()
+        done.set()
+    assert done.wait(120)
+    hook.close()
+
+
+def test_stuck_rank_is_reported_to_its_node_within_the_groups_timeout():
+    on_nodes(lost_neighbour, "00", ranks.CONTEXT.Event())
+
+
+def lost_shard(rank):
+    model, hook = hooked(Net(), heartbeat_timeout=3)
+    for step in range(2):
+        model(batch(rank, step)).backward()
+    dist.barrier()
+    if rank == 2:
+        hook.server.close()
+    with pytest.raises(thresher.Error) as caught:
+        model(batch(rank, 2)).backward()
+    return str(caught.value)
+
+
+def test_lost_shard_is_named_by_its_real_rank():
+    messages = on_nodes(lost_shard, "0011")
+    assert all("rank 2, in which it runs" in message for message in messages), messages
+    assert not any("a rank means a whole node" in message for message in messages), messages
+
+
+def late_node(rank):
+    model, _ = hooked(Net(), timeout=3 if rank < 2 else 60)
+    if rank < 2:
+        with pytest.raises(thresher.Error, match=r"for rank 1 .*a rank means a whole node"):
+            model(batch(rank, 0)).backward()
+    dist.barrier()
+
+
+def test_late_node_is_named_by_its_number():
+    on_nodes(late_node, "0011")
+
+
+def joined(rank):
+    module = Net()
+    books = Books(module)
+    model, hook = hooked(module, density=0.05)
+    with model.join():
+        for step in range(5 if rank == 1 else 3 + rank % 2):
+            model.zero_grad()
+            books.feed(batch(rank, step))
+            model(batch(rank, step)).backward()
+            books.apply(module)
+    books.applied = gather(books.applied)[1]  # The only rank that saw every result.
+    books.check(hook)
+
+
+def test_join_conserves_when_a_rank_or_a_whole_node_runs_out():
+    on_nodes(joined, "0011")
 
 
 def scraped(rank):
@@ -223,3 +295,52 @@ def exact_slices(rank):
 
 def test_exact_state_of_slices_resumes_bit_for_bit():
     on_nodes(exact_slices, "0011")
+
+
+def loaded_by_first_of_node(rank):
+    model, hook = hooked(Net())
+    model(batch(rank, 0)).backward()
+    state = hook.portable.state_dict()
+    model, hook = hooked(Net())
+    if rank % 2 == 0:
+        hook.load_state_dict(state)
+    with pytest.raises(thresher.Error, match=r"are at steps \(1, 0\); load .* on every rank"):
+        model(batch(rank, 1)).backward()
+
+
+def test_state_that_only_some_slices_loaded_is_noticed():
+    on_nodes(loaded_by_first_of_node, "0011")
+
+
+def merged_afterwards(rank, by_node):
+    module = Net().to(memory_format=torch.channels_last)
+    model, hook = hooked(module, by_node=by_node)
+    model(batch(rank, 0)).backward()
+    states = gather(hook.state_dict())
+    _, other = hooked(Net().to(memory_format=torch.channels_last), by_node=by_node)
+    other.load_state_dict(thresher.portable_state(states[rank % 2 :: 2] if by_node else states))
+    actual, expected = other.portable.state_dict(), hook.portable.state_dict()
+    assert actual["step"] == 1
+    torch.testing.assert_close(actual["residuals"], expected["residuals"])
+
+
+def test_exact_states_can_be_made_portable_afterwards():
+    for by_node in (False, True):
+        on_nodes(merged_afterwards, "0011", by_node)
+
+
+def samples(rank):
+    results = []
+    portable = torch.load(DATA / "hook_portable_v1.pt", weights_only=True)
+    for state in (portable, torch.load(DATA / "hook_slices_v1.pt", weights_only=True)[rank]):
+        model, hook = hooked(Probe(torch.float32, size=5), density=0.3, by_node=True)
+        hook.load_state_dict(state)
+        model(torch.zeros(5)).backward()
+        results.append((hook.stats.step, model.module.weights[0].grad.tolist()))
+    # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the present state.
+    assert hook.portable.state_dict().keys() == portable.keys()
+    return results
+
+
+def test_version_1_of_portable_and_sliced_states_opens():
+    assert on_nodes(samples, "00") == [[(7, [0, -2, 0, 0, 3])] * 2] * 2

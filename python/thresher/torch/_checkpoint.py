@@ -42,7 +42,11 @@ class Checkpoints:
 
         def read() -> tuple[int, float, bool]:
             state.update(self._client.state_dict())
-            return state["step"], state["threshold"], any(r.any() for r in state["residuals"].values())
+            return (
+                state["step"],
+                state["threshold"],
+                any(r.any() for r in state["residuals"].values()),
+            )
 
         steps, thresholds, holding = zip(*self._group.gather(read, "could not save"), strict=True)
         if len(set(steps)) > 1:

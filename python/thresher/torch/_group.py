@@ -22,10 +22,14 @@ class Group:
         self.size: int = dist.get_world_size(process_group)
 
     def subgroup(self, ranks: Sequence[int]) -> Group:
-        """Call it on each of `ranks`, and only there."""
+        """Call it on each of `ranks`, and only there. It has this group's back end and timeout."""
         members = [dist.get_global_rank(self.process_group, rank) for rank in ranks]
         backend = dist.get_backend(self.process_group)
-        made = dist.new_group(members, backend=backend, use_local_synchronization=True)
+        # PyTorch has no public way to read a timeout, and not every back end has options.
+        options = getattr(self.process_group._get_backend(self.device), "options", None)
+        timeout = getattr(options, "_timeout", None)
+        made = dist.new_group(members, timeout, backend, use_local_synchronization=True)
+        assert isinstance(made, dist.ProcessGroup)  # This rank is a member.
         return Group(made, self.device)
 
     def gather(self, work: Callable[[], T], failure: str = "could not register") -> list[T]:

@@ -28,7 +28,9 @@ class Layout:
             reason = f"nodes can be workers only if they have equally many ranks, not {sizes}"
             if by_node:
                 raise ValueError(f"by_node is True, but {reason}")
-            warnings.warn(f"{reason}; each rank sends for itself, as with by_node=False", stacklevel=3)
+            warnings.warn(
+                f"{reason}; each rank sends for itself, as with by_node=False", stacklevel=3
+            )
             by_node = False
         if by_node is False or (by_node is None and len(teams) == 1):
             return Layout(rank, len(nodes), (rank,), 0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,33 @@ class NodeWorker(Worker):
         self._reduction: dist.Work | None = None
 
     def push(self, sizes: dict[str, int], bucket: torch.Tensor, unused: Collection[str]) -> None:
+        with self._naming_the_node():
+            self._start_reduction(sizes, bucket)
+        self._used += [name not in unused for name in sizes]
+
+    def wait(self) -> thresher.StepStats:
+        with self._naming_the_node():
+            return self._finish_step()
+
+    def cancel(self) -> None:
+        with self._naming_the_node():
+            self._finish_reduction()
+        self._buckets, self._used = [], []
+        super().cancel()
+
+    @contextlib.contextmanager
+    def _naming_the_node(self) -> Iterator[None]:
+        try:
+            yield
+        except (thresher.Error, torch.cuda.OutOfMemoryError):
+            raise
+        except RuntimeError as error:  # Gloo has no error type of its own.
+            ranks = ", ".join(map(str, dist.get_process_group_ranks(self._node.process_group)))
+            raise thresher.Error(
+                f"the exchange within this node, of ranks {ranks}, failed: {error}"
+            ) from error
+
+    def _start_reduction(self, sizes: dict[str, int], bucket: torch.Tensor) -> None:
         # One at a time, so that only one bucket's copy exists, while backward goes on.
         self._finish_reduction()
         tensors = bucket.split(list(sizes.values()))
@@ -43,9 +71,8 @@ class NodeWorker(Worker):
             own, rows.flatten(), group=self._node.process_group, async_op=True
         )
         self._buckets.append(_Bucket(sizes, bucket, own))
-        self._used += [name not in unused for name in sizes]
 
-    def wait(self) -> thresher.StepStats:
+    def _finish_step(self) -> thresher.StepStats:
         self._finish_reduction()
         buckets, self._buckets = self._buckets, []
         used, self._used = self._used, []
@@ -58,13 +85,19 @@ class NodeWorker(Worker):
         outcome: list[thresher.StepStats] = []
         found: list[torch.Tensor] = []
 
-        def exchange() -> tuple[int, list[int]]:
+        def exchange() -> tuple[int, int, list[int]]:
             outcome.append(self._exchange(buckets, unused, total**0.5))
             if not outcome[0].skipped:
                 found.extend(each.own.nonzero().flatten() for each in buckets)
-            return outcome[0].selected, [len(indices) for indices in found]
+            return outcome[0].step, outcome[0].selected, [len(indices) for indices in found]
 
-        selected, counts = zip(*self._node.gather(exchange, "of this node failed"), strict=True)
+        slices = self._node.gather(exchange, "of this node failed")
+        steps, selected, counts = zip(*slices, strict=True)
+        # The shards compare each slice only with the same slice of other nodes.
+        if len(set(steps)) > 1:
+            raise thresher.Error(
+                f"the ranks of this node are at steps {steps}; load the hook's state on every rank"
+            )
         for number, bucket in enumerate(buckets):
             if outcome[0].skipped:
                 bucket.whole.fill_(torch.nan)
@@ -72,11 +105,6 @@ class NodeWorker(Worker):
                 self._share(bucket, found[number], [each[number] for each in counts])
         vector_size = self._node.size * sum(len(each.own) for each in buckets)
         return outcome[0]._of_slices(sum(selected), self._node.size, vector_size)
-
-    def cancel(self) -> None:
-        self._finish_reduction()
-        self._buckets, self._used = [], []
-        super().cancel()
 
     def _finish_reduction(self) -> None:
         if self._reduction is not None:
@@ -86,13 +114,18 @@ class NodeWorker(Worker):
             last = self._buckets[-1]
             last.own = last.own.to(last.whole.dtype)
 
-    def _exchange(self, buckets: list[_Bucket], unused: set[str], norm: float) -> thresher.StepStats:
+    def _exchange(
+        self, buckets: list[_Bucket], unused: set[str], norm: float
+    ) -> thresher.StepStats:
         try:
             self.client.set_gradient_norm(norm)
             for bucket in buckets:
                 super().push(bucket.sizes, bucket.own, unused & bucket.sizes.keys())
             return super().wait()
         except thresher.Error as error:
+            # The host of an embedded shard is the one rank that the client knows by its own number.
+            if "rank" not in str(error) or "in which it runs" in str(error):
+                raise
             raise thresher.Error(f"{error} (in this job, a rank means a whole node)") from None
 
     def _share(self, bucket: _Bucket, indices: torch.Tensor, counts: list[int]) -> None:
