@@ -35,8 +35,11 @@ void AddFlags(CLI::App& command, ServeSettings& settings) {
 }
 
 void AddFlags(CLI::App& command, Access& access) {
-  command.add_option("--servers", access.servers,
-                     "Running shards, as a:1,b:2 or shard-{0..3}:7470");
+  // A shell makes several arguments of a range.
+  command
+      .add_option("--servers", access.servers, "Running shards, as a:1,b:2 or shard-{0..3}:7470")
+      ->allow_extra_args()
+      ->join();
   command.add_option("--key", access.key, "The file of this client's secret key");
   command.add_option("--server-keys", access.server_keys,
                      "The file of the shards' public key, or of one for each");

@@ -124,13 +124,15 @@ void Watch(const std::vector<Endpoint>& shards, const StatusSettings& settings) 
     if (settings.check.json) {
       PrintAll(shards, statuses, /*json=*/true);
     } else {
-      absl::PrintF("%s%s, %d shards\n%s%s", fresh_page,
-                   absl::FormatTime("%T", absl::Now(), absl::LocalTimeZone()), shards.size(),
-                   faults, DrawJobs(before, now, start - last));
+      const std::string page =
+          absl::StrFormat("%s%s, %d shards\n%s%s", fresh_page,
+                          absl::FormatTime("%T", absl::Now(), absl::LocalTimeZone()), shards.size(),
+                          faults, DrawJobs(before, now, start - last));
+      absl::PrintF("%s", page);  // In one piece, also where the output is unbuffered.
     }
     before = std::move(now);
     last = start;
-    if (std::fflush(stdout) != 0) return;
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) return;
     absl::SleepFor(start + absl::Seconds(settings.interval_seconds) - MonotonicNow());
   }
 }

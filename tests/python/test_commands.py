@@ -1,6 +1,10 @@
 """thresher keygen, doctor and status."""
 
+import contextlib
 import json
+import re
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -116,3 +120,115 @@ def test_status_shows_a_key_its_own_jobs_and_whom_they_wait_for(keys, shard):
         assert jobs("rival") == {}
         step(b)
         ahead.result()
+
+
+@pytest.fixture
+def two_shards():
+    """With the one string that names them."""
+    with thresher.Server("127.0.0.2:0", metrics_listen=None) as first:
+        port = first.address.split(":")[1]
+        with thresher.Server(f"127.0.0.3:{port}", metrics_listen=None) as second:
+            yield (first, second), f"127.0.0.{{2..3}}:{port}"
+
+
+def test_a_range_and_its_shards_written_out_are_the_same_job(two_shards):
+    shards, servers = two_shards
+    addresses = [shard.address for shard in shards]
+    # Quoted, and then as a shell leaves the two forms of the flag.
+    for flags in (
+        ["--servers", servers],
+        ["--servers", *addresses],
+        [f"--servers={each}" for each in addresses],
+    ):
+        lines = run("status", *flags, "--json").splitlines()
+        assert [json.loads(line)["address"] for line in lines] == addresses
+
+    def step(rank, own):
+        options = {"rank": rank, "world_size": 2, "density": 1, "timeout": 60}
+        with thresher.Client(servers=own, tensors={"v": 1000}, **options) as client:
+            client.all_reduce(gradient := np.full(1000, 2 * rank, "f"))
+            return set(gradient)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(step, (0, 1), (servers, addresses))) == [{1}, {1}]
+    assert "such as {0..3}" in run("status", "--servers", "127.0.0.{2-3}:1", status=2)
+
+
+@contextlib.contextmanager
+def watching(servers, *flags):
+    command = [sys.executable, "-u", "-m", "thresher", "status", "--watch", "--servers", servers]
+    with subprocess.Popen([*command, *map(str, flags)], stdout=subprocess.PIPE, bufsize=0) as watch:
+        try:
+            yield watch
+        finally:
+            watch.kill()
+
+
+def page_with(text, watch):
+    """The next view that has this text. A view is written in one piece."""
+    deadline = time.monotonic() + 60
+    while select.select([watch.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
+        output = watch.stdout.read(1 << 16).decode()
+        assert output, "it has exited"
+        for page in re.split(r"\d\d:\d\d:\d\d, ", output):
+            if text in page:
+                return page
+    pytest.fail(f"no view had {text!r}")
+
+
+def test_watch_joins_the_shards_and_agrees_with_the_workers(two_shards):
+    _, servers = two_shards
+    size, random = 400_000, np.random.default_rng(0)
+    options = {"servers": servers, "tensors": {"v": size}, "job": "seen", "world_size": 2}
+
+    def step(client):
+        return client.all_reduce(random.standard_normal(size, "f"))
+
+    with (
+        watching(servers) as watch,
+        thresher.Client(rank=0, timeout=60, **options) as a,
+        thresher.Client(rank=1, timeout=60, **options) as b,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(pool.map(step, (a, b)))
+        page_with("step 1\n", watch)
+        assert "pace     0 steps/s" in page_with("step 1\n", watch)
+        watch.send_signal(signal.SIGSTOP)  # So that the next view covers whole steps.
+        stats = [each for _ in range(4) for each in pool.map(step, (a, b))]
+        watch.send_signal(signal.SIGCONT)
+        page = page_with("seen  trim, 2 workers, step 5\n", watch)
+
+        assert page.startswith("2 shards\n")
+        assert "density  1%, for a target of 1%" in page
+        # The workers count headers too, which are about 3% here.
+        saving = len(stats) * 8 * size / sum(s.sent_bytes + s.received_bytes for s in stats)
+        assert float(re.search(r"1/(\S+) of dense", page)[1]) == pytest.approx(saving, rel=0.05)
+        loads = [each.load for each in stats[-2:]]
+        assert re.search(rf"loads    ..  heaviest {2 * max(loads) / sum(loads):.2f} times", page)
+
+        ahead = pool.submit(step, a)
+        page_with("awaits   rank 1", watch)
+        step(b)
+        ahead.result()
+
+
+def test_watch_names_a_shard_that_is_down_and_goes_on_until_interrupted(two_shards):
+    (_, second), servers = two_shards
+    address = second.address
+    with watching(servers, "--interval", 0.05, "--timeout", 1) as watch:
+        page_with("2 shards\n\nno jobs", watch)
+        second.close()
+        page_with(f"{address}: no connection", watch)
+        with thresher.Server(address, metrics_listen=None):
+            page_with("2 shards\n\nno jobs", watch)
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait(60) == -signal.SIGINT
+
+
+def test_watch_repeats_its_json_until_nobody_reads(two_shards):
+    shards, servers = two_shards
+    with watching(servers, "--interval", 0.05, "--json") as watch:
+        addresses = [json.loads(watch.stdout.readline())["address"] for _ in range(4)]
+        assert addresses == 2 * [shard.address for shard in shards]
+        watch.stdout.close()
+        assert watch.wait(60) == 0
