@@ -1,6 +1,7 @@
 """Processes that are killed, frozen, cut off and started again."""
 
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -99,6 +100,73 @@ def test_silence_of_an_embedded_shard_is_the_death_of_its_rank(cleanup, shard):
     shard.kill()
     with pytest.raises(thresher.Error, match=r"rank 1, in which it runs, has given no sign"):
         pair.client.all_reduce(np.ones(1, "f"))
+
+
+def test_job_follows_a_new_key_of_its_shard(cleanup, tmp_path):
+    (old, old_secret), (new, new_secret), (team, key) = (thresher.generate_keys() for _ in range(3))
+    shard = processes.Shard("127.0.0.2:0", ["--key", old_secret, "--allowed-keys", team])
+    cleanup.callback(shard.kill)
+    known = tmp_path / "shard.pub"
+    known.write_text(old)
+    options = {
+        "key": key,
+        "server_keys": known,
+        "timeout": PATIENCE,
+        "heartbeat_timeout": HEARTBEAT,
+    }
+    client = thresher.Client(servers=shard.address, tensors={"v": 2}, density=0.5, **options)
+    cleanup.enter_context(client)
+
+    def step():
+        client.all_reduce(gradient := np.array([3, 2], "f"))
+        return gradient.tolist()
+
+    assert step() == [3, 0]
+    known.write_text(new)
+    assert step() == [0, 4]
+    shard.kill()
+    shard = processes.Shard(shard.address, ["--key", new_secret, "--allowed-keys", team])
+    cleanup.callback(shard.kill)
+    assert step() == [6, 0]
+    client.close()
+
+
+def test_health_fails_only_while_the_event_loop_is_stuck(cleanup, tmp_path):
+    (_, key), (team, _) = (thresher.generate_keys() for _ in range(2))
+    allowed, fifo = tmp_path / "allowed", tmp_path / "fifo"
+    allowed.write_text(team)
+    serve = [processes.BIN / "thresher", "serve", "--json", "--listen", "127.0.0.1:0"]
+    serve += ["--metrics-listen", "127.0.0.1:0"]
+    idle, stuck = (
+        json.loads(spawn(cleanup, [*serve, *flags]).stdout.readline())["metrics_address"]
+        for flags in ([], ["--key", key, "--allowed-keys", allowed])
+    )
+
+    def get(address, path="/healthz"):
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as link:
+            link.request("GET", path)
+            response = link.getresponse()
+            return response.status, response.read().decode()
+
+    def await_status(status):
+        deadline = time.monotonic() + PATIENCE
+        while get(stuck)[0] != status:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    assert get(stuck) == (200, "ok\n")
+    os.mkfifo(fifo)  # The loop blocks when it opens this.
+    os.link(fifo, tmp_path / "link")
+    (tmp_path / "link").replace(allowed)
+    await_status(503)
+    assert "the event loop has been stuck" in get(stuck)[1]
+    assert "thresher_jobs 0" in get(stuck, "/metrics")[1]
+    assert get(idle)[0] == 200
+    assert get(idle, "/other")[0] == 404
+
+    allowed.unlink()
+    fifo.write_text(team)
+    await_status(200)
 
 
 class Proxy:
