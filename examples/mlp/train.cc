@@ -1,6 +1,7 @@
 // One rank of a data-parallel training run. Start it once for each rank, with THRESHER_SERVERS,
 // RANK and WORLD_SIZE set. Rank 0 reports progress on stderr and the outcome, as JSON, on stdout.
 #include <thresher/client.h>
+#include <thresher/recipe.h>
 #include <zlib.h>
 
 #include <CLI/CLI.hpp>
@@ -22,10 +23,8 @@ struct Settings {
   double density = 0.01;
   int steps = 1400;
   size_t batch_size = 64;
-  // The residual already acts as momentum, and more of it after the exchange harms the model.
-  // Leave it out, and raise the rate instead.
-  float learning_rate = 0.4F;
-  float momentum = 0;
+  thresher::OptimizerSettings sgd = {.learning_rate = 0.1, .momentum = 0.9};  // Tuned for dense.
+  bool adapt_optimizer = true;
   uint32_t seed = 1;
   int report_every = 200;
 };
@@ -51,6 +50,11 @@ void Train(const Settings& settings) {
   Sampler sampler(images.labels.size(), options.rank, options.world_size, settings.batch_size,
                   settings.seed);
   Mlp model(settings.seed);
+  const thresher::OptimizerSettings sgd =
+      settings.adapt_optimizer ? thresher::AdaptSgd(settings.sgd, options) : settings.sgd;
+  if (options.rank == 0) {
+    absl::FPrintF(stderr, "  learning rate %g, momentum %g\n", sgd.learning_rate, sgd.momentum);
+  }
   double density = 0;
   double bytes = 0;
   double on_target = 0;
@@ -60,7 +64,9 @@ void Train(const Settings& settings) {
     const thresher::StepStats stats = OrThrow(client.AllReduceWithWeights(
         thresher::Buffer::Of(model.gradient()), thresher::Buffer::Of(model.weights())));
     const float decay = 1 - static_cast<float>(step) / static_cast<float>(settings.steps);
-    if (!stats.skipped) model.Update(settings.learning_rate * decay, settings.momentum);
+    if (!stats.skipped) {
+      model.Update(static_cast<float>(sgd.learning_rate) * decay, static_cast<float>(sgd.momentum));
+    }
 
     density += stats.density;
     bytes += static_cast<double>(stats.sent_bytes + stats.received_bytes);
@@ -96,8 +102,10 @@ int main(int argc, char** argv) try {
   app.add_option("--density", settings.density);
   app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);
   app.add_option("--batch-size", settings.batch_size, "For each rank")->check(CLI::PositiveNumber);
-  app.add_option("--learning-rate", settings.learning_rate, "Falls linearly to 0");
-  app.add_option("--momentum", settings.momentum);
+  app.add_option("--learning-rate", settings.sgd.learning_rate, "Falls linearly to 0");
+  app.add_option("--momentum", settings.sgd.momentum)->check(CLI::Range(0.0, 0.999));
+  app.add_option("--adapt-optimizer", settings.adapt_optimizer,
+                 "With a sparse exchange, drops the momentum and raises the rate");
   app.add_option("--seed", settings.seed);
   app.add_option("--report-every", settings.report_every, "Steps")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);

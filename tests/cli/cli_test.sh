@@ -48,8 +48,8 @@ done
 
 # A short run of the example, as two processes.
 export THRESHER_SERVERS=$servers THRESHER_WORLD_SIZE=2
-THRESHER_RANK=1 "$bin/train_mlp" --steps 60 --batch-size 32 --learning-rate 0.1 &
-THRESHER_RANK=0 "$bin/train_mlp" --steps 60 --batch-size 32 --learning-rate 0.1 |
+THRESHER_RANK=1 "$bin/train_mlp" --steps 60 --batch-size 32 --learning-rate 0.1 --momentum 0 &
+THRESHER_RANK=0 "$bin/train_mlp" --steps 60 --batch-size 32 --learning-rate 0.1 --momentum 0 |
   jq -e '.accuracy > 0.6 and .on_target == 1' >/dev/null ||
   fail "the example did not learn"
 wait $! || fail "rank 1 of the example failed"
