@@ -13,6 +13,7 @@ import urllib.request
 from boards import DIRECTORY
 
 SCRAPE_SECONDS = 0.25
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def wait_for(what, condition):
@@ -41,6 +42,11 @@ def shard(*flags):
         yield json.loads(process.stdout.readline())
 
 
+def scrape(address):
+    with _DIRECT.open(f"http://{address}/metrics", timeout=60) as response:
+        return response.read().decode()
+
+
 @contextlib.contextmanager
 def prometheus(directory, targets):
     """Scrapes each address with its labels, and evaluates the alerts."""
@@ -67,12 +73,11 @@ def prometheus(directory, targets):
 class Prometheus:
     def __init__(self, address):
         self.address = address
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(self, path, **parameters):
         url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
         try:
-            with self._opener.open(url, timeout=60) as response:
+            with _DIRECT.open(url, timeout=60) as response:
                 return json.load(response)["data"]
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{parameters}: {error.read().decode()}") from None

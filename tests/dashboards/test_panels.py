@@ -2,13 +2,17 @@
 
 import math
 import re
+import subprocess
 from statistics import mean, median, mode
 
+import numpy as np
 import pytest
 import yaml
 
 import boards
 import picture
+import servers
+import thresher
 from scenario import EMBEDDED, JOB, NEIGHBOUR_DENSITY, SHARDS
 from training import DELAY_SECONDS, DENSITY, PAUSE_SECONDS, VICTIMS, WORKERS, make_model
 
@@ -74,6 +78,26 @@ def test_alerts_use_metrics_that_exist(run):
     rules = [rule for group in run.prometheus.get("rules")["groups"] for rule in group["rules"]]
     assert {rule["health"] for rule in rules} == {"ok"}
     assert not [rule["name"] for rule in rules if rule["state"] == "firing"]
+
+
+def test_the_manual_lists_every_metric_and_its_queries_work(run):
+    tables, _, rest = (boards.ROOT / "docs/metrics.md").read_text().partition("```promql")
+    names = [n for n in run.prometheus.get("label/__name__/values") if n.startswith("thresher_")]
+    families = {re.sub(r"_(bucket|count|sum)$", "", name) for name in names}
+    assert set(re.findall(r"thresher_\w+", tables)) == families
+    for query in rest.partition("```")[0].split("\n\n"):
+        assert run.prometheus.range(query, run.start, run.end), query
+
+
+def test_metrics_follow_the_conventions(promtool):
+    with (
+        thresher.Server() as shard,
+        thresher.Client(servers=shard.address, tensors={"v": 100}) as client,
+    ):
+        client.all_reduce(np.ones(100, np.float32))
+        servers.wait_for("a report", lambda: "phase=" in servers.scrape(shard.metrics_address))
+        page = servers.scrape(shard.metrics_address)
+    subprocess.run([promtool, "check", "metrics"], input=page, text=True, check=True, timeout=60)
 
 
 def test_density_agrees_with_the_workers(run):

@@ -22,8 +22,9 @@ git -C source init --quiet
 git -C source add --all
 git -C source -c user.name=test -c user.email=test@example.com commit --quiet -m test
 
-# With the same relative paths in each build, ccache spares the later ones most of their compiling.
-export CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1 SKBUILD_BUILD_DIR=build/wheel TMPDIR=$work
+# With the compiler, flags and relative paths of scripts/test, ccache already has the libraries.
+export CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1 SKBUILD_BUILD_DIR=build TMPDIR=$work
+export CXX=${CXX:-c++} CMAKE_ARGS=-DTHRESHER_WERROR=${THRESHER_WERROR:-OFF}
 try from_directory ./source
 try from_git "git+file://$work/source"
 
