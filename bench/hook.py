@@ -16,23 +16,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 
 import thresher.torch
+from architectures import MODELS
+from processes import status_megabytes
 
 WARMUP_STEPS = 10
 STEPS = 40
-
-
-def resnet50_sizes() -> list[int]:
-    def convolution(inputs: int, outputs: int, kernel: int) -> list[int]:
-        return [inputs * outputs * kernel**2, outputs, outputs]  # With its batch norm.
-
-    sizes, inputs = convolution(3, 64, 7), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            sizes += convolution(inputs, width, 1) + convolution(width, width, 3)
-            sizes += convolution(width, 4 * width, 1)
-            sizes += convolution(inputs, 4 * width, 1) if block == 0 else []
-            inputs = 4 * width
-    return [*sizes, inputs * 1000, 1000]
 
 
 class Probe(nn.Module):
@@ -68,11 +56,6 @@ class TimedDDP(DistributedDataParallel):
         self.zero_grad(set_to_none=False)
         self(gradient).backward()
         return self.seconds
-
-
-def status_megabytes(field: str) -> float:
-    words = Path("/proc/self/status").read_text().split()
-    return int(words[words.index(f"{field}:") + 1]) * 1024 / 1e6
 
 
 def peak_of_step(model: TimedDDP, gradient: torch.Tensor) -> float:
@@ -126,7 +109,7 @@ def ctrl_c_milliseconds() -> float:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
-    sizes = resnet50_sizes()
+    sizes = [parameter.numel() for parameter in MODELS["resnet50"]().parameters()]
     print(f"# {len(sizes)} tensors, {4e-6 * sum(sizes):.1f} MB, one rank, median of {STEPS} steps")
     print(" density  hook(ms)  client(ms)  ratio  step peak(MB)  without hook(MB)")
     for density in (0.001, 0.01):

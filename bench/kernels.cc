@@ -8,7 +8,6 @@
 #include "bench/floor.h"
 #include "bench/measure.h"
 #include "common/elias_fano.h"
-#include "common/sockets.h"
 #include "kernels/cpu_backend.h"
 #include "kernels/mean.h"
 #include "kernels/top.h"
@@ -24,13 +23,6 @@ std::span<float> HugeVector() {
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   madvise(memory, kSize * sizeof(float), MADV_HUGEPAGE);
   return {static_cast<float*>(memory), kSize};
-}
-
-template <typename Work>
-double Seconds(Work work) {
-  const absl::Time start = MonotonicNow();
-  work();
-  return absl::ToDoubleSeconds(MonotonicNow() - start);
 }
 
 // Scan, finite check, gather and commit, for the owner of a quarter of the vector. The threshold

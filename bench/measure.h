@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <random>
 #include <stdexcept>
@@ -31,6 +32,13 @@ inline std::vector<uint64_t> RandomIndices(uint64_t size, uint64_t one_in) {
 
 inline void Check(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
+template <typename Work>
+double Seconds(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 inline double Median(std::vector<double> values) {

@@ -122,6 +122,6 @@ PEERS: dict[str, partial[Peer]] = {
 
 def wrap(module: torch.nn.Module, name: str) -> tuple[DistributedDataParallel, Peer]:
     kind: Any = PEERS[name].func
-    options = {"init_sync": False, "broadcast_buffers": False, **kind.ddp_options}
+    options = {"init_sync": False, "forward_sync_buffers": False, **kind.ddp_options}
     model = DistributedDataParallel(module, **options)
     return model, PEERS[name](model)

@@ -1,4 +1,4 @@
-"""Real shard processes, for the runs that disturb them."""
+"""Real shard processes, for the runs that disturb or measure them."""
 
 import json
 import subprocess
@@ -6,6 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 BIN = Path(__file__).parents[1] / "build" / "bin"
+
+
+def status_megabytes(field: str, process: int | str = "self") -> float:
+    words = Path(f"/proc/{process}/status").read_text().split()
+    return int(words[words.index(f"{field}:") + 1]) * 1024 / 1e6
 
 
 class Shard:
@@ -31,5 +36,9 @@ class Shard:
         self.process.wait()
 
     def resident_megabytes(self) -> float:
-        words = Path(f"/proc/{self.process.pid}/status").read_text().split()
-        return int(words[words.index("VmRSS:") + 1]) * 1024 / 1e6
+        return status_megabytes("VmRSS", self.process.pid)
+
+    def cpu_seconds(self) -> float:
+        """Of all its threads, with what the kernel does for them."""
+        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9

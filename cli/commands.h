@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -71,5 +72,22 @@ struct BenchSettings {
 
 // Prints a row for each size and density. Fails if any element is wrong.
 absl::Status Bench(const BenchSettings& settings);
+
+struct PlanSettings {
+  double parameters = 0;
+  double compute_ms = 0;
+  uint32_t workers = 2;
+  double megabits = 1000;
+  double round_trip_ms = 0.2;
+  double density = 0.01;
+  std::string wire = "bf16";
+  uint32_t shards = 0;  // Embedded.
+  std::optional<double> shard_megabits;
+  double memory_gbps = 28;
+  bool json = false;
+};
+
+// Prints what the cost model expects of a job.
+absl::Status Forecast(const PlanSettings& settings);
 
 }  // namespace thresher::cli

@@ -7,6 +7,7 @@
 #include "cli/commands.h"
 #include "cli/inquiry.h"
 #include "common/key_text.h"
+#include "common/limits.h"
 #include "common/message.h"
 #include "common/sockets.h"
 #include "common/status.h"
@@ -118,10 +119,11 @@ class Examination {
     for (uint64_t size = 1 << 14; size <= 1 << 22 && time < absl::Milliseconds(250); size *= 4) {
       options_.run = absl::StrCat(std::random_device()());
       THRESHER_ASSIGN_OR_RETURN(time, TimeSum(options_, size));
-      megabits = 2 * 32e-6 * static_cast<double>(size) / absl::ToDoubleSeconds(time);
+      // The means come down while the values go up, a chunk behind them.
+      megabits = 8e-6 * static_cast<double>(4 * size + kChunkBytes) / absl::ToDoubleSeconds(time);
     }
     report_["megabits_per_second"] = megabits;
-    return absl::StrFormat("%.0f Mbit/s, up and then down, with the sum", megabits);
+    return absl::StrFormat("%.0f Mbit/s, both ways at once, with the sum", megabits);
   }
 
   // The time of the second of two steps, both checked.

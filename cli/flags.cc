@@ -90,6 +90,25 @@ void AddFlags(CLI::App& command, BenchSettings& settings) {
   command.add_flag("--json", settings.json, "Print each row as one line of JSON");
 }
 
+void AddFlags(CLI::App& command, PlanSettings& settings) {
+  command.add_option("--parameters", settings.parameters, "The model's size, such as 25.6e6")
+      ->required();
+  command.add_option("--compute-ms", settings.compute_ms, "A step's time on one worker alone");
+  command.add_option("--workers", settings.workers, "Ranks, or nodes if each is one worker")
+      ->check(CLI::Range(1, int{kMaxWorkers}));
+  command.add_option("--megabits", settings.megabits, "A worker's link, in Mbit/s each way");
+  command.add_option("--round-trip-ms", settings.round_trip_ms, "Between two hosts");
+  command.add_option("--density", settings.density, "The fraction sent");
+  command.add_option("--wire", settings.wire, "bf16 or fp32");
+  command.add_option("--shards", settings.shards, "On hosts of their own; 0 embeds them")
+      ->check(CLI::Range(0, int{kMaxShards}));
+  command.add_option("--shard-megabits", settings.shard_megabits,
+                     "The link of such a shard, if it is not like a worker's");
+  command.add_option("--memory-gbps", settings.memory_gbps,
+                     "GB/s at which a worker reads and writes its gradient; one core's by default");
+  command.add_flag("--json", settings.json, "Print one line of JSON");
+}
+
 template <typename Settings>
 void AddCommand(CLI::App& app, const char* name, const char* summary,
                 absl::Status (*run)(const Settings&), absl::Status& status) {
@@ -116,6 +135,7 @@ int Run(std::span<const char* const> argv) {
   AddCommand(app, "keygen", "Make a pair of keys for a shard or a client", Keygen, status);
   AddCommand(app, "bench", "Time and check exchanges between real workers and shards", Bench,
              status);
+  AddCommand(app, "plan", "Forecast a job's step time, speed-up and shards", Forecast, status);
   try {
     app.parse(static_cast<int>(argv.size()), argv.data());
   } catch (const CLI::ParseError& error) {

@@ -45,7 +45,13 @@ inline constexpr uint32_t kMaxReportQuantiles = 256;
 // ZeroMQ allocates a whole frame on reading its length, and sees progress only frame by frame.
 inline constexpr size_t kMaxFrameBytes = size_t{256} << 10;
 
-// A worker that follows the protocol has at most a ring's worth of replies outstanding.
+// Values go in chunks of this size, so that upload, sum and download overlap. Chunks grow where a
+// shard would get too many in a round.
+inline constexpr uint64_t kChunkBytes = uint64_t{64} << 10;
+inline constexpr uint32_t kMaxChunks = 4096;
+
+// A worker that follows the protocol has at most a ring's worth of replies outstanding, which is
+// more than kMaxChunks.
 inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 
 inline constexpr int kMaxThreads = 256;

@@ -10,14 +10,6 @@
 
 namespace thresher {
 
-Payload Payload::Holding(std::shared_ptr<const void> companion) const {
-  const auto both = std::make_shared<std::pair<Payload, std::shared_ptr<const void>>>(
-      *this, std::move(companion));
-  Payload holder;
-  holder.bytes_ = {both, bytes_.get()};
-  return holder;
-}
-
 Message MakeRefusal(const absl::Status& error) {
   Message message;
   wire::Refusal& refusal = *message.header.mutable_refusal();

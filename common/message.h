@@ -2,35 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
+#include "common/payload.h"
 #include "proto/wire.pb.h"
 
 namespace thresher {
 
 inline constexpr uint32_t kProtocolVersion = 1;
-
-// Immutable bytes, shared between copies: a reply to n workers exists once, and a message is kept
-// for resending while the transport is still sending it. Aligned for any value type.
-class Payload {
- public:
-  Payload() = default;
-  explicit Payload(std::vector<uint8_t> bytes)
-      : bytes_(std::make_shared<const std::vector<uint8_t>>(std::move(bytes))) {}
-
-  std::span<const uint8_t> bytes() const { return bytes_ ? *bytes_ : std::span<const uint8_t>(); }
-  size_t size() const { return bytes().size(); }
-
-  // The same bytes. `companion` lives for as long as any copy of the result does.
-  Payload Holding(std::shared_ptr<const void> companion) const;
-
- private:
-  std::shared_ptr<const std::vector<uint8_t>> bytes_;
-};
 
 struct Message {
   Message() { header.set_version(kProtocolVersion); }

@@ -28,6 +28,7 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   Part& part = parts_[rank];
   present_.Note(rank, now);
   if (message.header.has_relay()) return AddRelay(rank, message);
+  if (message.header.has_chunk()) return AddChunk(rank, message);
   if (message.header.has_picks() && picking() && !part.picked) {
     THRESHER_RETURN_IF_ERROR(
         WithContext(AddPicks(rank, message), absl::StrFormat("bad picks from rank %d", rank)));
@@ -89,6 +90,16 @@ absl::Status Round::AddRelay(uint32_t rank, const Message& message) {
   return Keep(copy);
 }
 
+absl::Status Round::AddChunk(uint32_t rank, const Message& message) {
+  const JobShape& shape = job_.shape;
+  if (shape.summing() != wire::Scheme::SUMMING_VALUES || (picking() && !parts_[rank].picked)) {
+    return Invalid("rank %d sent a chunk where no values are due", rank);
+  }
+  if (!chunks_) chunks_.emplace(shape.world_size(), shape.wire());
+  THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means, chunks_->Add(rank, message, job_.budget));
+  return means ? Keep(common_.emplace_back(*std::move(means))) : absl::OkStatus();
+}
+
 absl::Status Round::Keep(Message& message) const {
   THRESHER_ASSIGN_OR_RETURN(message.payload, job_.budget.Keep(message.payload));
   return absl::OkStatus();
@@ -127,12 +138,18 @@ absl::Status Round::FinishSumming() {
   summary_.skipped = std::ranges::any_of(
       values_, [](const Message& part) { return part.header.values().non_finite(); });
   if (!summary_.skipped) {
-    THRESHER_ASSIGN_OR_RETURN(result, Sum(job_.shape, step(), values_, summary_.selected));
+    uint64_t remaining = summary_.selected;
+    if (chunks_) {
+      THRESHER_ASSIGN_OR_RETURN(remaining, chunks_->Remaining(summary_.selected));
+    }
+    THRESHER_ASSIGN_OR_RETURN(result,
+                              Sum(job_.shape, step(), values_, remaining, summary_.selected));
     loads_.selected = values_[0].header.values().selected();
     if (job_.leads() && job_.controller) next_plan_ = job_.controller->NextPlan(loads_);
   }
   result.header.mutable_result()->set_skipped(summary_.skipped);
   values_.clear();
+  chunks_.reset();
   THRESHER_RETURN_IF_ERROR(Keep(result));
   common_.push_back(std::move(result));
   complete_ = true;

@@ -14,6 +14,7 @@
 #include "common/message.h"
 #include "server/arrivals.h"
 #include "server/budget.h"
+#include "server/chunks.h"
 #include "server/controllers/controller.h"
 #include "server/load_monitor.h"
 #include "server/shard_events.h"
@@ -37,7 +38,7 @@ class Round {
   // `job` outlives the round.
   Round(const JobContext& job, uint64_t step, absl::Time now);
 
-  // Takes Ready, Picks, Values or a Relay. A repeat is ignored.
+  // Takes Ready, Picks, a Chunk, Values or a Relay. A repeat is ignored.
   // After an error the round can never complete.
   absl::Status Add(uint32_t rank, const Message& message, absl::Time now);
 
@@ -73,6 +74,7 @@ class Round {
   bool picking() const { return job_.shape.picks() && num_picked_ < parts_.size(); }
   absl::Status AddPicks(uint32_t rank, const Message& message);
   absl::Status AddRelay(uint32_t rank, const Message& message);
+  absl::Status AddChunk(uint32_t rank, const Message& message);
   absl::Status Keep(Message& message) const;
   absl::Status FinishPicking();
   absl::Status FinishSumming();
@@ -84,6 +86,7 @@ class Round {
   std::vector<PickList> picks_;
   std::vector<Charge> pick_charges_;
   std::vector<Charge> relay_charges_;  // For their headers.
+  std::optional<ChunkSums> chunks_;    // From the first, until the round is complete.
   std::vector<Message> values_;
   Arrivals present_;
   Arrivals contributed_;

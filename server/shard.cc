@@ -22,7 +22,7 @@ absl::Status CheckHeader(const wire::Header& header) {
   if (header.roster() != 0) return Invalid("roster is %d; expected 0", header.roster());
   if (header.has_hello() || header.has_picks() || header.has_values() || header.has_query() ||
       header.has_bye() || header.has_ready() || header.has_relay() || header.has_pulse() ||
-      header.has_inquiry()) {
+      header.has_inquiry() || header.has_chunk()) {
     return absl::OkStatus();
   }
   return Invalid("a shard does not take messages of kind %d", header.body_case());
@@ -105,8 +105,8 @@ absl::Status Shard::CheckRoom(const Key& key, const Applicant& applicant) const 
         shape.world_size(), limits_.max_connections);
   } else if (const uint64_t size_bytes = shape.ShardSize(applicant.shard) * SizeOf(shape.wire());
              shape.dense() && !applicant.spec->mesh() && size_bytes > budget_.job_limit_bytes()) {
-    // Known now, and ZeroMQ would take in all of such a message before it could be refused.
-    obstacle = absl::StrFormat("each message has %d bytes, and the limit is %d; use more shards",
+    // Known now, before the workers have sent all that.
+    obstacle = absl::StrFormat("each result has %d bytes, and the limit is %d; use more shards",
                                size_bytes, budget_.job_limit_bytes());
   }
   return obstacle.empty() ? absl::OkStatus() : absl::ResourceExhaustedError(obstacle);

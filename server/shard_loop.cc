@@ -126,7 +126,9 @@ void ShardLoop::Dispatch(std::span<zmq::message_t> frames) {
   if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordReceived(size_bytes);
   shard_.Handle(peer, *message, start, *client);
   if (JobMetrics* job = answered_ ? metrics_.Find(current_job_) : nullptr) {
-    job->RecordWork(start - awake_since_, MonotonicNow() - start);
+    // The chunks of a round wait together, and its last message stands for them.
+    const absl::Time queued = message->header.has_chunk() ? start : awake_since_;
+    job->RecordWork(start - queued, MonotonicNow() - start);
   }
   current_job_ = {};
 }
@@ -136,7 +138,8 @@ bool ShardLoop::Send(const PeerId& peer, const Message& message) {
   const uint64_t size_bytes = WireBytes(frames);
   frames.emplace(frames.begin(), peer.data(), peer.size());
   if (!TrySend(socket_, frames)) return false;
-  answered_ |= message.header.has_selection() || message.header.has_result();
+  const wire::Header& header = message.header;
+  answered_ |= header.has_selection() || header.has_chunk() || header.has_result();
   metrics_.shard().sent.Increment(static_cast<double>(size_bytes));
   if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordSent(size_bytes);
   return true;

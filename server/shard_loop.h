@@ -61,7 +61,7 @@ class ShardLoop final : private Outbox, private ShardObserver {
   std::atomic<int64_t> turned_at_millis_;
   absl::Time awake_since_;  // Or since the last tick. Stands for when a message was queued.
   JobId current_job_;       // What is sent while handling a message counts towards its job.
-  bool answered_ = false;   // Whether that message has drawn a selection or a result.
+  bool answered_ = false;   // Whether that message has drawn a selection or means.
   absl::Time needed_at_ = absl::InfinitePast();  // When a result was last known to be under way.
   std::string last_refusal_;
   Shard shard_;

@@ -12,25 +12,6 @@
 namespace thresher {
 namespace {
 
-absl::StatusOr<Message> SumValues(WireType wire, std::span<const Message> values, uint64_t count) {
-  const uint64_t size_bytes = count * SizeOf(wire);
-  std::vector<const void*> inputs;
-  for (const Message& part : values) {
-    if (part.payload.size() != size_bytes) {
-      return Invalid("rank %d sent %d bytes of values, where the selection takes %d", inputs.size(),
-                     part.payload.size(), size_bytes);
-    }
-    inputs.push_back(part.payload.bytes().data());
-  }
-  std::vector<uint8_t> means(size_bytes);
-  if (!Mean(inputs, count, wire, means.data())) {
-    return Invalid("a rank sent Inf or NaN without saying so");
-  }
-  Message result;
-  result.SetPayload(Payload(std::move(means)));
-  return result;
-}
-
 absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step,
                                  std::span<const Message> values, uint64_t& selected) {
   const uint64_t size = selected;
@@ -56,13 +37,34 @@ absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step,
 
 }  // namespace
 
-absl::StatusOr<Message> Sum(const JobShape& shape, uint64_t step, std::span<const Message> values,
-                            uint64_t& selected) {
-  switch (shape.summing()) {
-    case wire::Scheme::SUMMING_VALUES: return SumValues(shape.wire(), values, selected);
-    case wire::Scheme::SUMMING_PAIRS: return SumPairs(shape, step, values, selected);
-    default: break;
+absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values, uint64_t count) {
+  const uint64_t size_bytes = count * SizeOf(wire);
+  std::vector<const void*> inputs;
+  for (const Payload& part : values) {
+    if (part.size() != size_bytes) {
+      return Invalid("rank %d sent %d bytes of values, where the selection takes %d", inputs.size(),
+                     part.size(), size_bytes);
+    }
+    inputs.push_back(part.bytes().data());
   }
+  const std::shared_ptr<uint8_t> means = AllocateBytes(size_bytes);
+  if (!Mean(inputs, count, wire, means.get())) {
+    return Invalid("a rank sent Inf or NaN without saying so");
+  }
+  Message result;
+  result.SetPayload(Payload(means, {means.get(), size_bytes}));
+  return result;
+}
+
+absl::StatusOr<Message> Sum(const JobShape& shape, uint64_t step, std::span<const Message> values,
+                            uint64_t remaining, uint64_t& selected) {
+  if (shape.summing() == wire::Scheme::SUMMING_VALUES) {
+    std::vector<Payload> payloads(values.size());
+    std::ranges::transform(values, payloads.begin(), &Message::payload);
+    return SumValues(shape.wire(), payloads, remaining);
+  }
+  if (shape.summing() == wire::Scheme::SUMMING_PAIRS)
+    return SumPairs(shape, step, values, selected);
   if (!shape.picks() && !shape.dense()) {
     uint64_t survivors = 0;
     for (const Message& part : values) survivors += part.header.values().survivors();

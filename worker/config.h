@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "common/endpoint.h"
 #include "common/job_spec.h"
+#include "common/limits.h"
 #include "thresher/options.h"
 #include "worker/layout.h"
 
@@ -30,6 +31,7 @@ struct Config {
   wire::JobSpec spec;
   JobShape shape;
   Layout layout;
+  uint64_t chunk_bytes = kChunkBytes;  // The same on every rank, and a multiple of 4.
 };
 
 }  // namespace thresher

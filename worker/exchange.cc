@@ -6,7 +6,7 @@ namespace thresher {
 
 Exchange::Exchange(const Config& config, std::unique_ptr<Method> method)
     : method_(std::move(method)),
-      step_{config.shape, config.layout, config.rank},
+      step_{config.shape, config.layout, config.rank, config.chunk_bytes},
       has_result_(config.shape.num_shards()) {}
 
 ScanRule Exchange::Open(const Progress& progress) {
@@ -37,6 +37,9 @@ absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const G
 
 absl::Status Exchange::Handle(uint32_t shard, const Message& reply) {
   if (reply.header.has_result()) return TakeResult(shard, reply);
+  if (reply.header.has_chunk()) {
+    return has_result_[shard] ? absl::OkStatus() : method_->TakeChunk(step_, shard, reply);
+  }
   THRESHER_RETURN_IF_ERROR(reply.header.has_relay() ? step_.mail.Accept(reply)
                                                     : method_->TakeSelection(step_, shard, reply));
   return method_->Advance(step_);

@@ -30,7 +30,7 @@ class Exchange {
   absl::Status Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
                      bool spoilt);
 
-  // Takes a Selection, a Relay or a Result of this round. A repeat is ignored.
+  // Takes a Selection, a Relay, a Chunk or a Result of this round. A repeat is ignored.
   absl::Status Handle(uint32_t shard, const Message& reply);
 
   bool WaitsFor(uint32_t shard) const { return !has_result_[shard]; }

@@ -49,6 +49,7 @@ absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, abs
   switch (header.body_case()) {
     case wire::Header::kSelection:
     case wire::Header::kRelay:
+    case wire::Header::kChunk:
     case wire::Header::kResult:
       if (header.round() != round_) return false;
       link.waiting.Clear();

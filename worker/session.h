@@ -34,7 +34,7 @@ class Session {
   uint64_t round() const { return round_; }
   void Send(Outgoing outgoing);
 
-  // Returns whether `message` is a Selection, a Relay or a Result of the current round.
+  // Returns whether `message` is a Selection, a Relay, a Chunk or a Result of the current round.
   absl::StatusOr<bool> Handle(uint32_t shard, const Message& message, absl::Time now);
 
   // Fails if the shard will never serve this worker.

@@ -28,6 +28,7 @@ struct Step {
   const JobShape& shape;
   const Layout& layout;
   const uint32_t rank;
+  const uint64_t chunk_bytes;
   // A copy, which replaces the worker's own only if the step is committed.
   Progress progress = {};
 

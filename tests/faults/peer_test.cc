@@ -147,6 +147,7 @@ TEST(Replies, AreCheckedAsStrictlyAsRequests) {
       {[](Message& m) { m.header.set_payload_bytes(1U << 30); }, "announces 1073741824 bytes"},
       {[](Message& m) { m.header.set_version(9); }, "protocol version 9"},
       {[](Message& m) { m.header.mutable_hello(); }, "does not take messages of kind 10"},
+      {[](Message& m) { m.header.mutable_chunk(); }, "chunk 0 of the result is not due"},
       {[](Message& m) { m.header.mutable_relay()->set_stage(99); }, "a relay of stage 99"},
       {[](Message& m) { m.header.mutable_refusal()->set_reason("\x1b[2J"); }, "?[2J"},
   };

@@ -51,7 +51,7 @@ void Fuzz(Input input) {
   kVariants[input.Below(kVariants.size())].Configure(options);
   Vectors gradients(static_cast<size_t>(options.world_size));
   const uint32_t shards = 1 + input.Below(2);
-  Network network(options, shards, {{"v", 1 + input.Below(40)}}, 1);
+  Network network(options, shards, {{"v", 1 + input.Below(40)}}, 1, /*chunk_bytes=*/12);
   // Most altered messages end the job, so it first runs undisturbed for a while.
   for (uint32_t calm = input.Below(64), events = 0; events < 150 && (calm > 0 || !input.empty());
        ++events) {

@@ -57,6 +57,12 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     return message;
   }
 
+  static Message Chunk(uint32_t rank, uint32_t number, const std::vector<float>& values) {
+    Message message = Values(rank, 0, values);
+    message.header.mutable_chunk()->set_number(number);
+    return message;
+  }
+
   // What the shard sends in answer, one line for each message.
   std::vector<std::string> Deliver(const PeerId& peer, const Message& message) {
     shard_.Handle(peer, message, now_);
@@ -68,9 +74,11 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     return std::exchange(sent_, {});
   }
 
-  void StartJob() {
-    Deliver("a", Hello(0, 10));
-    ASSERT_THAT(Deliver("b", Hello(1, 11)), ElementsAre("a: welcome", "b: welcome"));
+  void StartJob(uint64_t size = 1) {
+    wire::JobSpec spec = Spec();
+    spec.mutable_tensors(0)->set_size(size);
+    Deliver("a", Hello(0, 10, 0, spec));
+    ASSERT_THAT(Deliver("b", Hello(1, 11, 0, spec)), ElementsAre("a: welcome", "b: welcome"));
   }
 
   std::set<PeerId> dead_;
@@ -89,10 +97,9 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
       EXPECT_OK(ReadSelection(message, kMaxVectorSize, indices));
       note(absl::StrJoin(indices, " "));
     }
-    if (header.has_result()) {
-      note(absl::StrCat("round ", header.round(), " = ",
-                        *reinterpret_cast<const float*>(message.payload.bytes().data())));
-    }
+    const auto* means = reinterpret_cast<const float*>(message.payload.bytes().data());
+    if (header.has_chunk()) note(absl::StrCat("chunk ", header.chunk().number(), " = ", *means));
+    if (header.has_result()) note(absl::StrCat("round ", header.round(), " = ", *means));
     return true;
   }
   void OnJobStarted(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/,
@@ -114,6 +121,34 @@ TEST_F(ShardTest, RepeatedValuesCountOnceAndNeverInALaterRound) {
   EXPECT_THAT(Deliver("b", Values(1, 1, {10})), IsEmpty());
   EXPECT_THAT(Deliver("a", Values(0, 0, {1})), IsEmpty());
   EXPECT_THAT(Deliver("a", Values(0, 1, {20})), ElementsAre("a: round 1 = 15", "b: round 1 = 15"));
+}
+
+TEST_F(ShardTest, ChunkGoesBackBeforeTheNextHasCome) {
+  StartJob(3);
+  EXPECT_THAT(Deliver("a", Chunk(0, 0, {1})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Chunk(0, 1, {10})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Chunk(0, 0, {1000})), IsEmpty());
+  EXPECT_THAT(Deliver("b", Chunk(1, 0, {3})), ElementsAre("a: chunk 0 = 2", "b: chunk 0 = 2"));
+  EXPECT_THAT(Deliver("b", Chunk(1, 1, {20})), ElementsAre("a: chunk 1 = 15", "b: chunk 1 = 15"));
+  EXPECT_THAT(Deliver("b", Values(1, 0, {5})), IsEmpty());
+  EXPECT_THAT(Deliver("a", Values(0, 0, {7})), ElementsAre("a: round 0 = 6", "b: round 0 = 6"));
+}
+
+TEST_F(ShardTest, ChunksThatDoNotAddUpEndTheJob) {
+  const std::vector<std::pair<std::vector<Message>, std::string>> cases = {
+      {{Chunk(0, 1, {1})}, "rank 0 sent chunk 1 after 0 others"},
+      {{Chunk(0, 0, {1}), Chunk(1, 0, {1, 2})}, "rank 1 sent 8 bytes"},
+      {{Chunk(0, 0, {1}), Chunk(1, 0, {NAN})}, "Inf or NaN without saying so"},
+      {{Chunk(0, 0, {1}), Values(0, 0, {1}), Values(1, 0, {1})}, "only some ranks sent chunk 0"},
+      {{Chunk(0, 0, {1, 2}), Chunk(1, 0, {1, 2}), Values(0, 0, {}), Values(1, 0, {})},
+       "the chunks hold 2 values, where 1 are selected"},
+  };
+  for (const auto& [messages, cause] : cases) {
+    StartJob();
+    std::vector<std::string> sent;
+    for (const Message& each : messages) sent = Deliver(each.header.rank() == 0 ? "a" : "b", each);
+    EXPECT_THAT(sent, ElementsAre(HasSubstr(cause), HasSubstr(cause)));
+  }
 }
 
 TEST_F(ShardTest, WorkerThatReconnectsGetsTheResultItMissed) {

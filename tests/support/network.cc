@@ -48,7 +48,7 @@ class Network::Host final : public Outbox, public ShardObserver {
 };
 
 Network::Network(ClientOptions options, uint32_t shards, const std::vector<Tensor>& tensors,
-                 uint64_t seed)
+                 uint64_t seed, uint64_t chunk_bytes)
     : random_(seed), killed_(static_cast<size_t>(options.world_size)) {
   for (uint32_t shard = 0; shard < shards; ++shard) {
     options.servers.push_back(absl::StrCat("shard", shard, ":7470"));
@@ -57,8 +57,9 @@ Network::Network(ClientOptions options, uint32_t shards, const std::vector<Tenso
   }
   const Log log(MemoryLogger());
   for (options.rank = 0; options.rank < options.world_size; ++options.rank) {
-    workers_.push_back(
-        Worker::Create(Config::Create(options, tensors).value(), random_(), log).value());
+    Config config = Config::Create(options, tensors).value();
+    config.chunk_bytes = chunk_bytes;
+    workers_.push_back(Worker::Create(std::move(config), random_(), log).value());
   }
   if (worker(0).needs_weights()) weights_ = Noise(worker(0).config().shape.vector_size(), 0);
 }

@@ -29,8 +29,8 @@ struct Path {
 class Network {
  public:
   // Starts every rank of `options`, and `shards` shards.
-  Network(ClientOptions options, uint32_t shards, const std::vector<Tensor>& tensors,
-          uint64_t seed);
+  Network(ClientOptions options, uint32_t shards, const std::vector<Tensor>& tensors, uint64_t seed,
+          uint64_t chunk_bytes = kChunkBytes);
   ~Network();
 
   size_t num_workers() const { return workers_.size(); }

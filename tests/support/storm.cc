@@ -66,12 +66,18 @@ struct Script {
   std::vector<Vectors> residuals;  // Before each step, and after the last.
 };
 
+// The calm run has no chunks. In half of the storms, a shard's values take a few.
+uint64_t ChunkBytes(const Script& script, uint64_t seed) {
+  if (seed % 2 == 0) return kChunkBytes;
+  return script.options.method == "dense" ? 64 : 4;
+}
+
 class Storm {
  public:
   Storm(const Script& script, uint64_t seed, std::ostream* trace)
       : script_(script),
         trace_(trace),
-        network_(script.options, script.shards, script.tensors, seed),
+        network_(script.options, script.shards, script.tensors, seed, ChunkBytes(script, seed)),
         ranks_(network_.num_workers()),
         faults_left_(Below(25)),
         fault_gap_(2 + Below(12 * ranks_.size() * script.shards)),
@@ -222,7 +228,7 @@ class Storm {
          ", round ", header.round());
     if (message.payload.size() == 0) return;
     const auto key = std::tuple(path, header.has_hello() ? 0 : header.round(), header.body_case(),
-                                header.relay().stage());
+                                header.relay().stage() + header.chunk().number());
     const std::span<const uint8_t> bytes = message.payload.bytes();
     const auto [first, added] = seen_.try_emplace(key, bytes.begin(), bytes.end());
     changed_ |= !std::ranges::equal(first->second, bytes);

@@ -39,6 +39,10 @@ absl::Status Method::TakeSelection(Step& /*step*/, uint32_t /*shard*/, const Mes
   return Invalid("it sent a selection, and this method has none");
 }
 
+absl::Status Method::TakeChunk(Step& /*step*/, uint32_t /*shard*/, const Message& /*reply*/) {
+  return Invalid("it sent a chunk of means, and this method has none");
+}
+
 MethodOr MakeMethod(wire::JobSpec& spec) {
   const auto* const entry = std::ranges::find(kMethods, spec.method(), &Entry::name);
   if (entry == kMethods.end()) {

@@ -32,6 +32,7 @@ class Method {
   virtual absl::Status TakeSelection(Step& step, uint32_t shard, const Message& reply);
   // Does whatever has become possible. Called after Start, and after each selection or relay.
   virtual absl::Status Advance(Step& /*step*/) { return absl::OkStatus(); }
+  virtual absl::Status TakeChunk(Step& step, uint32_t shard, const Message& reply);
   // Called once for each shard, unless it has skipped the step.
   virtual absl::Status TakeResult(Step& /*step*/, uint32_t /*shard*/, const Message& /*reply*/) {
     return absl::OkStatus();

@@ -1,4 +1,7 @@
 // The sum over a shared selection with topology=servers: values to the shards, and means back.
+#include <algorithm>
+
+#include "common/limits.h"
 #include "common/status.h"
 #include "kernels/simd_passes.h"
 #include "worker/methods/parts/shared_selection.h"
@@ -10,33 +13,58 @@ class ShardSum final : public SharedSelection {
  public:
   using SharedSelection::SharedSelection;
 
-  absl::Status TakeResult(Step& step, uint32_t shard, const Message& reply) override {
-    const uint64_t count = CountAt(step, shard);
-    const uint64_t size_bytes = count * SizeOf(step.shape.wire());
-    if (reply.payload.size() != size_bytes) {
-      return Invalid("the result has %d bytes, where the selection takes %d", reply.payload.size(),
-                     size_bytes);
+  absl::Status TakeChunk(Step& step, uint32_t shard, const Message& reply) override {
+    Means& means = means_[shard];
+    const uint32_t number = reply.header.chunk().number();
+    if (number < means.num_chunks) return absl::OkStatus();
+    if (number > means.num_chunks++ || means.missing_bytes() <= means.chunk_bytes) {
+      return Invalid("chunk %d of the result is not due", number);
     }
-    const bool finite = Dispatch(step.shape.wire(), [&]<typename W>(W) {
-      return SimdPasses::Best().For<W>().all_finite(
-          reinterpret_cast<const W*>(reply.payload.bytes().data()), count);
-    });
-    if (!finite) return Invalid("the result holds Inf or NaN");
-    means_[shard] = reply.payload;
-    return absl::OkStatus();
+    return Append(step, reply.payload, means.chunk_bytes, means);
+  }
+
+  absl::Status TakeResult(Step& step, uint32_t shard, const Message& reply) override {
+    return Append(step, reply.payload, means_[shard].missing_bytes(), means_[shard]);
   }
 
   absl::StatusOr<uint64_t> Commit(Step& step) override {
-    const std::vector<Payload> means = std::exchange(means_, {});
+    const std::vector<Means> means = std::exchange(means_, {});
     std::vector<Update> updates;
     for (uint32_t shard = 0; shard < means.size(); ++shard) {
-      updates.push_back({RunsAt(step, shard), means[shard].bytes().data()});
+      updates.push_back({RunsAt(step, shard), means[shard].bytes.get()});
     }
     THRESHER_RETURN_IF_ERROR(step.backend->Commit(step.gradient, updates, step.shape.wire()));
     return Count(step);
   }
 
  private:
+  // What a shard has sent back. Nothing is due before the values have gone.
+  struct Means {
+    uint64_t missing_bytes() const { return size_bytes - filled_bytes; }
+
+    std::shared_ptr<uint8_t> bytes;
+    uint64_t size_bytes = 0;
+    uint64_t chunk_bytes = 0;
+    uint64_t filled_bytes = 0;
+    uint32_t num_chunks = 0;
+  };
+
+  static absl::Status Append(const Step& step, const Payload& part, uint64_t size_bytes,
+                             Means& means) {
+    if (part.size() != size_bytes) {
+      return Invalid("the result has %d bytes, where the selection takes %d", part.size(),
+                     size_bytes);
+    }
+    const bool finite = Dispatch(step.shape.wire(), [&]<typename W>(W) {
+      return SimdPasses::Best().For<W>().all_finite(reinterpret_cast<const W*>(part.bytes().data()),
+                                                    size_bytes / sizeof(W));
+    });
+    if (!finite) return Invalid("the result holds Inf or NaN");
+    std::ranges::copy(part.bytes(), means.bytes.get() + means.filled_bytes);
+    means.filled_bytes += size_bytes;
+    return absl::OkStatus();
+  }
+
   void BeginSum(Step& step) override { means_.assign(step.shape.num_shards(), {}); }
 
   absl::Status Sum(Step& step) override {
@@ -44,17 +72,34 @@ class ShardSum final : public SharedSelection {
       if (step.mail.SentValues(shard) || !CanAnswer(step, shard)) continue;
       Message message = ValuesFor(step, shard);
       if (step.finite()) {
-        std::vector<uint8_t> values(CountAt(step, shard) * SizeOf(step.shape.wire()));
-        THRESHER_RETURN_IF_ERROR(step.backend->Gather(step.gradient, RunsAt(step, shard),
-                                                      step.shape.wire(), values.data()));
-        message.SetPayload(Payload(std::move(values)));
+        THRESHER_ASSIGN_OR_RETURN(Payload rest, SendChunks(step, shard));
+        message.SetPayload(std::move(rest));
       }
       step.mail.Send(shard, std::move(message));
     }
     return absl::OkStatus();
   }
 
-  std::vector<Payload> means_;
+  // Gathers the shard's values and sends all but their last part, which it returns.
+  absl::StatusOr<Payload> SendChunks(Step& step, uint32_t shard) {
+    const uint64_t size_bytes = CountAt(step, shard) * SizeOf(step.shape.wire());
+    const std::shared_ptr<uint8_t> values = AllocateBytes(size_bytes);
+    THRESHER_RETURN_IF_ERROR(
+        step.backend->Gather(step.gradient, RunsAt(step, shard), step.shape.wire(), values.get()));
+    const uint64_t chunk_bytes =
+        step.chunk_bytes * (1 + size_bytes / step.chunk_bytes / kMaxChunks);
+    means_[shard] = {AllocateBytes(size_bytes), size_bytes, chunk_bytes};
+    std::span<const uint8_t> rest(values.get(), size_bytes);
+    for (uint32_t number = 0; rest.size() > chunk_bytes; rest = rest.subspan(chunk_bytes)) {
+      Message chunk;
+      chunk.header.mutable_chunk()->set_number(number++);
+      chunk.SetPayload(Payload(values, rest.first(chunk_bytes)));
+      step.mail.Send(shard, std::move(chunk));
+    }
+    return Payload(values, rest);
+  }
+
+  std::vector<Means> means_;
 };
 
 }  // namespace

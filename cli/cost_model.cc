@@ -1,0 +1,103 @@
+#include "cli/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/limits.h"
+#include "common/values.h"
+
+namespace thresher::cli {
+namespace {
+
+// What Ethernet, IP and TCP leave of a link.
+constexpr double kPayloadShare = 1448.0 / 1514;
+constexpr double kBackwardShare = 2.0 / 3;
+constexpr double kMagnitudeBytes = 1;
+
+// Measured on one core; see docs/performance.md.
+constexpr double kSecondsPerSelected = 30e-9;   // A worker decodes, gathers and settles it.
+constexpr double kSecondsPerCandidate = 15e-9;  // Its owner collects and codes it.
+constexpr double kShardSecondsPerCandidate = 8e-9;
+constexpr double kSecondsPerByte = 1.5e-9;  // Sent or received, with encryption.
+
+double IndexBytes(double density) { return (2 - std::log2(std::min(density, 1.0))) / 8; }
+
+// One worker's messages in a step, to or from all shards.
+struct Traffic {
+  double candidates = 0;
+  double picks = 0;
+  double selection = 0;
+  double values = 0;  // The means take as many.
+};
+
+Traffic TrafficOf(const Scenario& job) {
+  const double selected = job.density * job.parameters;
+  const double values = selected * static_cast<double>(SizeOf(job.wire));
+  if (job.density == 1) return {.values = values};
+  const double candidates = std::min(2 * selected, job.parameters) / job.workers;
+  return {candidates, candidates * (IndexBytes(2 * job.density) + kMagnitudeBytes),
+          selected * IndexBytes(job.density), values};
+}
+
+// The scan reads g, and e in one partition. The commit reads and writes both.
+double WorkerSeconds(const Scenario& job, const Traffic& traffic) {
+  const double passes = 4 * job.parameters * (job.density == 1 ? 8 : 5 + 1.0 / job.workers);
+  const double selected = job.density == 1 ? 0 : job.density * job.parameters;
+  return passes / job.memory_rate + selected * kSecondsPerSelected +
+         traffic.candidates * kSecondsPerCandidate;
+}
+
+}  // namespace
+
+double ExchangeBytes(const Scenario& job) {
+  const Traffic traffic = TrafficOf(job);
+  return traffic.picks + traffic.selection + 2 * traffic.values;
+}
+
+double ExchangeSeconds(const Scenario& job, uint32_t shards) {
+  const Traffic traffic = TrafficOf(job);
+  const double n = job.workers;
+  const double count = shards == kEmbedded ? n : shards;
+  const double load = n / count;  // A shard's traffic, as a multiple of a worker's.
+  const double indices = traffic.picks + traffic.selection;
+  double link = 0;
+  double cipher = ExchangeBytes(job) * kSecondsPerByte;
+  if (shards == kEmbedded) {
+    // A host's link carries both a worker's and a shard's messages, but not those between the two.
+    link = (n - 1) / n * (indices + 2 * traffic.values) / job.link_rate;
+    cipher *= 2;
+  } else {
+    // The means come down while the values go up, a chunk behind them.
+    const double lag = std::min(traffic.values, count * kChunkBytes);
+    link = (indices + traffic.values + lag) / std::min(job.link_rate, job.shard_link_rate / load);
+    cipher *= std::max(1.0, load);
+  }
+  // Only the values are encrypted while others are under way.
+  const double overlapping = 2 * traffic.values / ExchangeBytes(job) * cipher;
+  return WorkerSeconds(job, traffic) + load * traffic.candidates * kShardSecondsPerCandidate +
+         std::max(link / kPayloadShare, overlapping) + (cipher - overlapping) +
+         (job.density == 1 ? 1 : 2) * job.round_trip_seconds;
+}
+
+uint32_t ShardsNeeded(const Scenario& job) {
+  const auto step = [&](uint32_t shards) {
+    return job.compute_seconds + ExchangeSeconds(job, shards);
+  };
+  // More than one for each worker would mostly add machines.
+  double best = step(1);
+  for (uint32_t shards = 2; shards <= std::min(job.workers, kMaxShards); ++shards) {
+    best = std::min(best, step(shards));
+  }
+  uint32_t needed = 1;
+  while (step(needed) > 1.05 * best) ++needed;
+  return needed;
+}
+
+double AllReduceStepSeconds(const Scenario& job) {
+  const double hops = 2.0 * (job.workers - 1);
+  const double ring = hops * (4 * job.parameters / job.workers / (job.link_rate * kPayloadShare) +
+                              job.round_trip_seconds / 2);
+  return job.compute_seconds + std::max(0.0, ring - kBackwardShare * job.compute_seconds);
+}
+
+}  // namespace thresher::cli

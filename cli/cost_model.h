@@ -1,0 +1,36 @@
+// How long a step takes with `trim`, and with a ring all-reduce. docs/performance.md derives it.
+#pragma once
+
+#include <cstdint>
+
+#include "thresher/buffer.h"
+
+namespace thresher::cli {
+
+// A job and its machines, in values, bytes and seconds.
+struct Scenario {
+  double parameters;
+  double compute_seconds;  // Forward, backward and the optimizer.
+  uint32_t workers;
+  double density;
+  WireType wire;
+  double link_rate;  // Each way.
+  double shard_link_rate;
+  double round_trip_seconds;
+  double memory_rate;  // Read plus written, in a worker's passes.
+};
+
+inline constexpr uint32_t kEmbedded = 0;  // For a number of shards: one inside each worker.
+
+double ExchangeSeconds(const Scenario& job, uint32_t shards);
+
+// What a worker sends and receives in a step, for shards that stand apart.
+double ExchangeBytes(const Scenario& job);
+
+// The fewest shards that stand apart with which a step is within 5% of its best.
+uint32_t ShardsNeeded(const Scenario& job);
+
+// A whole step in fp32, with the ring at work during backward.
+double AllReduceStepSeconds(const Scenario& job);
+
+}  // namespace thresher::cli

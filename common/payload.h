@@ -1,0 +1,37 @@
+// The bytes that follow a message's header.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace thresher {
+
+// Bytes that are not zeroed, aligned for any value type. Many of them lie on huge pages, since a
+// fault for every small one costs more than filling it.
+std::shared_ptr<uint8_t> AllocateBytes(size_t size);
+
+// Immutable bytes, shared between copies: a reply to n workers exists once, and a message is kept
+// for resending while the transport is still sending it. Aligned for any value type.
+class Payload {
+ public:
+  Payload() = default;
+  explicit Payload(std::vector<uint8_t> bytes);
+  // `bytes` stay as they are for as long as `owner` lives.
+  Payload(std::shared_ptr<const void> owner, std::span<const uint8_t> bytes)
+      : owner_(std::move(owner)), bytes_(bytes) {}
+
+  std::span<const uint8_t> bytes() const { return owner_ ? bytes_ : std::span<const uint8_t>(); }
+  size_t size() const { return bytes().size(); }
+
+  // The same bytes. `companion` lives for as long as any copy of the result does.
+  Payload Holding(std::shared_ptr<const void> companion) const;
+
+ private:
+  std::shared_ptr<const void> owner_;
+  std::span<const uint8_t> bytes_;
+};
+
+}  // namespace thresher
