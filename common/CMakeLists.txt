@@ -1,6 +1,6 @@
 thresher_library(common
   address.cc elias_fano.cc endpoint.cc framing.cc index_messages.cc job_spec.cc key_text.cc link.cc
-  log.cc message.cc payload.cc plan.cc sockets.cc stripes.cc)
+  local_shards.cc log.cc message.cc payload.cc plan.cc sockets.cc stripes.cc)
 target_link_libraries(thresher_common
   PUBLIC thresher::proto cppzmq absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor
          absl::str_format absl::strings absl::time

@@ -5,6 +5,7 @@
 
 #include "common/bit_packing.h"
 #include "common/elias_fano.h"
+#include "common/key_histogram.h"
 #include "common/status.h"
 #include "common/values.h"
 
@@ -35,7 +36,7 @@ void WritePicks(const PickList& picks, Range range, Message& message) {
   wire::Picks& body = *message.header.mutable_picks();
   std::vector<uint8_t> bytes = WriteIndices(picks.indices, range, *body.mutable_indices());
   if (!picks.keys.empty()) {
-    const auto [lowest, highest] = std::ranges::minmax(picks.keys);
+    const auto [lowest, highest] = BoundsOf(picks.keys);
     const auto bits = static_cast<uint32_t>(std::bit_width(uint32_t{highest} - lowest));
     body.mutable_magnitudes()->set_base(lowest);
     body.mutable_magnitudes()->set_bits(bits);
@@ -60,10 +61,12 @@ absl::Status ReadPicks(const Message& message, uint64_t shard_size, PickList& ou
                                        shard_size, out.indices));
   if (!body.has_magnitudes()) return absl::OkStatus();
   const uint64_t base = body.magnitudes().base();
+  out.keys.resize(out.keys.size() + count);
+  const std::span<uint16_t> added = std::span(out.keys).last(count);
   for (uint64_t i = 0; i < count; ++i) {
     const uint64_t key = base + UnpackField(keys, bits, i);
     if (key > kLargestKey) return Invalid("the magnitude of pick %d is not finite", i);
-    out.keys.push_back(static_cast<uint16_t>(key));
+    added[i] = static_cast<uint16_t>(key);
   }
   return absl::OkStatus();
 }

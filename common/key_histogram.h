@@ -8,11 +8,25 @@
 
 namespace thresher {
 
+struct KeyBounds {
+  uint16_t lowest = UINT16_MAX;
+  uint16_t highest = 0;
+};
+
+// Unlike std::minmax, this has no branch, and compiles to vector code.
+inline KeyBounds BoundsOf(std::span<const uint16_t> keys) {
+  KeyBounds bounds;
+  for (const uint16_t key : keys) {
+    bounds = {std::min(bounds.lowest, key), std::max(bounds.highest, key)};
+  }
+  return bounds;
+}
+
 class KeyHistogram {
  public:
   // `keys` is not empty.
   explicit KeyHistogram(std::span<const uint16_t> keys) {
-    const auto [lowest, highest] = std::ranges::minmax(keys);
+    const auto [lowest, highest] = BoundsOf(keys);
     highest_ = highest;
     at_least_.resize(size_t{highest} - lowest + 1);
     for (const uint16_t key : keys) ++at_least_[size_t{highest} - key];

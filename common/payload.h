@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,6 +13,21 @@ namespace thresher {
 // Bytes that are not zeroed, aligned for any value type. Many of them lie on huge pages, since a
 // fault for every small one costs more than filling it.
 std::shared_ptr<uint8_t> AllocateBytes(size_t size);
+
+// AllocateBytes for a buffer that is needed in every step: it keeps the last one that was released,
+// which may happen on any thread.
+class ByteRecycler {
+ public:
+  std::shared_ptr<uint8_t> Take(size_t size);
+
+ private:
+  struct Spare {
+    std::mutex mutex;
+    std::shared_ptr<uint8_t> bytes;
+    size_t size = 0;
+  };
+  std::shared_ptr<Spare> spare_ = std::make_shared<Spare>();
+};
 
 // Immutable bytes, shared between copies: a reply to n workers exists once, and a message is kept
 // for resending while the transport is still sending it. Aligned for any value type.

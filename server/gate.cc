@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/key_text.h"
+#include "common/local_shards.h"
 #include "common/sockets.h"
 #include "common/status.h"
 
@@ -35,13 +36,15 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Guard(zmq::context_t& context, zmq::
   router.set(zmq::sockopt::curve_server, true);
   router.set(zmq::sockopt::curve_secretkey, secret);
   router.set(zmq::sockopt::zap_domain, "thresher");
-  return std::unique_ptr<Gate>(new Gate(context, options, std::move(allowed)));
+  return std::unique_ptr<Gate>(new Gate(context, options, PublicKeyOf(secret), std::move(allowed)));
 }
 
-Gate::Gate(zmq::context_t& context, const ServerOptions& options, std::set<std::string> allowed)
+Gate::Gate(zmq::context_t& context, const ServerOptions& options, std::string public_key,
+           std::set<std::string> allowed)
     : log_(options.logger),
       source_(options.allowed_keys),
       one_client_(options.keys_share_jobs),
+      public_key_(std::move(public_key)),
       requests_(context, zmq::socket_type::rep),
       allowed_(std::move(allowed)) {
   requests_.set(zmq::sockopt::linger, 0);
@@ -74,9 +77,10 @@ int Gate::Attend(absl::Time now) {
   return num_denied;
 }
 
-absl::StatusOr<std::string> Gate::ClientOf(zmq::message_t& frame) const {
+absl::StatusOr<std::string> Gate::ClientOf(const std::string& peer, zmq::message_t& frame) const {
   const char* id = zmq_msg_gets(frame.handle(), "User-Id");
-  const std::string key = absl::HexStringToBytes(id == nullptr ? "" : id);
+  // ZeroMQ marks every frame that has come over the network.
+  const std::string key = id == nullptr ? KeyOfLocalPeer(peer) : absl::HexStringToBytes(id);
   if (allowed_.contains(key)) return one_client_ ? "" : key;
   return absl::PermissionDeniedError(
       absl::StrCat("the key ", Fingerprint(key), " is no longer allowed at this shard"));

@@ -29,10 +29,14 @@ class Gate {
   absl::Time next_reload() const { return next_reload_; }
 
   // The client, as in JobId, that sent a frame. Fails if its key has since been taken off the list.
-  absl::StatusOr<std::string> ClientOf(zmq::message_t& frame) const;
+  absl::StatusOr<std::string> ClientOf(const std::string& peer, zmq::message_t& frame) const;
+
+  // The shard's own, raw.
+  const std::string& public_key() const { return public_key_; }
 
  private:
-  Gate(zmq::context_t& context, const ServerOptions& options, std::set<std::string> allowed);
+  Gate(zmq::context_t& context, const ServerOptions& options, std::string public_key,
+       std::set<std::string> allowed);
 
   void Reload();
   // Logs `text` unless it was the last one.
@@ -41,6 +45,7 @@ class Gate {
   const Log log_;
   const std::string source_;
   const bool one_client_;
+  const std::string public_key_;
   zmq::socket_t requests_;
   std::set<std::string> allowed_;
   std::set<std::string> last_read_;

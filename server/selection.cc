@@ -9,49 +9,58 @@
 namespace thresher {
 namespace {
 
-absl::StatusOr<PickList> Join(std::span<const PickList> picks) {
+// The lists that are not empty, from the left.
+absl::StatusOr<std::vector<const PickList*>> InOrder(std::span<const PickList> picks) {
   std::vector<const PickList*> lists;
-  size_t total = 0;
   for (const PickList& list : picks) {
     if (!list.indices.empty()) lists.push_back(&list);
-    total += list.indices.size();
   }
   std::ranges::sort(lists, {}, [](const PickList* list) { return list->indices.front(); });
-  PickList all;
-  all.indices.reserve(total);
-  for (const PickList* list : lists) {
-    if (!all.indices.empty() && all.indices.back() >= list->indices.front()) {
+  for (size_t i = 1; i < lists.size(); ++i) {
+    if (lists[i - 1]->indices.back() >= lists[i]->indices.front()) {
       return Precondition(
           "rank %d picked inside another rank's partition; load every rank's state from the same "
           "checkpoint",
-          list - picks.data());
+          lists[i] - picks.data());
     }
-    all.indices.insert(all.indices.end(), list->indices.begin(), list->indices.end());
-    all.keys.insert(all.keys.end(), list->keys.begin(), list->keys.end());
+    if (lists[i]->keys.empty() != lists[0]->keys.empty()) {
+      return Invalid("only some ranks sent magnitudes with their picks");
+    }
   }
-  if (!all.keys.empty() && all.keys.size() != total) {
-    return Invalid("only some ranks sent magnitudes with their picks");
-  }
-  return all;
+  return lists;
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<uint64_t>> Select(std::span<const PickList> picks, uint64_t share) {
-  THRESHER_ASSIGN_OR_RETURN(PickList all, Join(picks));
-  if (all.keys.size() <= share) return std::move(all.indices);
-  if (share == 0) return std::vector<uint64_t>();
-  const KeyHistogram::Cut cut = KeyHistogram(all.keys).Largest(share);
-  uint64_t ties = share - cut.num_above;
-  size_t kept = 0;
-  for (size_t i = 0; i < all.keys.size(); ++i) {
-    const bool tie = all.keys[i] == cut.key && ties > 0;
-    all.indices[kept] = all.indices[i];
-    ties -= static_cast<uint64_t>(tie);
-    kept += static_cast<size_t>(tie) + static_cast<size_t>(all.keys[i] > cut.key);
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<const PickList*> lists, InOrder(picks));
+  std::vector<uint16_t> keys;
+  for (const PickList* list : lists) keys.insert(keys.end(), list->keys.begin(), list->keys.end());
+  std::vector<uint64_t> kept;
+  if (keys.size() <= share) {
+    for (const PickList* list : lists) {
+      kept.insert(kept.end(), list->indices.begin(), list->indices.end());
+    }
+    return kept;
   }
-  all.indices.resize(kept);
-  return std::move(all.indices);
+  if (share == 0) return kept;
+  const KeyHistogram::Cut cut = KeyHistogram(keys).Largest(share);
+  uint64_t ties = share - cut.num_above;
+  kept.resize(share + 1);  // Every index is written, and the next overwrites one that is dropped.
+  uint64_t* next = kept.data();
+  const uint16_t* key = keys.data();
+  for (const PickList* list : lists) {
+    for (const uint64_t index : list->indices) {
+      *next = index;
+      next += static_cast<size_t>(*key > cut.key);
+      if (*key++ == cut.key && ties > 0) [[unlikely]] {
+        --ties;
+        ++next;
+      }
+    }
+  }
+  kept.pop_back();
+  return kept;
 }
 
 std::vector<uint64_t> Unite(std::vector<PickList> picks) {

@@ -41,21 +41,22 @@ ShardLoop::ShardLoop(Log log, ShardLimits limits)
 
 absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address, const ServerOptions& options) {
   try {
-    socket_ = MakeSocket(context_, zmq::socket_type::router, address);
+    socket_ = MakeSocket(*context_, zmq::socket_type::router, address);
     socket_.set(zmq::sockopt::router_mandatory, true);  // Makes sending to a dead peer fail.
     socket_.set(zmq::sockopt::sndhwm, kMaxQueuedReplies);
     socket_.set(zmq::sockopt::backlog, int{kMaxWorkers});
     if (!options.key.empty() || !options.allowed_keys.empty()) {
-      THRESHER_ASSIGN_OR_RETURN(gate_, Gate::Guard(context_, socket_, options));
+      THRESHER_ASSIGN_OR_RETURN(gate_, Gate::Guard(*context_, socket_, options));
     }
     socket_.bind("tcp://" + address.ToString());
+    THRESHER_ASSIGN_OR_RETURN(const Address bound,
+                              Address::Parse(socket_.get(zmq::sockopt::last_endpoint)));
+    if (gate_) listing_.emplace(context_, socket_, bound, gate_->public_key());
+    return bound.port;
   } catch (const zmq::error_t& error) {
     return absl::UnavailableError(
         absl::StrFormat("cannot listen on %s: %s", address.ToString(), error.what()));
   }
-  THRESHER_ASSIGN_OR_RETURN(const Address bound,
-                            Address::Parse(socket_.get(zmq::sockopt::last_endpoint)));
-  return bound.port;
 }
 
 void ShardLoop::Run(absl::Duration drain_timeout) {
@@ -116,7 +117,7 @@ void ShardLoop::Dispatch(std::span<zmq::message_t> frames) {
   const absl::Time start = MonotonicNow();
   const PeerId peer = frames[0].to_string();
   const uint64_t size_bytes = WireBytes(frames.subspan(1));
-  const absl::StatusOr<std::string> client = gate_ ? gate_->ClientOf(frames.back()) : "";
+  const absl::StatusOr<std::string> client = gate_ ? gate_->ClientOf(peer, frames.back()) : "";
   const absl::StatusOr<Message> message =
       client.ok() ? FromFrames(frames.subspan(1), max_message_bytes_) : client.status();
   metrics_.shard().received.Increment(static_cast<double>(size_bytes));

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "common/local_shards.h"
 #include "common/log.h"
 #include "server/gate.h"
 #include "server/metrics/metrics.h"
@@ -52,11 +53,12 @@ class ShardLoop final : private Outbox, private ShardObserver {
   Log log_;
   const uint64_t max_message_bytes_;
   Metrics metrics_;
-  zmq::context_t context_;
+  const std::shared_ptr<zmq::context_t> context_ = std::make_shared<zmq::context_t>();
   std::unique_ptr<Gate> gate_;  // Null without keys. Outlives the socket that it guards.
   zmq::socket_t socket_;
-  zmq::socket_t stop_receiver_{context_, zmq::socket_type::pair};
-  zmq::socket_t stop_sender_{context_, zmq::socket_type::pair};
+  std::optional<LocalListing> listing_;  // With keys.
+  zmq::socket_t stop_receiver_{*context_, zmq::socket_type::pair};
+  zmq::socket_t stop_sender_{*context_, zmq::socket_type::pair};
   std::atomic<bool> stopping_ = false;
   std::atomic<int64_t> turned_at_millis_;
   absl::Time awake_since_;  // Or since the last tick. Stands for when a message was queued.

@@ -21,7 +21,7 @@ absl::Status Driver::SocketError(const zmq::error_t& error) {
 Driver::Driver(std::unique_ptr<Worker> worker, std::function<bool()> interrupted)
     : worker_(std::move(worker)),
       context_(/*io_threads=*/1, kMaxSockets),
-      transport_(context_, worker_->config().servers),
+      transport_(context_, worker_->config().servers, !worker_->config().server_ranks.empty()),
       heartbeat_(context_, worker_->config(), worker_->Pulse()),
       interrupted_(std::move(interrupted)) {
   stop_sender_.set(zmq::sockopt::linger, 0);

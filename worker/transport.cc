@@ -2,6 +2,7 @@
 
 #include "common/framing.h"
 #include "common/link.h"
+#include "common/local_shards.h"
 #include "common/sockets.h"
 
 namespace thresher {
@@ -11,8 +12,8 @@ constexpr int kLingerMilliseconds = 500;
 
 }  // namespace
 
-Transport::Transport(zmq::context_t& context, std::span<const Endpoint> servers)
-    : context_(context), sockets_(servers.size()), items_(servers.size()) {
+Transport::Transport(zmq::context_t& context, std::span<const Endpoint> servers, bool embedded)
+    : context_(context), embedded_(embedded), sockets_(servers.size()), items_(servers.size()) {
   for (uint32_t shard = 0; shard < servers.size(); ++shard) Reopen(shard, servers[shard]);
 }
 
@@ -23,7 +24,9 @@ Transport::~Transport() {
 }
 
 void Transport::Reopen(uint32_t shard, const Endpoint& endpoint) {
-  sockets_[shard] = Dial(context_, endpoint);
+  std::optional<LocalLink> local = embedded_ ? DialLocally(endpoint) : std::nullopt;
+  if (local) local_contexts_.push_back(local->context);
+  sockets_[shard] = local ? std::move(local->socket) : Dial(context_, endpoint);
   items_[shard] = {sockets_[shard].handle(), 0, ZMQ_POLLIN, 0};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -20,8 +21,9 @@ namespace thresher {
 // leave. Not thread-safe.
 class Transport {
  public:
-  // `context` outlives this. Throws zmq::error_t, as Reopen does.
-  Transport(zmq::context_t& context, std::span<const Endpoint> servers);
+  // `context` outlives this. `embedded` shards end with their ranks, and so one that is in this
+  // process can be reached directly. Throws zmq::error_t, as Reopen does.
+  Transport(zmq::context_t& context, std::span<const Endpoint> servers, bool embedded);
   ~Transport();
 
   // Gives up the connection and all that is queued on it, and makes a new one.
@@ -47,6 +49,8 @@ class Transport {
 
  private:
   zmq::context_t& context_;
+  const bool embedded_;
+  std::vector<std::shared_ptr<zmq::context_t>> local_contexts_;  // Outlive their sockets.
   std::vector<zmq::socket_t> sockets_;
   std::vector<zmq::pollitem_t> items_;
   std::vector<zmq::message_t> frames_;

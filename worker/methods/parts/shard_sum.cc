@@ -49,6 +49,11 @@ class ShardSum final : public SharedSelection {
     uint32_t num_chunks = 0;
   };
 
+  struct Buffers {
+    ByteRecycler values;
+    ByteRecycler means;
+  };
+
   static absl::Status Append(const Step& step, const Payload& part, uint64_t size_bytes,
                              Means& means) {
     if (part.size() != size_bytes) {
@@ -65,7 +70,10 @@ class ShardSum final : public SharedSelection {
     return absl::OkStatus();
   }
 
-  void BeginSum(Step& step) override { means_.assign(step.shape.num_shards(), {}); }
+  void BeginSum(Step& step) override {
+    means_.assign(step.shape.num_shards(), {});
+    buffers_.resize(step.shape.num_shards());
+  }
 
   absl::Status Sum(Step& step) override {
     for (uint32_t shard = 0; shard < step.shape.num_shards(); ++shard) {
@@ -83,12 +91,12 @@ class ShardSum final : public SharedSelection {
   // Gathers the shard's values and sends all but their last part, which it returns.
   absl::StatusOr<Payload> SendChunks(Step& step, uint32_t shard) {
     const uint64_t size_bytes = CountAt(step, shard) * SizeOf(step.shape.wire());
-    const std::shared_ptr<uint8_t> values = AllocateBytes(size_bytes);
+    const std::shared_ptr<uint8_t> values = buffers_[shard].values.Take(size_bytes);
     THRESHER_RETURN_IF_ERROR(
         step.backend->Gather(step.gradient, RunsAt(step, shard), step.shape.wire(), values.get()));
     const uint64_t chunk_bytes =
         step.chunk_bytes * (1 + size_bytes / step.chunk_bytes / kMaxChunks);
-    means_[shard] = {AllocateBytes(size_bytes), size_bytes, chunk_bytes};
+    means_[shard] = {buffers_[shard].means.Take(size_bytes), size_bytes, chunk_bytes};
     std::span<const uint8_t> rest(values.get(), size_bytes);
     for (uint32_t number = 0; rest.size() > chunk_bytes; rest = rest.subspan(chunk_bytes)) {
       Message chunk;
@@ -100,6 +108,7 @@ class ShardSum final : public SharedSelection {
   }
 
   std::vector<Means> means_;
+  std::vector<Buffers> buffers_;
 };
 
 }  // namespace

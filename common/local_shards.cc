@@ -1,0 +1,65 @@
+#include "common/local_shards.h"
+
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "common/process.h"
+
+namespace thresher {
+namespace {
+
+constexpr const char* kEndpoint = "inproc://local";
+
+struct Directory {
+  struct Entry {
+    std::shared_ptr<zmq::context_t> context;
+    OwningProcess owner;
+  };
+  std::mutex mutex;
+  std::map<std::string, Entry> shards;
+};
+
+Directory& TheDirectory() {
+  static auto* const kDirectory = new Directory;  // Shards may outlive static objects.
+  return *kDirectory;
+}
+
+}  // namespace
+
+LocalListing::LocalListing(std::shared_ptr<zmq::context_t> context, zmq::socket_t& router,
+                           const Address& address, const std::string& public_key)
+    : name_(address.ToString() + public_key) {
+  router.bind(kEndpoint);
+  const std::lock_guard lock(TheDirectory().mutex);
+  TheDirectory().shards[name_] = {std::move(context), {}};
+}
+
+LocalListing::~LocalListing() {
+  const std::lock_guard lock(TheDirectory().mutex);
+  TheDirectory().shards.erase(name_);
+}
+
+std::optional<LocalLink> DialLocally(const Endpoint& endpoint) {
+  Directory& directory = TheDirectory();
+  const std::lock_guard lock(directory.mutex);
+  const auto found = directory.shards.find(endpoint.address.ToString() + endpoint.server_key);
+  if (found == directory.shards.end() || !found->second.owner.IsThisOne()) return std::nullopt;
+  const std::shared_ptr<zmq::context_t>& context = found->second.context;
+  LocalLink link = {context, zmq::socket_t(*context, zmq::socket_type::dealer)};
+  // Random, so that no peer on the network can have taken it.
+  std::random_device random;
+  link.socket.set(zmq::sockopt::routing_id,
+                  absl::StrCat(random(), "-", random(), ":", endpoint.public_key));
+  link.socket.set(zmq::sockopt::linger, 0);
+  link.socket.set(zmq::sockopt::sndhwm, 0);
+  link.socket.connect(kEndpoint);
+  return link;
+}
+
+std::string KeyOfLocalPeer(const std::string& routing_id) {
+  return routing_id.substr(routing_id.find(':') + 1);
+}
+
+}  // namespace thresher
