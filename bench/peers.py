@@ -2,6 +2,7 @@
 
 # DDP compares a hook's annotations with real types, so they must not be postponed here.
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,11 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import thresher.torch
+
+
+# The name of this option depends on PyTorch's release.
+_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+NO_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers"
 
 
 class Peer:
@@ -30,6 +36,30 @@ class Peer:
 
     def close(self) -> None:
         pass
+
+
+class Floor(Peer):
+    """No exchange, only the pass that every method with a residual needs: e += g; g = 0."""
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        self.residuals: dict[tuple[int, int], torch.Tensor] = {}
+        model.register_comm_hook(self, type(self).hook)
+
+    def hook(self, bucket: GradBucket) -> Future[torch.Tensor]:
+        # In blocks, so that g is still in the cache when it is cleared.
+        gradients, residuals = bucket.buffer().split(1 << 16), self.held([bucket])[0].split(1 << 16)
+        for gradient, residual in zip(gradients, residuals, strict=True):
+            residual += gradient
+            gradient.zero_()
+        done: Future[torch.Tensor] = Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
+        keys = [(bucket.index(), len(bucket.buffer())) for bucket in buckets]
+        for key in set(keys) - self.residuals.keys():
+            self.residuals[key] = torch.zeros(key[1])
+        return [self.residuals[key] for key in keys]
 
 
 class Half(Peer):
@@ -57,13 +87,12 @@ class PowerSgd(Peer):
         return [self.state.error_dict.get(number, zero) for number, zero in enumerate(zeros)]
 
 
-class TopK(Peer):
+class TopK(Floor):
     """Each rank's largest values in each bucket, with error feedback, through all-gather."""
 
     def __init__(self, model: DistributedDataParallel, density: float) -> None:
         self.density = density
-        self.residuals: dict[tuple[int, int], torch.Tensor] = {}
-        model.register_comm_hook(self, TopK.hook)
+        super().__init__(model)
 
     def hook(self, bucket: GradBucket) -> Future[torch.Tensor]:
         buffer, residual = bucket.buffer(), self.held([bucket])[0]
@@ -82,12 +111,6 @@ class TopK(Peer):
 
         gathered: Future[Any] = dist.all_gather(messages, message, async_op=True).get_future()
         return gathered.then(unpack)
-
-    def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
-        keys = [(bucket.index(), len(bucket.buffer())) for bucket in buckets]
-        for key in set(keys) - self.residuals.keys():
-            self.residuals[key] = torch.zeros(key[1])
-        return [self.residuals[key] for key in keys]
 
 
 class Thresher(Peer):
@@ -111,6 +134,7 @@ class Thresher(Peer):
 
 
 PEERS: dict[str, partial[Peer]] = {
+    "floor": partial(Floor),
     "gloo": partial(Peer),
     "fp16": partial(Half),
     "powersgd-1": partial(PowerSgd, rank=1),
@@ -122,6 +146,6 @@ PEERS: dict[str, partial[Peer]] = {
 
 def wrap(module: torch.nn.Module, name: str) -> tuple[DistributedDataParallel, Peer]:
     kind: Any = PEERS[name].func
-    options = {"init_sync": False, "forward_sync_buffers": False, **kind.ddp_options}
+    options = {"init_sync": False, NO_BUFFERS: False, **kind.ddp_options}
     model = DistributedDataParallel(module, **options)
     return model, PEERS[name](model)

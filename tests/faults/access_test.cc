@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/key_text.h"
+#include "common/local_shards.h"
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
 #include "thresher/keys.h"
@@ -110,6 +111,40 @@ TEST_F(Access, BadKeysAreNamedAndNeverShown) {
 }
 
 TEST_F(Access, MessagesOfManyFullFramesPass) {
+  Start();
+  cluster_.options.key = first_.secret_key;
+  cluster_.options.method = "trim";
+  cluster_.options.density = 0.5;
+  std::vector<float> gradient = Noise(1'000'000, 1);
+  const absl::StatusOr<StepStats> stats =
+      cluster_.Connect(0, {{"v", gradient.size()}}).AllReduce(Buffer::Of(gradient));
+  ASSERT_OK(stats);
+  EXPECT_EQ(stats->selected, 500'000U);
+}
+
+TEST_F(Access, OnlyAShardThatRunsHereUnderThatKeyIsReachedDirectly) {
+  Start();
+  const auto local = [&, address = shard_->address()](const KeyPair& server) {
+    const auto shards = Endpoint::FromOptions({address}, first_.secret_key, server.public_key);
+    return DialLocally(shards.value()[0]).has_value();
+  };
+  EXPECT_TRUE(local(server_));
+  EXPECT_FALSE(local(stranger_));
+  shard_.reset();
+  EXPECT_FALSE(local(server_));
+}
+
+TEST_F(Access, WorkerInTheShardsProcessNeedsAnAllowedKeyToo) {
+  Start();
+  cluster_.options.server_ranks = {0};
+  Client known = Connect(first_);
+  Client unknown = Connect(stranger_);
+  EXPECT_OK(Step(known));
+  EXPECT_EQ(Step(unknown).code(), absl::StatusCode::kPermissionDenied);
+  shard_.reset();  // Before the clients, whose sockets are in its context.
+}
+
+TEST_F(Access, ValuesOfManyChunksPass) {
   Start();
   cluster_.options.key = first_.secret_key;
   cluster_.options.wire = WireType::kFloat32;
