@@ -1,4 +1,4 @@
-"""Times gradient exchanges and whole training steps through real DDP hooks. See docs/performance.md.
+"""Times exchanges and whole training steps through real DDP hooks. See docs/performance.md.
 
 As root, it makes its own hosts and shapes their links. Under torchrun it measures the links that
 are there; set GLOO_SOCKET_IFNAME to their interface.
@@ -22,13 +22,17 @@ import exchange_plots
 import launch
 from architectures import MODELS
 from exchange_rank import Subject, repeat
+from forecast import forecast
 from hosts import Host, hosts
-from peers import PEERS
+from peers import PEERS, Thresher
 
 Row = dict[str, Any]
 
 # thresher's threshold and partitions take some steps to follow the change from real gradients.
 WARMUP_STEPS, WARMUP_SECONDS = 40, 3
+
+HEADING = "model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  step(ms)  wrong"
+HEADING += "  plan(ms)"
 
 
 def measure(rank: int, args: argparse.Namespace, made: Sequence[Host], delay: float) -> list[Row]:
@@ -58,18 +62,27 @@ def measure(rank: int, args: argparse.Namespace, made: Sequence[Host], delay: fl
             for megabits, case in cases.items():
                 row = {"model": model, "values": sum(map(len, subject.gradients)), "method": method}
                 row |= {"megabits": megabits, "round_trip_ms": delay, "wrong": wrong}
+                if isinstance(subject.peer, Thresher) and megabits and rank == 0:
+                    row["forecast_ms"] = expect(row, subject.peer)
                 rows.append(row | {name: vars(timing) for name, timing in case.items()})
                 if rank == 0:
                     show(rows[-1])
     return rows
 
 
+def expect(row: Row, peer: Thresher) -> float:
+    job = {"parameters": row["values"], "workers": dist.get_world_size(), **peer.settings}
+    link = {key: row[key] for key in ("megabits", "round_trip_ms")}
+    return forecast(**job, **link)["exchange_ms"]
+
+
 def show(row: Row) -> None:
     step = f"{row['step']['milliseconds']:9.0f}" if "step" in row else f"{'-':>9}"
+    expected = f"{row['forecast_ms']:9.0f}" if "forecast_ms" in row else ""
     print(
         f"{row['model']:9} {row['method']:14} {row['megabits'] or 'unshaped':>8} "
         f"{row['round_trip_ms']:7g} {row['exchange']['milliseconds']:12.1f} "
-        f"{row['exchange']['megabytes']:9.3f} {step} {row['wrong']:6}",
+        f"{row['exchange']['megabytes']:9.3f} {step} {row['wrong']:6} {expected}",
         flush=True,
     )
 
@@ -97,10 +110,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--methods", nargs="+", choices=PEERS, default=list(PEERS), metavar="METHOD")
     add("--ranks", type=int, default=2)
     add("--links", nargs="+", type=int, default=[0, 10000, 1000, 100], help="Mbit/s; 0 is unshaped")
-    add("--training-links", nargs="*", type=int, default=[0, 1000], help="those for whole steps too")
+    add(
+        "--training-links", nargs="*", type=int, default=[0, 1000], help="those for whole steps too"
+    )
     add("--round-trips", nargs="+", type=float, default=[0], help="in ms, such as 0 2 30")
-    add("--pause", type=float, default=0, help="seconds for which the links idle before an exchange")
+    add(
+        "--pause", type=float, default=0, help="seconds for which the links idle before an exchange"
+    )
     add("--congestion", help="TCP's congestion control on the hosts, such as cubic")
+    add("--keep-window", action="store_true", help="turns TCP's slow start after idle off")
     add("--seconds", type=float, default=1.5, help="of steps for each figure")
     add("--steps", type=int, default=60, help="the most for each figure")
     add("--out", type=Path, default=Path("build/exchange"), help="for results.json and the plots")
@@ -111,7 +129,7 @@ def main() -> int:
     args = parse_arguments()
     rank = int(os.environ.get("RANK", 0))
     if rank == 0:
-        print("model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  step(ms)  wrong")
+        print(HEADING)
     rows = []
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
@@ -120,8 +138,8 @@ def main() -> int:
         dist.destroy_process_group()
     for delay in [] if rows else args.round_trips:
         with hosts(args.ranks, delay) as made:
-            for host in made if args.congestion else []:
-                host.use_congestion_control(args.congestion)
+            for host in made:
+                host.tune_tcp(args.congestion, args.keep_window)
             rows += launch.run(measure, made, args, made, delay, timeout=6 * 3600)[0]
     if rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)

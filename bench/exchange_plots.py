@@ -13,7 +13,13 @@ def draw(rows: list[dict[str, Any]], directory: Path) -> None:
         links = sorted({row["megabits"] for row in own}, key=lambda rate: rate or float("inf"))
         size = (1.5 + 2.3 * len(links), 3.2)
         figure, panels = plt.subplots(
-            1, len(links), figsize=size, sharex=True, sharey=True, squeeze=False, layout="constrained"
+            1,
+            len(links),
+            figsize=size,
+            sharex=True,
+            sharey=True,
+            squeeze=False,
+            layout="constrained",
         )
         for axes, megabits in zip(panels[0], links, strict=True):
             times = {

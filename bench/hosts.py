@@ -32,8 +32,12 @@ class Host:
                 rule = f"tbf rate {megabits}mbit burst {burst:.0f} latency 100ms"
             _run(f"tc -n {namespace} qdisc replace dev {device} root {rule}")
 
-    def use_congestion_control(self, name: str) -> None:
-        _ip(f"-n {self.namespace} route replace {_SUBNET}.0/24 dev eth0 congctl {name}")
+    def tune_tcp(self, congestion: str | None, keep_window: bool) -> None:
+        """Sets the congestion control, and whether a connection that idles keeps its window."""
+        if congestion is not None:
+            _ip(f"-n {self.namespace} route replace {_SUBNET}.0/24 dev eth0 congctl {congestion}")
+        setting = f"echo {int(not keep_window)} >/proc/sys/net/ipv4/tcp_slow_start_after_idle"
+        subprocess.run([*self.prefix, "sh", "-c", setting], check=True)
 
     @contextlib.contextmanager
     def cut_off_from(self, other: "Host") -> Iterator[None]:

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thresher.torch
 
-
 # The name of this option depends on PyTorch's release.
 _OPTIONS = inspect.signature(DistributedDataParallel).parameters
 NO_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers"
@@ -77,9 +76,7 @@ class PowerSgd(Peer):
     ddp_options = {"bucket_cap_mb_list": [1 << 20]}  # noqa: RUF012
 
     def __init__(self, model: DistributedDataParallel, rank: int) -> None:
-        self.state = powerSGD_hook.PowerSGDState(
-            None, rank, start_powerSGD_iter=2
-        )
+        self.state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
         model.register_comm_hook(self.state, powerSGD_hook.powerSGD_hook)
 
     def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
@@ -118,9 +115,12 @@ class Thresher(Peer):
 
     def __init__(self, model: DistributedDataParallel, density: float) -> None:
         wire = "fp32" if density == 1 else "bf16"
+        self.settings = {"density": density, "wire": wire}
         self.rounding = Peer.rounding if density == 1 else 2**-8
         self.names = {parameter: name for name, parameter in model.module.named_parameters()}
-        self.hook = thresher.torch.register(model, density, wire=wire, warmup_steps=0, by_node=False)
+        self.hook = thresher.torch.register(
+            model, density, wire=wire, warmup_steps=0, by_node=False
+        )
 
     def held(self, buckets: list[GradBucket]) -> list[torch.Tensor]:
         residuals = self.hook.state_dict()["residuals"]

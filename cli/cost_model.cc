@@ -15,10 +15,10 @@ constexpr double kBackwardShare = 2.0 / 3;
 constexpr double kMagnitudeBytes = 1;
 
 // Measured on one core; see docs/performance.md.
-constexpr double kSecondsPerSelected = 30e-9;   // A worker decodes, gathers and settles it.
-constexpr double kSecondsPerCandidate = 15e-9;  // Its owner collects and codes it.
-constexpr double kShardSecondsPerCandidate = 8e-9;
-constexpr double kSecondsPerByte = 1.5e-9;  // Sent or received, with encryption.
+constexpr double kSecondsPerSelected = 35e-9;   // A worker decodes, gathers and settles it.
+constexpr double kSecondsPerCandidate = 20e-9;  // Its owner collects and codes it.
+constexpr double kShardSecondsPerCandidate = 10e-9;
+constexpr double kSecondsPerByte = 2.4e-9;  // Sent or received, with encryption.
 
 double IndexBytes(double density) { return (2 - std::log2(std::min(density, 1.0))) / 8; }
 
@@ -65,7 +65,7 @@ double ExchangeSeconds(const Scenario& job, uint32_t shards) {
   if (shards == kEmbedded) {
     // A host's link carries both a worker's and a shard's messages, but not those between the two.
     link = (n - 1) / n * (indices + 2 * traffic.values) / job.link_rate;
-    cipher *= 2;
+    cipher *= 2 * (n - 1) / n;
   } else {
     // The means come down while the values go up, a chunk behind them.
     const double lag = std::min(traffic.values, count * kChunkBytes);

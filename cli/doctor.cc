@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -107,7 +108,13 @@ class Examination {
     std::ranges::sort(times);
     const double milliseconds = absl::ToDoubleMilliseconds(times[times.size() / 2]);
     report_["round_trip_ms"] = milliseconds;
-    return absl::StrFormat("%.2f ms", milliseconds);
+    int restarts = 0;
+    std::ifstream("/proc/sys/net/ipv4/tcp_slow_start_after_idle") >> restarts;
+    if (milliseconds < 2 || restarts == 0) return absl::StrFormat("%.2f ms", milliseconds);
+    return absl::StrFormat(
+        "%.2f ms, and TCP here starts slowly after a pause, which can cost several round trips a "
+        "step; set net.ipv4.tcp_slow_start_after_idle=0 at both ends",
+        milliseconds);
   }
 
   // With ever larger sums, until one takes long enough for the round trip not to matter.

@@ -1,0 +1,54 @@
+"""thresher plan."""
+
+import subprocess
+import sys
+
+import pytest
+
+from forecast import forecast
+
+JOB = {"parameters": 1e8, "workers": 8, "megabits": 1000, "round_trip_ms": 0}
+
+
+def plan(*flags):
+    command = [sys.executable, "-m", "thresher", "plan", *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_the_ring_is_hidden_behind_backward_as_far_as_it_fits():
+    ring_ms = 2 * 7 / 8 * 400 / 125 * 1514 / 1448 * 1e3
+    assert forecast(**JOB)["all_reduce_step_ms"] == pytest.approx(ring_ms)
+    assert forecast(**JOB, compute_ms=300)["all_reduce_step_ms"] == pytest.approx(ring_ms + 100)
+    assert forecast(**JOB, compute_ms=9000)["all_reduce_step_ms"] == 9000
+
+
+def test_a_sparse_step_takes_two_round_trips_and_a_dense_one_takes_one():
+    for density, trips in ((0.01, 2), (1, 1)):
+        near, far = (forecast(**JOB | {"round_trip_ms": ms}, density=density) for ms in (0, 30))
+        assert far["step_ms"] - near["step_ms"] == pytest.approx(30 * trips, abs=0.01)
+
+
+def test_shards_that_are_the_bottleneck_are_asked_for():
+    slow = JOB | {"shard_megabits": 10}
+    one, two = (forecast(**slow, shards=count) for count in (1, 2))
+    assert one["exchange_ms"] / two["exchange_ms"] == pytest.approx(2, rel=0.05)
+    assert one["shards_needed"] == 8
+    assert forecast(**slow, compute_ms=1e7)["shards_needed"] == 1
+
+
+def test_it_says_when_all_reduce_wins():
+    job = ["--parameters", "1e8", "--compute-ms", "200"]
+    assert "all-reduce would win" in plan(*job, "--megabits", "100000").stdout
+    slow = plan(*job, "--megabits", "1000").stdout
+    assert "speed-up" in slow
+    assert "would win" not in slow
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("megabits", "0"), ("density", "5"), ("compute-ms", "nan"), ("workers", "0"), ("wire", "x")],
+)
+def test_a_bad_flag_is_named(flag, value):
+    result = plan("--parameters", "1e6", f"--{flag}", value)
+    assert result.returncode == 2
+    assert flag in result.stderr
