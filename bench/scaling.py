@@ -62,17 +62,17 @@ def workers() -> None:
 
 
 def shards() -> None:
-    """4 workers with 4M values at 10%, and shards behind links of 100 Mbit/s."""
+    """4 workers with 4M values at 10%, and shards behind links of 25 Mbit/s."""
     print("shards  step(ms)  forecast(ms)")
     job = {"workers": 4, "parameters": 4_000_000, "density": 0.1}
     for count in (1, 2, 4):
         with hosts(1 + count) as (own, *others), contextlib.ExitStack() as stack:
             for host in others:
-                host.shape(100)
+                host.shape(25)
             running = [stack.enter_context(serving(f"{h.address}:0", h.prefix)) for h in others]
-            flags = {"workers": 4, "sizes": 4_000_000, "densities": 0.1, "steps": 7}
+            flags = {"workers": 4, "sizes": 4_000_000, "densities": 0.1, "steps": 5, "warmup": 3}
             row = bench(running, own.prefix, **flags)
-        expected = forecast(shards=count, megabits=10_000, shard_megabits=100, **job)
+        expected = forecast(shards=count, megabits=10_000, shard_megabits=25, **job)
         print(f"{count:6} {row['time_ms']:9.0f} {expected['exchange_ms']:13.0f}")
 
 

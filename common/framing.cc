@@ -10,6 +10,8 @@ namespace {
 
 // Below this, a copy costs less than the two allocations that sharing takes.
 constexpr size_t kSmallestSharedFrame = 1024;
+// A smaller one may lie in ZeroMQ's buffer for many, and would keep all of that alive.
+constexpr size_t kSmallestKeptFrame = size_t{16} << 10;
 
 void ReleasePayload(void* /*data*/, void* owner) { delete static_cast<Payload*>(owner); }
 
@@ -33,7 +35,7 @@ std::vector<zmq::message_t> ToFrames(const Message& message) {
   return frames;
 }
 
-absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames, uint64_t max_bytes) {
+absl::StatusOr<Message> FromFrames(std::span<zmq::message_t> frames, uint64_t max_bytes) {
   Message message;
   if (frames.empty() || frames[0].size() > kMaxFrameBytes ||
       !message.header.ParseFromArray(frames[0].data(), static_cast<int>(frames[0].size())) ||
@@ -53,6 +55,13 @@ absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames, uint6
         max_bytes));
   }
   if (size == 0) return message;
+  if (frames.size() == 2 && size >= kSmallestKeptFrame &&
+      reinterpret_cast<uintptr_t>(frames[1].data()) % alignof(uint64_t) == 0) {
+    const auto frame = std::make_shared<zmq::message_t>();
+    frame->copy(frames[1]);
+    message.payload = Payload(frame, {frame->data<uint8_t>(), size});
+    return message;
+  }
   std::vector<uint8_t> bytes;
   bytes.reserve(size);
   for (const zmq::message_t& frame : frames.subspan(1)) {

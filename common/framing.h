@@ -16,8 +16,8 @@ namespace thresher {
 std::vector<zmq::message_t> ToFrames(const Message& message);
 
 // A message of another protocol version comes back with its header alone, for the receiver to
-// name that version.
-absl::StatusOr<Message> FromFrames(std::span<const zmq::message_t> frames,
+// name that version. A large frame that is the whole payload is shared, not copied.
+absl::StatusOr<Message> FromFrames(std::span<zmq::message_t> frames,
                                    uint64_t max_bytes = UINT64_MAX);
 
 // What the frames take on a TCP connection, with ZeroMQ's own framing.

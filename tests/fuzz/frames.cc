@@ -15,7 +15,8 @@ void Fuzz(Input input) {
   if (!message.ok() || message->header.version() != kProtocolVersion) return;
   Require(message->payload.size() == message->header.payload_bytes());
   Require(message->payload.size() <= 600);
-  const absl::StatusOr<Message> again = FromFrames(ToFrames(*message));
+  frames = ToFrames(*message);
+  const absl::StatusOr<Message> again = FromFrames(frames);
   Require(again.ok() && std::ranges::equal(again->payload.bytes(), message->payload.bytes()));
   Require(again->header.SerializeAsString() == message->header.SerializeAsString());
 }

@@ -9,6 +9,13 @@
 namespace thresher {
 namespace {
 
+// Long chunks cost fewer system calls, and a few dozen are enough for the overlap.
+uint64_t ChunkBytes(uint64_t size_bytes, uint64_t shortest) {
+  const uint64_t units = size_bytes / shortest;
+  return shortest *
+         std::max(std::min(1 + units / 32, kMaxFrameBytes / kChunkBytes), 1 + units / kMaxChunks);
+}
+
 class ShardSum final : public SharedSelection {
  public:
   using SharedSelection::SharedSelection;
@@ -94,8 +101,7 @@ class ShardSum final : public SharedSelection {
     const std::shared_ptr<uint8_t> values = buffers_[shard].values.Take(size_bytes);
     THRESHER_RETURN_IF_ERROR(
         step.backend->Gather(step.gradient, RunsAt(step, shard), step.shape.wire(), values.get()));
-    const uint64_t chunk_bytes =
-        step.chunk_bytes * (1 + size_bytes / step.chunk_bytes / kMaxChunks);
+    const uint64_t chunk_bytes = ChunkBytes(size_bytes, step.chunk_bytes);
     means_[shard] = {buffers_[shard].means.Take(size_bytes), size_bytes, chunk_bytes};
     std::span<const uint8_t> rest(values.get(), size_bytes);
     for (uint32_t number = 0; rest.size() > chunk_bytes; rest = rest.subspan(chunk_bytes)) {
