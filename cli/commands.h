@@ -83,7 +83,7 @@ struct PlanSettings {
   std::string wire = "bf16";
   uint32_t shards = 0;  // Embedded.
   std::optional<double> shard_megabits;
-  double memory_gbps = 17;
+  double memory_gbps = 15;
   bool json = false;
 };
 

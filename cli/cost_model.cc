@@ -18,7 +18,7 @@ constexpr double kMagnitudeBytes = 1;
 constexpr double kSecondsPerSelected = 35e-9;   // A worker decodes, gathers and settles it.
 constexpr double kSecondsPerCandidate = 20e-9;  // Its owner collects and codes it.
 constexpr double kShardSecondsPerCandidate = 10e-9;
-constexpr double kSecondsPerByte = 2.4e-9;  // Sent or received, with encryption.
+constexpr double kSecondsPerByte = 2e-9;  // Sent or received, with encryption.
 
 double IndexBytes(double density) { return (2 - std::log2(std::min(density, 1.0))) / 8; }
 
