@@ -25,12 +25,12 @@ std::string Metrics::Render() {
 
 void Metrics::StartJob(const JobId& job, const JobShape& shape, bool leads) {
   jobs_.try_emplace(job, all_, job).first->second.Start(shape, leads);
-  all_.running.Set(static_cast<double>(jobs_.size()));
+  if (job.slice == 0) all_.running.Increment();
 }
 
 void Metrics::EndJob(const JobId& job) {
   if (jobs_.at(job).End()) jobs_.erase(job);
-  all_.running.Set(static_cast<double>(jobs_.size()));
+  if (job.slice == 0) all_.running.Decrement();
 }
 
 JobMetrics* Metrics::Find(const JobId& job) {

@@ -1,6 +1,7 @@
 """Setting up: what is refused, what is warned of, and where the shards are."""
 
 import os
+import re
 import urllib.request
 import warnings
 
@@ -117,13 +118,18 @@ def two_nodes(rank):
     model, hook = hooked(Net(), job="nodes", metrics_port=0, **placement)
     model(batch(rank, 0)).backward()
     if hook.server is None:
-        return None
-    assert 'thresher_job_workers{job_name="nodes"} 4' in scrape(hook.server.metrics_address)
-    return hook.server.address.split(":")[0]
+        return None, []
+    page = scrape(hook.server.metrics_address)
+    assert 'thresher_job_selected_values_total{job_name="nodes"}' in page
+    sizes = re.findall(r'thresher_job_(workers|slices)\{job_name="nodes"\} (\d+)', page)
+    return hook.server.address.split(":")[0], sizes
 
 
 def test_each_node_of_one_host_gets_a_shard():
-    assert ranks.run(two_nodes, 4) == ["127.0.0.1", None, "127.0.0.2", None]
+    hosts, sizes = zip(*ranks.run(two_nodes, 4), strict=True)
+    assert hosts == ("127.0.0.1", None, "127.0.0.2", None)
+    # Only the lead shard gives the job's size.
+    assert [dict(each) for each in sizes if each] == [{"workers": "2", "slices": "2"}]
 
 
 def advertised_elsewhere(rank):
