@@ -28,4 +28,6 @@ if(THRESHER_HAS_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  # With the default, -isystem=, ccache cannot share an object between build directories.
+  set(CMAKE_INCLUDE_SYSTEM_FLAG_CUDA "-isystem ")
 endif()
