@@ -5,6 +5,7 @@ are there; set GLOO_SOCKET_IFNAME to their interface.
 """
 
 import argparse
+import gc
 import json
 import os
 import platform
@@ -35,38 +36,35 @@ HEADING = "model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  ste
 HEADING += "  plan(ms)"
 
 
-def measure(rank: int, args: argparse.Namespace, made: Sequence[Host], delay: float) -> list[Row]:
+def measure(rank: int, args: argparse.Namespace, case: Row, made: Sequence[Host] = ()) -> list[Row]:
+    """A row for each link. `case` gives the model, the method and the round trip."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
-    rows = []
 
     def shape(megabits: float) -> None:
         if made:
             made[rank].shape(megabits or None)
 
-    for model in args.models:
-        for method in args.methods:
-            shape(0)
-            subject = Subject(model, method)
-            repeat(subject.exchange, WARMUP_SECONDS, interface, WARMUP_STEPS)
-            cases = {}
-            for megabits in args.links:
-                shape(megabits)
-                step = partial(subject.exchange, args.pause)
-                cases[megabits] = {"exchange": repeat(step, args.seconds, interface, args.steps)}
-            shape(0)
-            wrong = subject.count_wrong()
-            for megabits in set(args.links) & set(args.training_links):
-                shape(megabits)
-                cases[megabits]["step"] = repeat(subject.training_step, args.seconds, interface)
-            subject.peer.close()
-            for megabits, case in cases.items():
-                row = {"model": model, "values": sum(map(len, subject.gradients)), "method": method}
-                row |= {"megabits": megabits, "round_trip_ms": delay, "wrong": wrong}
-                if isinstance(subject.peer, Thresher) and megabits and rank == 0:
-                    row["forecast_ms"] = expect(row, subject.peer)
-                rows.append(row | {name: vars(timing) for name, timing in case.items()})
-                if rank == 0:
-                    show(rows[-1])
+    shape(0)
+    subject = Subject(case["model"], case["method"])
+    repeat(subject.exchange, WARMUP_SECONDS, interface, WARMUP_STEPS)
+    values = sum(map(len, subject.gradients))
+    rows = [case | {"values": values, "megabits": megabits} for megabits in args.links]
+    for row in rows:
+        shape(row["megabits"])
+        step = partial(subject.exchange, args.pause)
+        row["exchange"] = vars(repeat(step, args.seconds, interface, args.steps))
+    shape(0)
+    wrong = subject.count_wrong()
+    for row in rows:
+        row["wrong"] = wrong
+        if row["megabits"] in args.training_links:
+            shape(row["megabits"])
+            row["step"] = vars(repeat(subject.training_step, args.seconds, interface))
+    subject.peer.close()
+    for row in rows if rank == 0 else []:
+        if isinstance(subject.peer, Thresher) and row["megabits"]:
+            row["forecast_ms"] = expect(row, subject.peer)
+        show(row)
     return rows
 
 
@@ -130,17 +128,21 @@ def main() -> int:
     rank = int(os.environ.get("RANK", 0))
     if rank == 0:
         print(HEADING)
+    cases = [{"model": model, "method": method} for model in args.models for method in args.methods]
     rows = []
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
         args.links, args.ranks = [0], dist.get_world_size()
-        rows = measure(rank, args, [], 0)
+        for case in cases:
+            rows += measure(rank, args, case | {"round_trip_ms": 0})
+            gc.collect()
         dist.destroy_process_group()
     for delay in [] if rows else args.round_trips:
         with hosts(args.ranks, delay) as made:
             for host in made:
                 host.tune_tcp(args.congestion, args.keep_window)
-            rows += launch.run(measure, made, args, made, delay, timeout=6 * 3600)[0]
+            for case in cases:
+                rows += launch.run(measure, made, args, case | {"round_trip_ms": delay}, made)[0]
     if rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)
         results = {**describe(args.ranks), "rows": rows}
