@@ -14,7 +14,7 @@ constexpr double kPayloadShare = 1448.0 / 1514;
 constexpr double kBackwardShare = 2.0 / 3;
 constexpr double kMagnitudeBytes = 1;
 
-// Measured on one core; see docs/performance.md.
+// Fitted to runs on one core; see docs/planning.md.
 constexpr double kSecondsPerSelected = 35e-9;   // A worker decodes, gathers and settles it.
 constexpr double kSecondsPerCandidate = 20e-9;  // Its owner collects and codes it.
 constexpr double kShardSecondsPerCandidate = 10e-9;
