@@ -86,7 +86,10 @@ def test_it_drops_momentum_and_raises_the_rate_where_that_helps():
 
 def schedulers(rank):
     # The first reads the rate that it set last, and the second the one that it found.
-    for schedule in (partial(ExponentialLR, gamma=0.7), partial(LambdaLR, lr_lambda=[0.7.__pow__])):
+    for schedule in (
+        partial(ExponentialLR, gamma=0.7),
+        partial(LambdaLR, lr_lambda=[(0.7).__pow__]),
+    ):
         expected = Training(PLAIN_ADAMW, schedule).run()
         for side in ("before", "after"):
             torch.testing.assert_close(Adapted(HEAVY_ADAMW, **{side: schedule}).run(), expected)

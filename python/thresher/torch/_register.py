@@ -87,7 +87,13 @@ def register(
             )
         if servers is None and (given := sorted(options.keys() & _KEY_OPTIONS)):
             raise ValueError(f"{given[0]} is for running shards; embedded ones make their own keys")
-        return servers is not None, secrets.token_hex(8), _network.node_id(), by_node, adapt_optimizer
+        return (
+            servers is not None,
+            secrets.token_hex(8),
+            _network.node_id(),
+            by_node,
+            adapt_optimizer,
+        )
 
     external, runs, nodes, wishes, adapting = zip(*group.gather(check), strict=True)
     if any(external) != all(external):

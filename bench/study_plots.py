@@ -1,0 +1,59 @@
+"""Draws the study's losses against steps, bytes and wall-clock time."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+
+from study_figures import Outcome
+
+_STYLES = {
+    "dense": ("black", "-"),
+    "fp16": ("0.6", "-"),
+    "fp16-accumulate-4": ("C2", "-"),
+    "local-sgd-8": ("C4", "-"),
+    "powersgd-1": ("C1", "--"),
+    "powersgd-4": ("C1", "-"),
+    "thresher-1%": ("C0", ":"),
+    "thresher-1.8%": ("C0", "--"),
+    "thresher-5%": ("C0", "-"),
+}
+
+
+def draw(task: str, outcomes: dict[str, Outcome], links: list[int], directory: Path) -> None:
+    """All panels in one picture, and the slowest link's in one of its own."""
+    views = ["step", "bytes", *links]
+    for name, shown, size in ((task, views, (10, 7)), (f"{task}_time", [min(links)], (7.5, 3.6))):
+        figure = plt.figure(figsize=size, layout="constrained")
+        for number, view in enumerate(shown, 1):
+            axes = figure.add_subplot((len(shown) + 1) // 2, min(2, len(shown)), number)
+            _panel(axes, outcomes, view)
+        figure.suptitle(f"{task}: loss on held-out data", fontsize=11)
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside right center", frameon=False, fontsize=9)
+        figure.savefig(directory / f"study_{name}.png", dpi=100)
+        plt.close(figure)
+
+
+def _panel(axes: Axes, outcomes: dict[str, Outcome], view: object) -> None:
+    for method, own in outcomes.items():
+        if view == "step":
+            positions = [point["step"] for point in own.curve]
+            axes.set_xlabel("steps")
+        elif view == "bytes":
+            positions = [point["bytes"] / 1e6 for point in own.curve]
+            axes.set(xlabel="megabytes sent and received by a rank", xscale="log")
+        elif isinstance(view, int) and view in own.step_seconds:
+            positions = [point["step"] * own.step_seconds[view] for point in own.curve]
+            axes.set_xlabel(f"seconds at {view} Mbit/s")
+        else:
+            continue
+        colour, line = _STYLES[method]
+        width = 2 if method.startswith("thresher") else 1.2
+        losses = [point["loss"] for point in own.curve]
+        axes.plot(
+            positions, losses, line, color=colour, lw=width, marker="o", markevery=[-1], ms=4,
+            label=method,
+        )  # fmt: skip
+    axes.axhline(outcomes["dense"].final["loss"], color="black", lw=0.5, ls=":")
+    axes.spines[["top", "right"]].set_visible(False)

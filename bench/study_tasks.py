@@ -1,0 +1,121 @@
+"""What the study trains: the models and data of examples/pytorch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import cnn
+import transformer
+from common import read_text, split
+
+# Inputs, and labels if there are any. Each has a row for each example.
+Examples = tuple[torch.Tensor, ...]
+
+
+class Task:
+    ranks = 4
+    batch_size: int  # For each rank.
+    steps: int
+    # The fractions of a run after which the model is scored.
+    marks: tuple[float, ...] = (0.16, 0.4, 0.64, 0.8, 0.92, 1)
+    # The rates at which every method's search starts, with momentum and without.
+    rates: tuple[float, float]
+    trials = 4
+    seeds = 3
+    # A method that misses dense's loss gets a run this many times as long, unless that is 0.
+    longer = 1.4
+
+    def load(self) -> tuple[Examples, Examples]:
+        """For training, and held out."""
+        raise NotImplementedError
+
+    def make_model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def make_optimizer(
+        self, parameters: Iterable[nn.Parameter], rate: float, momentum: float
+    ) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, rate, betas=(momentum, 0.99), fused=True)
+
+    def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
+        """Means over the batch, `loss` among them."""
+        raise NotImplementedError
+
+
+class Cnn(Task):
+    batch_size = 16
+    steps = 800
+    rates = (0.04, 0.16)
+
+    def load(self) -> tuple[Examples, Examples]:
+        directory = Path("/usr/share/datasets/fashion-mnist")
+        return cnn.load(directory, "train"), cnn.load(directory, "t10k")
+
+    def make_model(self) -> nn.Module:
+        model = cnn.make_model()
+        for filters in (each for each in model.parameters() if each.dim() == 4):
+            filters.data = filters.data.to(memory_format=torch.channels_last)  # Faster on a CPU.
+        return model
+
+    def make_optimizer(
+        self, parameters: Iterable[nn.Parameter], rate: float, momentum: float
+    ) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, rate, momentum)
+
+    def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
+        images, labels = batch
+        logits = model(images)
+        right = logits.argmax(1) == labels
+        return {"loss": cross_entropy(logits, labels), "accuracy": right.float().mean()}
+
+
+class Transformer(Task):
+    batch_size = 4
+    steps = 1000
+    rates = (5e-3, 1e-2)
+    trials = 3
+
+    def load(self) -> tuple[Examples, Examples]:
+        training, held_out = split(torch.tensor(list(read_text(None))), transformer.CONTEXT)
+        return (training,), (held_out[:: len(held_out) // 512][:512],)
+
+    def make_model(self) -> nn.Module:
+        return transformer.Transformer()
+
+    def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
+        return {"loss": model(*batch)}
+
+
+class Finetune(Task):
+    ranks = 2
+    batch_size = 1
+    steps = 32
+    marks = (0.25, 0.5, 1)
+    rates = (1e-4, 2e-4)
+    trials = 2
+    seeds = 1
+    longer = 0
+    pretrained = "distilbert/distilgpt2"
+
+    def load(self) -> tuple[Examples, Examples]:
+        from transformers import AutoTokenizer  # Takes seconds, which other tasks need not pay.
+
+        text = read_text(None)[:500_000].decode()
+        tokens = AutoTokenizer.from_pretrained(self.pretrained)(text, verbose=False)["input_ids"]
+        training, held_out = split(torch.tensor(tokens), context=31)
+        return (training,), (held_out[:: len(held_out) // 32][:32],)
+
+    def make_model(self) -> nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        model: nn.Module = AutoModelForCausalLM.from_pretrained(self.pretrained)
+        return model
+
+    def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
+        return {"loss": model(*batch, labels=batch[0]).loss}
+
+
+TASKS: dict[str, Task] = {"transformer": Transformer(), "cnn": Cnn(), "distilgpt2": Finetune()}
