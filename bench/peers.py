@@ -133,7 +133,7 @@ class Thresher(Peer):
         self.hook.close()
 
 
-PEERS: dict[str, partial[Peer]] = {
+PEERS: dict[str, partial[Any]] = {
     "floor": partial(Floor),
     "gloo": partial(Peer),
     "fp16": partial(Half),
