@@ -4,6 +4,7 @@
 
 #include "tests/support/cluster.h"
 #include "tests/support/matchers.h"
+#include "thresher/recipe.h"
 #include "worker/config.h"
 
 namespace thresher::test {
@@ -115,6 +116,31 @@ TEST(Options, ComeFromTheEnvironmentOnRequest) {
   EXPECT_EQ(options.world_size, 4);
 }
 // NOLINTEND(concurrency-mt-unsafe)
+
+auto SettingsAre(double learning_rate, double momentum) {
+  return testing::FieldsAre(testing::DoubleNear(learning_rate, 1e-12), momentum);
+}
+
+TEST(Recipe, DropsMomentumAndRaisesTheRate) {
+  const ClientOptions sparse;
+  EXPECT_THAT(AdaptSgd({0.1, 0.9}, sparse), SettingsAre(0.4, 0));
+  EXPECT_THAT(AdaptSgd({0.01, 0.99}, sparse), SettingsAre(0.4, 0));
+  EXPECT_THAT(AdaptSgd({0.1, 0.5}, sparse), SettingsAre(0.1, 0));
+  EXPECT_THAT(AdaptAdam({0.001, 0.9}, sparse), SettingsAre(0.002, 0));
+}
+
+TEST(Recipe, LeavesDenseTrainingAndMildMomentumAlone) {
+  ClientOptions whole;
+  whole.density = 1;
+  ClientOptions dense;
+  dense.method = "dense";
+  for (const auto adapt : {AdaptSgd, AdaptAdam}) {
+    EXPECT_THAT(adapt({0.1, 0.9}, whole), SettingsAre(0.1, 0.9));
+    EXPECT_THAT(adapt({0.1, 0.9}, dense), SettingsAre(0.1, 0.9));
+    EXPECT_THAT(adapt({0.1, 0.3}, {}), SettingsAre(0.1, 0.3));
+    EXPECT_THAT(adapt({0.1, 0}, {}), SettingsAre(0.1, 0));
+  }
+}
 
 }  // namespace
 }  // namespace thresher::test
