@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--density", type=float, default=0.01)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--learning-rate", type=float, default=0.1)
+    parser.add_argument("--learning-rate", type=float, default=0.025, help="as for dense")
     args = parser.parse_args()
     if not args.data.is_dir():
         parser.error(f"there is no {args.data}; Debian has the data in dataset-fashion-mnist")
@@ -48,10 +48,9 @@ def main() -> None:
     device = start_rank()
     images, labels = load(args.data, "train")
     model = DistributedDataParallel(make_model().to(device))
-    # No momentum: what thresher holds back already acts as momentum.
-    optimizer = torch.optim.SGD(model.parameters(), lr=args.learning_rate)
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.learning_rate, momentum=0.9)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, args.steps)
-    hook = thresher.torch.register(model, density=args.density, optimizer=optimizer)
+    hook = thresher.torch.register(model, args.density, optimizer=optimizer, adapt_optimizer=True)
 
     for step in range(args.steps):
         batch = torch.randint(len(labels), (args.batch_size,))

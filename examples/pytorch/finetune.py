@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--density", type=float, default=0.01)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=2)
-    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--learning-rate", type=float, default=1e-4, help="as for dense")
     parser.add_argument("--checkpoint", type=Path, help="a directory to resume from and save to")
     args = parser.parse_args()
 
@@ -32,11 +32,15 @@ def main() -> None:
     training, validation = split(torch.tensor(tokens, device=accelerator.device), context=63)
 
     pretrained = AutoModelForCausalLM.from_pretrained(args.model)
-    # beta1 is 0: what thresher holds back already acts as momentum.
-    adamw = torch.optim.AdamW(pretrained.parameters(), lr=args.learning_rate, betas=(0.0, 0.99))
+    adamw = torch.optim.AdamW(pretrained.parameters(), lr=args.learning_rate, betas=(0.9, 0.99))
     model, optimizer = accelerator.prepare(pretrained, adamw)
     hook = thresher.torch.register(
-        model, args.density, optimizer=optimizer, scaler=accelerator.scaler, max_grad_norm=1.0
+        model,
+        args.density,
+        optimizer=optimizer,
+        adapt_optimizer=True,
+        scaler=accelerator.scaler,
+        max_grad_norm=1.0,
     )
     schedule = torch.optim.lr_scheduler.LinearLR(adamw, start_factor=0.5, total_iters=4)
     # The portable state is saved once, and loads at any number of ranks.

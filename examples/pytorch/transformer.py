@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--density", type=float, default=0.03)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--learning-rate", type=float, default=4e-3)
+    parser.add_argument("--learning-rate", type=float, default=2e-3, help="as for dense")
     parser.add_argument("--max-grad-norm", type=float, default=1.0)
     parser.add_argument("--checkpoint", type=Path, help="a directory to resume from and save to")
     args = parser.parse_args()
@@ -53,10 +53,13 @@ def main() -> None:
     text = torch.tensor(list(read_text(args.text)))
     training, validation = split(text, CONTEXT)
     model = DistributedDataParallel(Transformer().to(device))
-    # beta1 is 0: what thresher holds back already acts as momentum.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, betas=(0.0, 0.99))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, betas=(0.9, 0.99))
     hook = thresher.torch.register(
-        model, density=args.density, optimizer=optimizer, max_grad_norm=args.max_grad_norm
+        model,
+        density=args.density,
+        optimizer=optimizer,
+        adapt_optimizer=True,
+        max_grad_norm=args.max_grad_norm,
     )
 
     # The hook's state differs between ranks, so each has a file of its own.

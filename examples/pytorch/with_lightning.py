@@ -52,7 +52,7 @@ class Regression(lightning.LightningModule):
         return nn.functional.mse_loss(self.linear(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        return torch.optim.SGD(self.parameters(), lr=0.025, momentum=0.9)
 
 
 def main() -> None:
@@ -69,7 +69,7 @@ def main() -> None:
         accelerator="cpu",
         devices=2,
         strategy="ddp",
-        callbacks=[Thresher(density=0.05)],
+        callbacks=[Thresher(density=0.05, adapt_optimizer=True)],
         max_epochs=args.epochs,
         logger=False,
         enable_checkpointing=False,
