@@ -94,7 +94,7 @@ class Thresher(Method):
 # These use one shard on a host of its own. The others embed a shard in each rank.
 SEPARATE = {"thresher-1.8%", "thresher-1.4%-warm"}
 
-METHODS: dict[str, partial[Method]] = {
+METHODS: dict[str, Callable[..., Method]] = {
     "dense": partial(Hooked, peer="gloo"),
     "fp16": partial(Hooked, peer="fp16"),
     "fp16-accumulate-4": partial(Hooked, peer="fp16", period=4),

@@ -32,16 +32,26 @@ def final_loss(curve: list[Point]) -> float:
 
 
 def search(runner: Runner, task: str, method: str) -> list[Run]:
-    """The trials, best first: with momentum and without, then the better at twice its rate, then
-    the other, as far as the task's number of trials goes."""
+    """The trials, best first. They start with momentum and without, then double the better's rate.
+
+    The fourth doubles the other's rate. Or, if the task says that momentum is no close call, it
+    goes on from the best so far: up if doubling helped, and otherwise down.
+    """
 
     def ranked(runs: list[Run]) -> list[Run]:
         return sorted(runs, key=lambda run: final_loss(runner.curve(run)))
 
+    def scaled(run: Run, factor: float) -> Run:
+        return replace(run, rate=factor * run.rate)
+
     own = TASKS[task]
     settings = zip(own.rates, (True, False), strict=True)
-    first = ranked([Run(task, method, rate, momentum, own.steps) for rate, momentum in settings])
-    return ranked([*first, *(replace(run, rate=2 * run.rate) for run in first)][: own.trials])
+    better, worse = ranked([Run(task, method, rate, on, own.steps) for rate, on in settings])
+    if own.trials == 2:
+        return [better, worse]
+    trials = ranked([better, worse, scaled(better, 2)])
+    onward = scaled(trials[0], 0.5 if trials[0] == better else 2)
+    return ranked([*trials, scaled(worse, 2) if own.close_call else onward])
 
 
 def seeds(runner: Runner, task: str, method: str) -> list[Run]:

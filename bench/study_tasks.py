@@ -23,10 +23,11 @@ class Task:
     marks: tuple[float, ...] = (0.16, 0.4, 0.64, 0.8, 0.92, 1)
     # The rates at which every method's search starts, with momentum and without.
     rates: tuple[float, float]
-    trials = 4
+    trials = 4  # Or 2.
+    close_call = False  # Whether momentum and its absence each deserve a second trial.
     seeds = 3
     # A method that misses dense's loss gets a run this many times as long, unless that is 0.
-    longer = 1.4
+    longer = 1.2
 
     def load(self) -> tuple[Examples, Examples]:
         """For training, and held out."""
@@ -49,6 +50,7 @@ class Cnn(Task):
     batch_size = 16
     steps = 800
     rates = (0.04, 0.16)
+    close_call = True
 
     def load(self) -> tuple[Examples, Examples]:
         directory = Path("/usr/share/datasets/fashion-mnist")
@@ -76,7 +78,6 @@ class Transformer(Task):
     batch_size = 4
     steps = 1000
     rates = (5e-3, 1e-2)
-    trials = 3
 
     def load(self) -> tuple[Examples, Examples]:
         training, held_out = split(torch.tensor(list(read_text(None))), transformer.CONTEXT)
@@ -92,8 +93,8 @@ class Transformer(Task):
 class Finetune(Task):
     ranks = 2
     batch_size = 1
-    steps = 32
-    marks = (0.25, 0.5, 1)
+    steps = 24
+    marks = (1 / 3, 2 / 3, 1)
     rates = (1e-4, 2e-4)
     trials = 2
     seeds = 1

@@ -46,7 +46,7 @@ def refusals(rank):
     refused(model, "for embedded shards", servers="127.0.0.1:1", port=5)
     hook = thresher.torch.register(model)
     model(batch(rank, 0)).backward()
-    assert hook.stats.selected == 50
+    assert hook.stats.selected == 101  # The default density, of 5060 values.
     refused(model, "already registered")
 
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):

@@ -25,7 +25,7 @@ _KEY_OPTIONS = {"key", "server_keys"}
 
 def register(
     model: nn.Module,
-    density: float = 0.01,
+    density: float = 0.02,
     *,
     optimizer: Optimizer | None = None,
     adapt_optimizer: bool = False,
