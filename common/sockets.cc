@@ -7,6 +7,10 @@
 
 #include "common/limits.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace thresher {
 namespace {
 
@@ -16,6 +20,15 @@ constexpr int kKeepAliveIntervalSeconds = 5;
 
 // What CURVE adds to a frame, which counts towards ZeroMQ's limit.
 constexpr int64_t kEncryptionBytes = 33;
+
+// Within a process, a frame passes through a queue whose ordering the sanitizer cannot see.
+#ifdef __SANITIZE_THREAD__
+void NoteSent(zmq::message_t& frame) { __tsan_release(frame.data()); }
+void NoteReceived(zmq::message_t& frame) { __tsan_acquire(frame.data()); }
+#else
+void NoteSent(zmq::message_t& /*frame*/) {}
+void NoteReceived(zmq::message_t& /*frame*/) {}
+#endif
 
 template <typename Call>
 bool RetryOnSignal(Call call) {
@@ -41,6 +54,7 @@ zmq::socket_t MakeSocket(zmq::context_t& context, zmq::socket_type type, const A
 bool TrySend(zmq::socket_t& socket, std::span<zmq::message_t> frames) {
   // ZeroMQ decides on a message at its first frame.
   for (zmq::message_t& frame : frames) {
+    NoteSent(frame);
     const int flags = ZMQ_DONTWAIT | (&frame == &frames.back() ? 0 : ZMQ_SNDMORE);
     if (!RetryOnSignal([&] { return zmq_msg_send(frame.handle(), socket.handle(), flags); })) {
       return false;
@@ -56,6 +70,7 @@ bool TryReceive(zmq::socket_t& socket, std::vector<zmq::message_t>& frames) {
     if (!RetryOnSignal([&] { return zmq_msg_recv(frame, socket.handle(), ZMQ_DONTWAIT); })) {
       return false;
     }
+    NoteReceived(frames.back());
   } while (frames.back().more());
   return true;
 }
