@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from study_figures import Outcome
+from study_rank import Point
 
 _STYLES = {
     "dense": ("black", "-"),
@@ -37,23 +38,24 @@ def draw(task: str, outcomes: dict[str, Outcome], links: list[int], directory: P
 
 def _panel(axes: Axes, outcomes: dict[str, Outcome], view: object) -> None:
     for method, own in outcomes.items():
-        if view == "step":
-            positions = [point["step"] for point in own.curve]
-            axes.set_xlabel("steps")
-        elif view == "bytes":
-            positions = [point["bytes"] / 1e6 for point in own.curve]
-            axes.set(xlabel="megabytes sent and received by a rank", xscale="log")
-        elif isinstance(view, int) and view in own.step_seconds:
-            positions = [point["step"] * own.step_seconds[view] for point in own.curve]
-            axes.set_xlabel(f"seconds at {view} Mbit/s")
-        else:
-            continue
         colour, line = _STYLES[method]
         width = 2 if method.startswith("thresher") else 1.2
-        losses = [point["loss"] for point in own.curve]
-        axes.plot(
-            positions, losses, line, color=colour, lw=width, marker="o", markevery=[-1], ms=4,
-            label=method,
-        )  # fmt: skip
+        for curve, label, alpha in ((own.curve, method, 1), (own.longer, f"{method}, longer", 0.4)):
+            if positions := _positions(curve, view, own.step_seconds):
+                losses = [point["loss"] for point in curve]
+                axes.plot(positions, losses, line, color=colour, lw=width, alpha=alpha, label=label)
+                axes.plot(positions[-1], losses[-1], "o", color=colour, ms=4, alpha=alpha)
     axes.axhline(outcomes["dense"].final["loss"], color="black", lw=0.5, ls=":")
     axes.spines[["top", "right"]].set_visible(False)
+    if view == "bytes":
+        axes.set(xlabel="megabytes sent and received by a rank", xscale="log")
+    else:
+        axes.set_xlabel("steps" if view == "step" else f"seconds at {view} Mbit/s")
+
+
+def _positions(curve: list[Point], view: object, step_seconds: dict[int, float]) -> list[float]:
+    """Empty for a link on which the method has not been timed."""
+    if view == "bytes":
+        return [point["bytes"] / 1e6 for point in curve]
+    unit = step_seconds.get(view) if isinstance(view, int) else 1
+    return [point["step"] * unit for point in curve] if unit else []
