@@ -103,7 +103,7 @@ TEST(Framing, CutsLargePayloadsAndRoundTrips) {
     Message message;
     message.header.set_job("job");
     message.SetPayload(Payload(bytes));
-    const std::vector<zmq::message_t> frames = ToFrames(message);
+    std::vector<zmq::message_t> frames = ToFrames(message);
     EXPECT_EQ(frames.size(), 1 + (size + kMaxFrameBytes - 1) / kMaxFrameBytes);
     const Message read = FromFrames(frames).value();
     EXPECT_EQ(read.header.job(), "job");

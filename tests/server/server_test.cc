@@ -39,7 +39,9 @@ std::map<std::string, double> ScrapeAll(const Cluster& cluster) {
 
 TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
   for (const int n : {1, 3}) {
-    const Cluster cluster(2, n, kAnyPort);
+    Cluster cluster(2, n, kAnyPort);
+    // Only shards count pulses, which go by the clock and must stay small beside the steps.
+    cluster.options.density = 0.25;
     std::vector<Client> clients = cluster.ConnectAll({{"v", 200'000}});
     double sent = 0;
     double received = 0;
@@ -62,9 +64,9 @@ TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
     EXPECT_NEAR(of_job("sent_bytes_total") / received, 1, 0.02);
     EXPECT_EQ(samples.at("thresher_round_duration_seconds_count"), 8);
     EXPECT_EQ(of_job("steps_total"), 4);
-    EXPECT_EQ(of_job("selected_values_total"), 8000);
-    EXPECT_NEAR(of_job("density_ratio") / 2, 0.01, 1e-4);
-    EXPECT_EQ(of_job("target_density_ratio"), 0.01);
+    EXPECT_EQ(of_job("selected_values_total"), 200'000);
+    EXPECT_NEAR(of_job("density_ratio") / 2, 0.25, 1e-4);
+    EXPECT_EQ(of_job("target_density_ratio"), 0.25);
     EXPECT_DOUBLE_EQ(of_job("threshold"), last[0]->threshold);
     std::vector<double> loads;
     while (loads.size() < last.size()) {
