@@ -6,10 +6,13 @@ import re
 import select
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,6 +64,32 @@ def test_doctor_passes_a_healthy_shard(keys, shard):
     assert [(each["stage"], each["ok"]) for each in report["stages"]] == [(s, True) for s in stages]
     assert report["round_trip_ms"] > 0
     assert report["megabits_per_second"] > 0
+
+
+def test_doctor_warns_of_slow_start_on_a_long_link(keys, shard):
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                time.sleep(0.002)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    class Link(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(shard.address.split(":")) as onward:
+                threading.Thread(target=pump, args=(onward, self.request), daemon=True).start()
+                pump(self.request, onward)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Link) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            output = run("doctor", f"--servers=127.0.0.1:{relay.server_address[1]}", *access(keys))
+        finally:
+            relay.shutdown()
+    setting = Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle")
+    restarts = setting.exists() and setting.read_text() != "0\n"
+    assert ("tcp_slow_start_after_idle=0" in output) == restarts
 
 
 def test_doctor_and_the_client_name_the_stage_that_fails(keys, shard):
