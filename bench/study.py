@@ -21,13 +21,10 @@ LINKS = [100, 1000]  # Mbit/s.
 def trials(runner: Runner, task: str) -> Iterator[str]:
     def describe(run: Run) -> str:
         loss = f"{curve[-1]['loss']:.3f}" if (curve := runner.curve(run)) else "not run"
-        return f"{loss} ({run.rate:g}{', momentum' * run.momentum})"
+        return f"{loss} ({run.rate:.3g}, {run.momentum:g})"
 
     for method in dict.fromkeys(study_plan.COMPARED[task].values()):
         yield f"- {method}: {', '.join(map(describe, study_plan.search(runner, task, method)))}"
-    if task == "transformer":
-        run = study_plan.with_warmup(runner, task)
-        yield f"- {run.method}: {describe(run)}"
 
 
 def main() -> None:
@@ -50,7 +47,7 @@ def main() -> None:
             [f"## {task}"],
             study_figures.table(outcomes, LINKS),
             study_figures.verdicts(outcomes),
-            ["The final loss and the rate of each trial:"],
+            ["The final loss of each trial, with its rate and momentum:"],
             trials(runner, task),
         ]
         report = "\n\n".join("\n".join(lines) for lines in parts) + "\n"

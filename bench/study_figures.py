@@ -10,6 +10,8 @@ from study_rank import Point, Run
 from study_runner import Runner
 from study_tasks import TASKS
 
+_CLOSE = 1.02  # A loss within this factor of dense's is worth the other seeds.
+
 
 @dataclass
 class Outcome:
@@ -19,7 +21,8 @@ class Outcome:
     finals: list[Point]  # Of each seed.
     curve: list[Point]  # The mean over the seeds.
     steps_to_dense: float | None = None  # None if it never reached dense's final loss.
-    longer: list[Point] = field(default_factory=list)  # If it needed the longer run, of one seed.
+    longer: list[Point] = field(default_factory=list)  # The mean of longer runs, if it needed any.
+    longer_seeds: int = 0
     step_seconds: dict[int, float] = field(default_factory=dict)  # By the link's Mbit/s.
 
     @property
@@ -53,18 +56,36 @@ def compare(runner: Runner, task: str) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {}
     for method in study_plan.COMPARED[task]:
         runs = study_plan.seeds(runner, task, method)
-        if not (curves := list(itertools.takewhile(bool, map(runner.curve, runs)))):
+        if not (curves := _curves(runner, runs)):
             continue
-        mean = [_mean(points) for points in zip(*curves, strict=True)]
-        own = outcomes[method] = Outcome(runs[0], [curve[-1] for curve in curves], mean)
+        own = outcomes[method] = Outcome(
+            runs[0], [each[-1] for each in curves], _mean_curve(curves)
+        )
         if "dense" not in outcomes:
             return {}
         dense = outcomes["dense"]
-        own.steps_to_dense = steps_to(own.beside(dense)[1]["loss"], mean)
+        own.steps_to_dense = steps_to(own.beside(dense)[1]["loss"], own.curve)
         if own.steps_to_dense is None and TASKS[task].longer:
-            own.longer = runner.curve(study_plan.longer(runs[0]))
-            own.steps_to_dense = steps_to(dense.finals[0]["loss"], own.longer)
+            _go_longer(runner, own, dense, list(map(study_plan.longer, runs)))
     return outcomes
+
+
+def _go_longer(runner: Runner, own: Outcome, dense: Outcome, runs: list[Run]) -> None:
+    """Stops at the first seed if that ends clearly above dense's loss."""
+    curves = _curves(runner, runs[:1])
+    if curves and study_plan.final_loss(curves[0]) <= _CLOSE * dense.finals[0]["loss"]:
+        curves = _curves(runner, runs)
+    if curves:
+        own.longer, own.longer_seeds = _mean_curve(curves), len(curves)
+        own.steps_to_dense = steps_to(_mean(dense.finals[: len(curves)])["loss"], own.longer)
+
+
+def _curves(runner: Runner, runs: list[Run]) -> list[list[Point]]:
+    return list(itertools.takewhile(bool, map(runner.curve, runs)))
+
+
+def _mean_curve(curves: list[list[Point]]) -> list[Point]:
+    return [_mean(points) for points in zip(*curves, strict=True)]
 
 
 def table(outcomes: dict[str, Outcome], links: list[int]) -> Iterator[str]:
@@ -74,7 +95,7 @@ def table(outcomes: dict[str, Outcome], links: list[int]) -> Iterator[str]:
     yield _row(heads)
     yield "|---" * len(heads) + "|"
     for method, own in outcomes.items():
-        cells = [method, f"{own.best.rate:g}", "on" if own.best.momentum else "off"]
+        cells = [method, f"{own.best.rate:.3g}", f"{own.best.momentum:g}"]
         cells.append(str(len(own.finals)))
         cells.append(_spread([point["loss"] for point in own.finals], 3))
         if "accuracy" in dense:
@@ -82,7 +103,7 @@ def table(outcomes: dict[str, Outcome], links: list[int]) -> Iterator[str]:
         cells.append(f"{dense['bytes'] / own.final['bytes']:.1f}")
         bound = "" if own.steps_to_dense else "> "
         steps = own.steps_to_dense or (own.longer or own.curve)[-1]["step"]
-        cells.append(f"{bound}{steps:.0f}{' †' if own.longer else ''}")
+        cells.append(f"{bound}{steps:.0f}{f' †{own.longer_seeds}' if own.longer else ''}")
         for megabits in links:
             cells.append("not timed")
             if step := own.step_seconds.get(megabits):

@@ -13,9 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import peers
 import thresher.torch
 from study_tasks import Task
-from thresher.torch import _recipe
 
-MOMENTUM = 0.9
 # What `register` needs to reach a shard on a host of its own.
 Access = dict[str, Any]
 Loss = Callable[[nn.Module], torch.Tensor]
@@ -26,9 +24,9 @@ class Method:
 
     period = 1  # Steps from one exchange to the next.
 
-    def __init__(self, task: Task, module: nn.Module, rate: float, momentum: bool) -> None:
+    def __init__(self, task: Task, module: nn.Module, rate: float, momentum: float) -> None:
         self.model = module
-        self.optimizer = task.make_optimizer(module.parameters(), rate, MOMENTUM * momentum)
+        self.optimizer = task.make_optimizer(module.parameters(), rate, momentum)
 
     def wrap(self, **options: Any) -> DistributedDataParallel:
         self.model = self.ddp = DistributedDataParallel(self.model, init_sync=False, **options)
@@ -75,17 +73,11 @@ class LocalSgd(Method):
 
 
 class Thresher(Method):
-    """Momentum is dropped as a user would drop it, by `adapt_optimizer`."""
+    """Without `adapt_optimizer`, so that the search can try other settings than the recipe's."""
 
-    def __init__(
-        self, task: Task, module: nn.Module, rate: float, momentum: bool, **options: Any
-    ) -> None:
-        super().__init__(task, module, rate, True)
-        for group in [] if momentum else self.optimizer.param_groups:
-            group["lr"] /= _recipe.rate_factor(group)
-        self.hook = thresher.torch.register(
-            self.wrap(), optimizer=self.optimizer, adapt_optimizer=not momentum, **options
-        )
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args)
+        self.hook = thresher.torch.register(self.wrap(), **options)
 
     def close(self) -> None:
         self.hook.close()
@@ -102,6 +94,7 @@ METHODS: dict[str, Callable[..., Method]] = {
     "powersgd-1": partial(Hooked, peer="powersgd-1"),
     "powersgd-4": partial(Hooked, peer="powersgd-4"),
     "thresher-1%": partial(Thresher, density=0.01, warmup_steps=0),
+    # The bytes of 1.8%, spent on a denser start and a sparser rest.
     "thresher-1.4%-warm": partial(Thresher, density=0.014, warmup_steps=50),
     "thresher-1.8%": partial(Thresher, density=0.018, warmup_steps=0),
     "thresher-5%": partial(Thresher, density=0.05, warmup_steps=0),

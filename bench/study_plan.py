@@ -18,11 +18,14 @@ _PEERS = {
 _SMALL = {
     **_PEERS,
     "powersgd-4": "powersgd-1",
-    **dict.fromkeys(["thresher-1%", "thresher-1.8%", "thresher-5%"], "thresher-1.8%"),
+    "thresher-1%": "thresher-1.8%",
+    "thresher-1.4%-warm": "thresher-1.8%",
+    "thresher-1.8%": "thresher-1.8%",
+    "thresher-5%": "thresher-1.8%",
 }
 COMPARED = {
     "transformer": _SMALL,
-    "cnn": _SMALL,
+    "cnn": _SMALL | {"thresher-1%": "thresher-1%"},  # The recipe for SGD changes at 1%.
     "distilgpt2": {**_PEERS, "thresher-1%": "thresher-1%"},
 }
 
@@ -32,10 +35,10 @@ def final_loss(curve: list[Point]) -> float:
 
 
 def search(runner: Runner, task: str, method: str) -> list[Run]:
-    """The trials, best first. They start with momentum and without, then double the better's rate.
+    """The trials, best first.
 
-    The fourth doubles the other's rate. Or, if the task says that momentum is no close call, it
-    goes on from the best so far: up if doubling helped, and otherwise down.
+    After the task's two starts comes the better one at a higher rate. The fourth goes on from the
+    best so far: up if the higher rate helped, and otherwise down.
     """
 
     def ranked(runs: list[Run]) -> list[Run]:
@@ -45,13 +48,12 @@ def search(runner: Runner, task: str, method: str) -> list[Run]:
         return replace(run, rate=factor * run.rate)
 
     own = TASKS[task]
-    settings = zip(own.rates, (True, False), strict=True)
-    better, worse = ranked([Run(task, method, rate, on, own.steps) for rate, on in settings])
+    better, worse = ranked([Run(task, method, *start, own.steps) for start in own.starts])
     if own.trials == 2:
         return [better, worse]
-    trials = ranked([better, worse, scaled(better, 2)])
-    onward = scaled(trials[0], 0.5 if trials[0] == better else 2)
-    return ranked([*trials, scaled(worse, 2) if own.close_call else onward])
+    trials = ranked([better, worse, scaled(better, own.stride)])
+    onward = scaled(trials[0], 1 / own.stride if trials[0] == better else own.stride)
+    return ranked([*trials, onward])
 
 
 def seeds(runner: Runner, task: str, method: str) -> list[Run]:
@@ -62,8 +64,3 @@ def seeds(runner: Runner, task: str, method: str) -> list[Run]:
 def longer(run: Run) -> Run:
     """For a method that ends above dense's loss, to see whether more steps get it there."""
     return replace(run, steps=round(TASKS[run.task].longer * run.steps))
-
-
-def with_warmup(runner: Runner, task: str) -> Run:
-    """Spends the bytes of thresher-1.8% on a denser start and a sparser rest."""
-    return replace(seeds(runner, task, "thresher-1.8%")[0], method="thresher-1.4%-warm")

@@ -16,24 +16,22 @@ _STYLES = {
     "powersgd-1": ("C1", "--"),
     "powersgd-4": ("C1", "-"),
     "thresher-1%": ("C0", ":"),
+    "thresher-1.4%-warm": ("C9", "--"),
     "thresher-1.8%": ("C0", "--"),
     "thresher-5%": ("C0", "-"),
 }
 
 
 def draw(task: str, outcomes: dict[str, Outcome], links: list[int], directory: Path) -> None:
-    """All panels in one picture, and the slowest link's in one of its own."""
     views = ["step", "bytes", *links]
-    for name, shown, size in ((task, views, (10, 7)), (f"{task}_time", [min(links)], (7.5, 3.6))):
-        figure = plt.figure(figsize=size, layout="constrained")
-        for number, view in enumerate(shown, 1):
-            axes = figure.add_subplot((len(shown) + 1) // 2, min(2, len(shown)), number)
-            _panel(axes, outcomes, view)
-        figure.suptitle(f"{task}: loss on held-out data", fontsize=11)
-        handles, labels = figure.axes[0].get_legend_handles_labels()
-        figure.legend(handles, labels, loc="outside right center", frameon=False, fontsize=9)
-        figure.savefig(directory / f"study_{name}.png", dpi=100)
-        plt.close(figure)
+    figure = plt.figure(figsize=(10, 7), layout="constrained")
+    for number, view in enumerate(views, 1):
+        _panel(figure.add_subplot((len(views) + 1) // 2, 2, number), outcomes, view)
+    figure.suptitle(f"{task}: loss on held-out data", fontsize=11)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside right center", frameon=False, fontsize=9)
+    figure.savefig(directory / f"study_{task}.png", dpi=100)
+    plt.close(figure)
 
 
 def _panel(axes: Axes, outcomes: dict[str, Outcome], view: object) -> None:

@@ -1,8 +1,6 @@
 """One rank's part in study.py: trains once, or times a method's steps."""
 
-import logging
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import thresher.torch
 from exchange_rank import repeat
 from hosts import Host, interface_bytes
 from study_methods import METHODS, Access
@@ -28,19 +25,17 @@ class Run:
     task: str
     method: str
     rate: float
-    momentum: bool
+    momentum: float
     steps: int
     seed: int = 0
 
     def __str__(self) -> str:
-        momentum = "momentum" if self.momentum else "plain"
-        return f"{self.task}_{self.method}_{momentum}_{self.rate:g}_{self.steps}_{self.seed}"
+        setting = f"{self.momentum:g}_{self.rate:.3g}"
+        return f"{self.task}_{self.method}_{setting}_{self.steps}_{self.seed}"
 
 
 class Trainer:
     def __init__(self, run: Run, data: Path, access: Access) -> None:
-        warnings.simplefilter("ignore", thresher.torch.MomentumWarning)
-        logging.getLogger("thresher").setLevel(logging.ERROR)
         self.run, self.task = run, TASKS[run.task]
         self.training, self.held_out = torch.load(data, mmap=True)
         torch.manual_seed(run.seed)

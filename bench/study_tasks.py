@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,16 +16,21 @@ from common import read_text, split
 Examples = tuple[torch.Tensor, ...]
 
 
+class Setting(NamedTuple):
+    rate: float
+    momentum: float
+
+
 class Task:
     ranks = 4
     batch_size: int  # For each rank.
     steps: int
     # The fractions of a run after which the model is scored.
     marks: tuple[float, ...] = (0.16, 0.4, 0.64, 0.8, 0.92, 1)
-    # The rates at which every method's search starts, with momentum and without.
-    rates: tuple[float, float]
+    # Where every method's search starts: with the usual momentum, and with less.
+    starts: tuple[Setting, Setting]
+    stride = 2.0  # The factor from one rate of the search to the next.
     trials = 4  # Or 2.
-    close_call = False  # Whether momentum and its absence each deserve a second trial.
     seeds = 3
     # A method that misses dense's loss gets a run this many times as long, unless that is 0.
     longer = 1.2
@@ -49,8 +55,9 @@ class Task:
 class Cnn(Task):
     batch_size = 16
     steps = 800
-    rates = (0.04, 0.16)
-    close_call = True
+    starts = (Setting(0.08, 0.9), Setting(0.16, 0.7))
+    stride = 1.5
+    longer = 1.5
 
     def load(self) -> tuple[Examples, Examples]:
         directory = Path("/usr/share/datasets/fashion-mnist")
@@ -65,7 +72,7 @@ class Cnn(Task):
     def make_optimizer(
         self, parameters: Iterable[nn.Parameter], rate: float, momentum: float
     ) -> torch.optim.Optimizer:
-        return torch.optim.SGD(parameters, rate, momentum)
+        return torch.optim.SGD(parameters, rate, momentum, nesterov=True)
 
     def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
         images, labels = batch
@@ -77,7 +84,7 @@ class Cnn(Task):
 class Transformer(Task):
     batch_size = 4
     steps = 1000
-    rates = (5e-3, 1e-2)
+    starts = (Setting(5e-3, 0.9), Setting(1e-2, 0.0))
 
     def load(self) -> tuple[Examples, Examples]:
         training, held_out = split(torch.tensor(list(read_text(None))), transformer.CONTEXT)
@@ -95,7 +102,7 @@ class Finetune(Task):
     batch_size = 1
     steps = 24
     marks = (1 / 3, 2 / 3, 1)
-    rates = (1e-4, 2e-4)
+    starts = (Setting(1e-4, 0.9), Setting(2e-4, 0.0))
     trials = 2
     seeds = 1
     longer = 0
