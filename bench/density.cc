@@ -50,7 +50,7 @@ bool MeasureAll() {
   for (const double density : {0.01, 0.001}) {
     options.density = density;
     for (const Phase& phase :
-         {Phase{"as in the demo", 0, kSteps, 1}, Phase{"after x1000 at step 300", 300, 500, 1e3F},
+         {Phase{"as they come", 0, kSteps, 1}, Phase{"after x1000 at step 300", 300, 500, 1e3F},
           Phase{"after /1000 at step 300", 300, 500, 1e-3F}}) {
       held &= Measure(options, images, phase);
     }

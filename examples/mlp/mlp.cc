@@ -91,10 +91,11 @@ float Mlp::Backward(const Images& images, std::span<const size_t> batch) {
   return loss / static_cast<float>(batch.size());
 }
 
-void Mlp::Update(float learning_rate, float momentum) {
+void Mlp::Update(float learning_rate, float momentum, bool nesterov) {
   for (size_t i = 0; i < weights_.size(); ++i) {
     velocity_[i] = momentum * velocity_[i] + gradient_[i];
-    weights_[i] -= learning_rate * velocity_[i];
+    weights_[i] -=
+        learning_rate * (nesterov ? gradient_[i] + momentum * velocity_[i] : velocity_[i]);
   }
 }
 

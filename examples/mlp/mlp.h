@@ -25,7 +25,7 @@ class Mlp {
   std::span<float> weights() { return weights_; }
 
   // One step of SGD along gradient().
-  void Update(float learning_rate, float momentum);
+  void Update(float learning_rate, float momentum, bool nesterov = false);
 
   double Accuracy(const Images& images) const;
 

@@ -53,7 +53,8 @@ void Train(const Settings& settings) {
   const thresher::OptimizerSettings sgd =
       settings.adapt_optimizer ? thresher::AdaptSgd(settings.sgd, options) : settings.sgd;
   if (options.rank == 0) {
-    absl::FPrintF(stderr, "  learning rate %g, momentum %g\n", sgd.learning_rate, sgd.momentum);
+    absl::FPrintF(stderr, "  learning rate %g, %smomentum %g\n", sgd.learning_rate,
+                  sgd.nesterov ? "Nesterov " : "", sgd.momentum);
   }
   double density = 0;
   double bytes = 0;
@@ -65,7 +66,8 @@ void Train(const Settings& settings) {
         thresher::Buffer::Of(model.gradient()), thresher::Buffer::Of(model.weights())));
     const float decay = 1 - static_cast<float>(step) / static_cast<float>(settings.steps);
     if (!stats.skipped) {
-      model.Update(static_cast<float>(sgd.learning_rate) * decay, static_cast<float>(sgd.momentum));
+      model.Update(static_cast<float>(sgd.learning_rate) * decay, static_cast<float>(sgd.momentum),
+                   sgd.nesterov);
     }
 
     density += stats.density;
@@ -105,7 +107,7 @@ int main(int argc, char** argv) try {
   app.add_option("--learning-rate", settings.sgd.learning_rate, "Falls linearly to 0");
   app.add_option("--momentum", settings.sgd.momentum)->check(CLI::Range(0.0, 0.999));
   app.add_option("--adapt-optimizer", settings.adapt_optimizer,
-                 "With a sparse exchange, drops the momentum and raises the rate");
+                 "With a sparse exchange, takes the momentum and rate that suit it");
   app.add_option("--seed", settings.seed);
   app.add_option("--report-every", settings.report_every, "Steps")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);

@@ -19,6 +19,8 @@ from models import Net, batch, hooked
 
 STEPS = 6
 HEAVY_SGD = partial(SGD, lr=0.01, momentum=0.9)
+NESTEROV_SGD = partial(HEAVY_SGD, nesterov=True)
+LIGHT_SGD = partial(SGD, lr=0.02, momentum=0.7, nesterov=True)
 PLAIN_SGD = partial(SGD, lr=0.04)
 HEAVY_ADAMW = partial(AdamW, lr=0.01)
 PLAIN_ADAMW = partial(AdamW, lr=0.02, betas=(0.0, 0.999))
@@ -30,7 +32,7 @@ class Training:
         self.module = Net()
         self.optimizer = make_optimizer(self.module.parameters())
         self.scheduler = before and before(self.optimizer)
-        options = {"density": 0.05, "optimizer": wrap(self.optimizer), **options}
+        options = {"density": 0.01, "optimizer": wrap(self.optimizer), **options}
         self.model, self.hook = hooked(self.module, **options)
         self.scheduler = self.scheduler or (after and after(self.optimizer))
 
@@ -54,33 +56,44 @@ def optimizers(rank):
     def tensors(parameters):
         return Adam(parameters, torch.tensor(0.01), (torch.tensor(0.9), torch.tensor(0.999)))
 
-    def two_groups(parameters, lr, momentum):
+    def two_groups(parameters, make):
         first, *others = parameters
-        groups = [{"params": [first], "lr": 0.02, "momentum": 0.3}, {"params": others}]
-        return SGD(groups, lr, momentum)
+        mild = {"params": [first], "lr": 0.03, "momentum": 0.4, "nesterov": False}
+        return make([mild, {"params": others}])
 
     for given, by_hand in [
-        (HEAVY_SGD, PLAIN_SGD),
-        (partial(HEAVY_SGD, nesterov=True, fused=True), PLAIN_SGD),
-        (partial(SGD, lr=0.001, momentum=0.99), PLAIN_SGD),
-        (partial(SGD, lr=0.1, momentum=0.9, dampening=0.9), PLAIN_SGD),
+        (HEAVY_SGD, LIGHT_SGD),
+        (partial(HEAVY_SGD, nesterov=True, fused=True), LIGHT_SGD),
+        (partial(SGD, lr=0.001, momentum=0.99), LIGHT_SGD),
+        (partial(SGD, lr=0.02, momentum=0.75), LIGHT_SGD),
+        (partial(SGD, lr=0.1, momentum=0.9, dampening=0.9), LIGHT_SGD),
+        (partial(LIGHT_SGD, nesterov=False), LIGHT_SGD),
+        (LIGHT_SGD, LIGHT_SGD),
         (PLAIN_SGD, PLAIN_SGD),
-        (partial(two_groups, lr=0.01, momentum=0.9), partial(two_groups, lr=0.04, momentum=0)),
+        (partial(two_groups, make=HEAVY_SGD), partial(two_groups, make=LIGHT_SGD)),
         (HEAVY_ADAMW, PLAIN_ADAMW),
         (partial(HEAVY_ADAMW, fused=True), partial(PLAIN_ADAMW, fused=True)),
         (PLAIN_ADAMW, PLAIN_ADAMW),
         (tensors, partial(Adam, lr=0.02, betas=(0.0, 0.999))),
     ]:
         torch.testing.assert_close(Adapted(given).run(), Training(by_hand).run())
+    for given, by_hand in [
+        (HEAVY_SGD, NESTEROV_SGD),
+        (partial(SGD, lr=0.02, momentum=0.9, dampening=0.5), NESTEROV_SGD),
+        (HEAVY_ADAMW, PLAIN_ADAMW),
+    ]:
+        torch.testing.assert_close(
+            Adapted(given, density=0.02).run(), Training(by_hand, density=0.02).run()
+        )
     wrapped = Adapted(HEAVY_SGD, wrap=lambda o: SimpleNamespace(optimizer=o, param_groups=[]))
-    torch.testing.assert_close(wrapped.run(), Training(PLAIN_SGD).run())
+    torch.testing.assert_close(wrapped.run(), Training(LIGHT_SGD).run())
     for dense in ({"density": 1}, {"method": "dense"}):
         torch.testing.assert_close(
             Adapted(HEAVY_SGD, **dense).run(), Training(HEAVY_SGD, **dense).run()
         )
 
 
-def test_it_drops_momentum_and_raises_the_rate_where_that_helps():
+def test_it_cuts_momentum_and_raises_the_rate_where_that_helps():
     ranks.run(optimizers, 2)
 
 
@@ -129,14 +142,14 @@ def no_double_scaling(rank):
     def fail():
         raise OSError
 
-    expected = Training(PLAIN_SGD).run()
+    expected = Training(LIGHT_SGD).run()
     training = Adapted(HEAVY_SGD)
     hooked(Net(), optimizer=training.optimizer, adapt_optimizer=True)
     for _ in range(2):
         with pytest.raises(OSError):  # noqa: PT011
             training.optimizer.step(fail)
     [group] = training.optimizer.state_dict()["param_groups"]
-    assert (group["lr"], group["momentum"]) == (0.01, 0.9)
+    assert (group["lr"], group["momentum"], group["nesterov"]) == (0.01, 0.9, False)
     torch.testing.assert_close(training.run(), expected)
 
 
@@ -148,7 +161,9 @@ def messages(rank):
     warnings.simplefilter("error", thresher.torch.MomentumWarning)
     logging.getLogger("thresher").addHandler(handler := BufferingHandler(100))
     Adapted(lambda parameters: HEAVY_SGD([{"params": [each]} for each in parameters])).run()
+    Adapted(HEAVY_SGD, density=0.02).run()
     Adapted(HEAVY_ADAMW).run()
+    Adapted(NESTEROV_SGD, density=0.02).run()
     Adapted(PLAIN_ADAMW).run()
     return [record.getMessage() for record in handler.buffer]
 
@@ -156,8 +171,11 @@ def messages(rank):
 def test_rank_0_says_once_what_was_changed():
     first, second = ranks.run(messages, 2)
     assert first == [
-        "thresher: SGD steps with momentum=0 in place of 0.9, at 4 times its rate",
-        "thresher: AdamW steps with beta1=0 in place of 0.9, at 2 times its rate",
+        "thresher: SGD steps with momentum=0.7, nesterov=True and 2 times the learning rate; "
+        "it was given a momentum of 0.9",
+        "thresher: SGD steps with nesterov=True; it was given a momentum of 0.9",
+        "thresher: AdamW steps with betas=(0.0, 0.999) and 2 times the learning rate; "
+        "it was given a momentum of 0.9",
     ]
     assert second == []
 

@@ -81,7 +81,7 @@ def momentum(rank):
         (lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), 0.01),
         (torch.optim.AdamW, 0.01),
         (lambda p: torch.optim.AdamW(p, betas=(0.0, 0.99)), 0.01),
-        (lambda p: torch.optim.SGD(p, 0.1), 0.01),
+        (lambda p: torch.optim.SGD(p, 0.1, momentum=0.7, nesterov=True), 0.01),
         (torch.optim.AdamW, 0.5),
     ]:
         module = Net()
@@ -101,7 +101,7 @@ def momentum(rank):
 def test_harmful_momentum_is_warned_of_once_and_left_alone():
     [[sgd], [adam], *harmless] = ranks.run(momentum, 1)[0]
     assert "momentum=0.9" in sgd
-    assert "set momentum=0 " in sgd
+    assert "set momentum=0.7, nesterov=True and 2 times the learning rate" in sgd
     assert "set betas=(0.0, 0.999)" in adam
     assert harmless == [[], [], []]
 

@@ -117,15 +117,24 @@ TEST(Options, ComeFromTheEnvironmentOnRequest) {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
-auto SettingsAre(double learning_rate, double momentum) {
-  return testing::FieldsAre(testing::DoubleNear(learning_rate, 1e-12), momentum);
+auto SettingsAre(double learning_rate, double momentum, bool nesterov = false) {
+  return testing::FieldsAre(testing::DoubleNear(learning_rate, 1e-12), momentum, nesterov);
 }
 
-TEST(Recipe, DropsMomentumAndRaisesTheRate) {
-  const ClientOptions sparse;
-  EXPECT_THAT(AdaptSgd({0.1, 0.9}, sparse), SettingsAre(0.4, 0));
-  EXPECT_THAT(AdaptSgd({0.01, 0.99}, sparse), SettingsAre(0.4, 0));
-  EXPECT_THAT(AdaptSgd({0.1, 0.5}, sparse), SettingsAre(0.1, 0));
+TEST(Recipe, CutsMomentumAndRaisesTheRate) {
+  ClientOptions sparse;
+  sparse.density = 0.01;
+  EXPECT_THAT(AdaptSgd({0.1, 0.9}, sparse), SettingsAre(0.2, 0.7, true));
+  EXPECT_THAT(AdaptSgd({0.01, 0.99}, sparse), SettingsAre(0.2, 0.7, true));
+  EXPECT_THAT(AdaptSgd({0.1, 0.75}, sparse), SettingsAre(0.1, 0.7, true));
+  EXPECT_THAT(AdaptSgd({0.1, 0.6}, sparse), SettingsAre(0.1, 0.6, true));
+  EXPECT_THAT(AdaptAdam({0.001, 0.9}, sparse), SettingsAre(0.002, 0));
+}
+
+TEST(Recipe, AboveOnePercentSgdOnlyLooksAhead) {
+  ClientOptions sparse;
+  sparse.density = 0.011;
+  EXPECT_THAT(AdaptSgd({0.1, 0.9}, sparse), SettingsAre(0.1, 0.9, true));
   EXPECT_THAT(AdaptAdam({0.001, 0.9}, sparse), SettingsAre(0.002, 0));
 }
 

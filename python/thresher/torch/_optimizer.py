@@ -20,18 +20,14 @@ def unwrap(optimizer: Optimizer | None) -> Optimizer | None:
 
 def warn_of_momentum(optimizer: Optimizer, density: float) -> None:
     for group in optimizer.param_groups:
-        momentum = _recipe.momentum_of(group)
+        momentum, change = _recipe.momentum_of(group), _recipe.change_for(group, density)
         # A value waits about 1/density steps to be sent; momentum remembers 1/(1 - momentum).
-        if momentum < _recipe.MILD_MOMENTUM or density >= 1 - momentum:
+        if change is None or density >= 1 - momentum:
             continue
-        if "betas" in group:
-            setting, remedy = "beta1", f"betas=(0.0, {float(group['betas'][1]):g})"
-        else:
-            setting, remedy = "momentum", "momentum=0"
         warnings.warn(
             f"at density {density:g}, what thresher holds back already acts as momentum, and "
-            f"{setting}={momentum:g} on top of it harms training; pass adapt_optimizer=True, or "
-            f"set {remedy} and {_recipe.rate_factor(group):.3g} times the learning rate",
+            f"{'beta1' if 'betas' in group else 'momentum'}={momentum:g} on top of it harms "
+            f"training; pass adapt_optimizer=True, or set {change}",
             MomentumWarning,
             stacklevel=3,
         )

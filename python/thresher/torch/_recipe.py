@@ -1,4 +1,4 @@
-"""The optimizer settings that suit sparse averaging: no momentum, and a higher rate.
+"""The optimizer settings that suit sparse averaging: those that add the least delay.
 
 docs/quality.md has the measurements behind the factors. <thresher/recipe.h> is the same for C++.
 """
@@ -6,6 +6,7 @@ docs/quality.md has the measurements behind the factors. <thresher/recipe.h> is 
 from __future__ import annotations
 
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,25 +14,59 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 Group = dict[str, Any]
 
-# Below this, momentum remembers too few steps to matter.
-MILD_MOMENTUM = 0.5
-# Momentum makes SGD's steps 1 / (1 - momentum) times as long. The rate takes over this share.
-_SGD_SHARE = 0.4
+_MILD = 0.5  # Below this, momentum remembers too few steps to matter.
 _ADAM_FACTOR = 2.0
+# At this density or less, values come so late that Nesterov's look-ahead is not enough for SGD.
+_LOW_DENSITY = 0.01
+_LOW_MOMENTUM = 0.7
+# Momentum m makes SGD's steps 1 / (1 - m) times as long. Those with less are 2/3 of that.
+_LOW_SHARE = 2 / 3 * (1 - _LOW_MOMENTUM)
 
 _log = logging.getLogger("thresher")
+
+
+@dataclass(frozen=True)
+class Change:
+    """What the recipe does to a group."""
+
+    settings: Group
+    rate_factor: float
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{key}={_plain(value)}" for key, value in self.settings.items())
+        if self.rate_factor == 1:
+            return settings
+        return f"{settings} and {self.rate_factor:.3g} times the learning rate"
+
+
+def _plain(value: object) -> object:
+    """Betas may be tensors."""
+    return tuple(round(float(each), 6) for each in value) if isinstance(value, tuple) else value
 
 
 def momentum_of(group: Group) -> float:
     return float(group["betas"][0] if "betas" in group else group.get("momentum") or 0)
 
 
-def rate_factor(group: Group) -> float:
-    """What the rate is multiplied by when the group's momentum is dropped."""
+def change_for(group: Group, density: float) -> Change | None:
+    """None for a group that needs no change, as one that has had it does not."""
+    momentum = momentum_of(group)
+    if not _MILD <= momentum < 1:
+        return None
     if "betas" in group:
-        return _ADAM_FACTOR
-    kept = 1 - float(group.get("dampening", 0))
-    return kept * max(1.0, _SGD_SHARE / (1 - momentum_of(group)))
+        first, *others = group["betas"]
+        zero = torch.zeros_like(first) if isinstance(first, torch.Tensor) else 0.0
+        return Change({"betas": (zero, *others)}, _ADAM_FACTOR)
+    settings: Group = {}
+    factor = 1.0
+    if density <= _LOW_DENSITY and momentum > _LOW_MOMENTUM:
+        settings["momentum"] = _LOW_MOMENTUM
+        factor = max(1.0, _LOW_SHARE / (1 - momentum))
+    if not group.get("nesterov", True):
+        settings["nesterov"] = True
+    if dampening := float(group.get("dampening", 0)):  # Nesterov's form has none.
+        settings["dampening"] = 0
+    return Change(settings, (1 - dampening) * factor) if settings else None
 
 
 def check_adaptable(optimizer: Optimizer | None) -> None:
@@ -40,7 +75,7 @@ def check_adaptable(optimizer: Optimizer | None) -> None:
     if not isinstance(optimizer, SGD | Adam | AdamW):
         raise TypeError(
             f"adapt_optimizer knows SGD, Adam and AdamW, and the optimizer is a "
-            f"{type(optimizer).__name__}; turn its momentum off and raise its rate yourself"
+            f"{type(optimizer).__name__}; lower its momentum and raise its rate yourself"
         )
     if (momentum := max(map(momentum_of, optimizer.param_groups))) >= 1:
         raise ValueError(f"the optimizer's momentum is {momentum:g}; expected less than 1")
@@ -53,7 +88,8 @@ class Adapter:
     the adapted ones, and nothing can be scaled twice. The optimizer keeps this object alive.
     """
 
-    def __init__(self, optimizer: Optimizer, *, announce: bool) -> None:
+    def __init__(self, optimizer: Optimizer, density: float, *, announce: bool) -> None:
+        self._density = density
         self._replaced: list[tuple[Group, str, object, object]] = []
         self._announce = announce
         self._announced: set[int] = set()
@@ -64,24 +100,17 @@ class Adapter:
 
     def _apply(self, optimizer: Optimizer, *_: object) -> None:
         self._restore()
-        changes: dict[str, None] = {}
+        news: dict[str, None] = {}
         for number, group in enumerate(optimizer.param_groups):
-            if (momentum := momentum_of(group)) < MILD_MOMENTUM:
+            if (change := change_for(group, self._density)) is None:
                 continue
-            factor = rate_factor(group)
-            self._replace(group, "lr", group["lr"] * factor)
-            if "betas" in group:
-                first, second = group["betas"]
-                zero = torch.zeros_like(first) if isinstance(first, torch.Tensor) else 0.0
-                self._replace(group, "betas", (zero, second))
-            else:
-                self._replace(group, "momentum", 0.0)
             if number not in self._announced:
                 self._announced.add(number)
-                name = "beta1" if "betas" in group else "momentum"
-                changes[f"{name}=0 in place of {momentum:g}, at {factor:.3g} times its rate"] = None
-        for change in changes if self._announce else ():
-            _log.warning("thresher: %s steps with %s", type(optimizer).__name__, change)
+                news[f"{change}; it was given a momentum of {momentum_of(group):g}"] = None
+            for key, value in {**change.settings, "lr": group["lr"] * change.rate_factor}.items():
+                self._replace(group, key, value)
+        for each in news if self._announce else ():
+            _log.warning("thresher: %s steps with %s", type(optimizer).__name__, each)
 
     def _replace(self, group: Group, key: str, value: object) -> None:
         self._replaced.append((group, key, group[key], value))

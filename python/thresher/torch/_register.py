@@ -49,8 +49,8 @@ def register(
         density: The fraction of the gradient that is sent in a step.
         optimizer: Lets the hook warn of harmful momentum and notice a resumed run.
         adapt_optimizer: Makes `optimizer`, an SGD, Adam or AdamW set up for dense training, step
-            without momentum and at a higher rate. Schedulers and checkpoints keep seeing the
-            original settings. A dense exchange changes nothing.
+            with the momentum and rate that suit `density`. Schedulers and checkpoints keep seeing
+            the original settings. A dense exchange changes nothing.
         scaler: The GradScaler, if there is one. Without it a change of scale corrupts training.
         max_grad_norm: Clips each worker's gradient to this L2 norm before it joins the residual.
             Use it in place of clipping after `backward`.
@@ -142,7 +142,7 @@ def register(
             worker = NodeWorker(clients[0], layout, group.subgroup(layout.members))
         hook = Hook(ddp, parameters, layout, worker, server, optimizer, scaler)
         if adapt_optimizer and sparse and (inner := _optimizer.unwrap(optimizer)):
-            _recipe.Adapter(inner, announce=group.rank == 0)
+            _recipe.Adapter(inner, density, announce=group.rank == 0)
         on_error.pop_all()
     return hook
 

@@ -1,8 +1,8 @@
 // The optimizer settings that suit sparse averaging. See docs/training.md.
 //
-// What a worker holds back already acts as momentum, and more of it after the exchange harms the
-// model. These functions take the settings that work for dense training, drop the momentum and
-// raise the rate. Apply them to what your schedule gives at each step, and save the dense settings.
+// What a worker holds back arrives late, and momentum makes it later still. These functions take
+// the settings that work for dense training, and cut that delay. Apply them to what your schedule
+// gives at each step, and save the dense settings.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,8 @@ namespace thresher {
 
 struct OptimizerSettings {
   double learning_rate = 0;
-  double momentum = 0;  // For Adam, beta1. At least 0 and below 1.
+  double momentum = 0;    // For Adam, beta1. At least 0 and below 1.
+  bool nesterov = false;  // For SGD only.
 };
 
 namespace recipe_internal {
@@ -25,11 +26,19 @@ inline bool Applies(const OptimizerSettings& dense, const ClientOptions& options
 
 }  // namespace recipe_internal
 
-// For velocity = momentum * velocity + gradient; weights -= learning_rate * velocity.
+// For SGD as PyTorch defines it:
+//   velocity = momentum * velocity + gradient
+//   weights -= learning_rate * (nesterov ? gradient + momentum * velocity : velocity)
 inline OptimizerSettings AdaptSgd(const OptimizerSettings& dense, const ClientOptions& options) {
   if (!recipe_internal::Applies(dense, options)) return dense;
-  // Momentum makes the steps 1 / (1 - momentum) times as long. The rate takes over a share of that.
-  return {.learning_rate = dense.learning_rate * std::max(1.0, 0.4 / (1 - dense.momentum))};
+  OptimizerSettings adapted = dense;
+  adapted.nesterov = true;
+  if (options.density <= 0.01 && dense.momentum > 0.7) {
+    // Values come so late that looking ahead is not enough. Steps become 2/3 as long as they were.
+    adapted.momentum = 0.7;
+    adapted.learning_rate *= std::max(1.0, 0.2 / (1 - dense.momentum));
+  }
+  return adapted;
 }
 
 // For Adam and AdamW.
