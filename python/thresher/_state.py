@@ -22,11 +22,15 @@ def portable_state(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
     They may be a client's or the hook's. With several slices, merge those of each slice apart.
     """
-    states = list(states)
-    mean = to_dict(_core.State.portable([from_dict(state) for state in states]))
-    for name, saved in states[0]["residuals"].items():
+    first: Mapping[str, Any] = {}
+    loaded = []
+    for state in states:  # Only the first is kept as given, so a generator's are freed in turn.
+        loaded.append(from_dict(state))
+        first = first or state
+    mean = to_dict(_core.State.portable(loaded))
+    for name, saved in first["residuals"].items():
         mean["residuals"][name] = mean["residuals"][name].reshape(getattr(saved, "shape", -1))
-    return {**states[0], **mean}
+    return {**first, **mean}
 
 
 def check_layout(saved: object) -> None:
