@@ -79,7 +79,7 @@ struct PlanSettings {
   uint32_t workers = 2;
   double megabits = 1000;
   double round_trip_ms = 0.2;
-  double density = 0.01;
+  double density = 0.02;  // The hook's default.
   std::string wire = "bf16";
   uint32_t shards = 0;  // Embedded.
   std::optional<double> shard_megabits;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/chunk_bytes.h"
 #include "common/limits.h"
 #include "common/values.h"
 
@@ -68,7 +69,8 @@ double ExchangeSeconds(const Scenario& job, uint32_t shards) {
     cipher *= 2 * (n - 1) / n;
   } else {
     // The means come down while the values go up, a chunk behind them.
-    const double lag = std::min(traffic.values, count * kChunkBytes);
+    const uint64_t chunk_bytes = ChunkBytes(static_cast<uint64_t>(traffic.values / count));
+    const double lag = std::min(traffic.values, count * static_cast<double>(chunk_bytes));
     link = (indices + traffic.values + lag) / std::min(job.link_rate, job.shard_link_rate / load);
     cipher *= std::max(1.0, load);
   }

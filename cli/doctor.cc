@@ -7,8 +7,8 @@
 
 #include "cli/commands.h"
 #include "cli/inquiry.h"
+#include "common/chunk_bytes.h"
 #include "common/key_text.h"
-#include "common/limits.h"
 #include "common/message.h"
 #include "common/sockets.h"
 #include "common/status.h"
@@ -70,8 +70,7 @@ class Examination {
     if (stage_ != LinkStage::kUnreachable) return "accepted";
     return absl::UnavailableError(
         "nothing takes connections there; start `thresher serve`, with a --listen address that "
-        "this "
-        "machine can reach, and check the firewall");
+        "this machine can reach, and check the firewall");
   }
 
   Finding Key() {
@@ -127,7 +126,8 @@ class Examination {
       options_.run = absl::StrCat(std::random_device()());
       THRESHER_ASSIGN_OR_RETURN(time, TimeSum(options_, size));
       // The means come down while the values go up, a chunk behind them.
-      megabits = 8e-6 * static_cast<double>(4 * size + kChunkBytes) / absl::ToDoubleSeconds(time);
+      const uint64_t size_bytes = 4 * size + ChunkBytes(4 * size);
+      megabits = 8e-6 * static_cast<double>(size_bytes) / absl::ToDoubleSeconds(time);
     }
     report_["megabits_per_second"] = megabits;
     return absl::StrFormat("%.0f Mbit/s, both ways at once, with the sum", megabits);

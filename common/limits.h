@@ -45,8 +45,8 @@ inline constexpr uint32_t kMaxReportQuantiles = 256;
 // ZeroMQ allocates a whole frame on reading its length, and sees progress only frame by frame.
 inline constexpr size_t kMaxFrameBytes = size_t{256} << 10;
 
-// Values go in chunks of this size, so that upload, sum and download overlap. Chunks grow where a
-// shard would get too many in a round.
+// The shortest chunk of values is still long beside its header. A shard keeps a record of each
+// chunk until the round ends. ChunkBytes picks the length.
 inline constexpr uint64_t kChunkBytes = uint64_t{64} << 10;
 inline constexpr uint32_t kMaxChunks = 4096;
 

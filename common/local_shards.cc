@@ -26,11 +26,15 @@ Directory& TheDirectory() {
   return *kDirectory;
 }
 
+std::string NameOf(const Address& address, const std::string& public_key) {
+  return address.ToString() + public_key;
+}
+
 }  // namespace
 
 LocalListing::LocalListing(std::shared_ptr<zmq::context_t> context, zmq::socket_t& router,
                            const Address& address, const std::string& public_key)
-    : name_(address.ToString() + public_key) {
+    : name_(NameOf(address, public_key)) {
   router.bind(kEndpoint);
   const std::lock_guard lock(TheDirectory().mutex);
   TheDirectory().shards[name_] = {std::move(context), {}};
@@ -44,7 +48,7 @@ LocalListing::~LocalListing() {
 std::optional<LocalLink> DialLocally(const Endpoint& endpoint) {
   Directory& directory = TheDirectory();
   const std::lock_guard lock(directory.mutex);
-  const auto found = directory.shards.find(endpoint.address.ToString() + endpoint.server_key);
+  const auto found = directory.shards.find(NameOf(endpoint.address, endpoint.server_key));
   if (found == directory.shards.end() || !found->second.owner.IsThisOne()) return std::nullopt;
   const std::shared_ptr<zmq::context_t>& context = found->second.context;
   LocalLink link = {context, zmq::socket_t(*context, zmq::socket_type::dealer)};

@@ -35,7 +35,8 @@ add_library(backend_suite OBJECT kernels/backend_test.cc)
 target_link_libraries(backend_suite PUBLIC test_support thresher_reference)
 
 thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
-  SOURCES common/address_test.cc common/codec_test.cc common/stripes_test.cc common/values_test.cc)
+  SOURCES common/address_test.cc common/chunk_bytes_test.cc common/codec_test.cc
+    common/stripes_test.cc common/values_test.cc)
 thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
   SOURCES kernels/cpu_subjects.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic

@@ -1,20 +1,13 @@
 // The sum over a shared selection with topology=servers: values to the shards, and means back.
 #include <algorithm>
 
-#include "common/limits.h"
+#include "common/chunk_bytes.h"
 #include "common/status.h"
 #include "kernels/simd_passes.h"
 #include "worker/methods/parts/shared_selection.h"
 
 namespace thresher {
 namespace {
-
-// Long chunks cost fewer system calls, and a few dozen are enough for the overlap.
-uint64_t ChunkBytes(uint64_t size_bytes, uint64_t shortest) {
-  const uint64_t units = size_bytes / shortest;
-  return shortest *
-         std::max(std::min(1 + units / 32, kMaxFrameBytes / kChunkBytes), 1 + units / kMaxChunks);
-}
 
 class ShardSum final : public SharedSelection {
  public:
