@@ -26,7 +26,7 @@ class ChunkSums {
 
  private:
   std::vector<std::vector<Payload>> chunks_;  // By rank and number. Emptied once summed.
-  const WireType wire_;
+  WireType wire_;
   // Held to the end, so that what a job needs does not depend on how far apart its ranks are.
   std::vector<Charge> charges_;
   uint32_t num_summed_ = 0;

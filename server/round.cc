@@ -12,6 +12,7 @@ Round::Round(const JobContext& job, uint64_t step, absl::Time now)
     : job_(job),
       started_(now),
       parts_(job.shape.world_size()),
+      chunks_(job.shape.world_size(), job.shape.wire()),
       values_(parts_.size()),
       present_(parts_.size()),
       contributed_(parts_.size()) {
@@ -95,8 +96,7 @@ absl::Status Round::AddChunk(uint32_t rank, const Message& message) {
   if (shape.summing() != wire::Scheme::SUMMING_VALUES || (picking() && !parts_[rank].picked)) {
     return Invalid("rank %d sent a chunk where no values are due", rank);
   }
-  if (!chunks_) chunks_.emplace(shape.world_size(), shape.wire());
-  THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means, chunks_->Add(rank, message, job_.budget));
+  THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means, chunks_.Add(rank, message, job_.budget));
   return means ? Keep(common_.emplace_back(*std::move(means))) : absl::OkStatus();
 }
 
@@ -138,22 +138,40 @@ absl::Status Round::FinishSumming() {
   summary_.skipped = std::ranges::any_of(
       values_, [](const Message& part) { return part.header.values().non_finite(); });
   if (!summary_.skipped) {
-    uint64_t remaining = summary_.selected;
-    if (chunks_) {
-      THRESHER_ASSIGN_OR_RETURN(remaining, chunks_->Remaining(summary_.selected));
-    }
-    THRESHER_ASSIGN_OR_RETURN(result,
-                              Sum(job_.shape, step(), values_, remaining, summary_.selected));
+    THRESHER_ASSIGN_OR_RETURN(result, Sum());
     loads_.selected = values_[0].header.values().selected();
     if (job_.leads() && job_.controller) next_plan_ = job_.controller->NextPlan(loads_);
   }
   result.header.mutable_result()->set_skipped(summary_.skipped);
   values_.clear();
-  chunks_.reset();
+  chunks_ = ChunkSums(0, job_.shape.wire());
   THRESHER_RETURN_IF_ERROR(Keep(result));
   common_.push_back(std::move(result));
   complete_ = true;
   return absl::OkStatus();
+}
+
+// Also settles how many values the step has selected here, where the picks did not.
+absl::StatusOr<Message> Round::Sum() {
+  const JobShape& shape = job_.shape;
+  if (shape.summing() == wire::Scheme::SUMMING_VALUES) {
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t remaining, chunks_.Remaining(summary_.selected));
+    std::vector<Payload> payloads(values_.size());
+    std::ranges::transform(values_, payloads.begin(), &Message::payload);
+    return SumValues(shape.wire(), payloads, remaining);
+  }
+  if (shape.summing() == wire::Scheme::SUMMING_PAIRS) {
+    THRESHER_ASSIGN_OR_RETURN(Message result,
+                              SumPairs(shape, step(), summary_.shard_size, values_));
+    summary_.selected = result.header.result().indices().count();
+    return result;
+  }
+  if (!shape.picks() && !shape.dense()) {
+    uint64_t survivors = 0;
+    for (const Message& part : values_) survivors += part.header.values().survivors();
+    summary_.selected = std::min(summary_.selected, survivors);
+  }
+  return Message();
 }
 
 }  // namespace thresher

@@ -78,6 +78,7 @@ class Round {
   absl::Status Keep(Message& message) const;
   absl::Status FinishPicking();
   absl::Status FinishSumming();
+  absl::StatusOr<Message> Sum();
   void NoteTimes(absl::Time now);
 
   const JobContext& job_;
@@ -86,7 +87,7 @@ class Round {
   std::vector<PickList> picks_;
   std::vector<Charge> pick_charges_;
   std::vector<Charge> relay_charges_;  // For their headers.
-  std::optional<ChunkSums> chunks_;    // From the first, until the round is complete.
+  ChunkSums chunks_;
   std::vector<Message> values_;
   Arrivals present_;
   Arrivals contributed_;

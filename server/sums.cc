@@ -1,7 +1,5 @@
 #include "server/sums.h"
 
-#include <algorithm>
-
 #include "common/index_messages.h"
 #include "common/status.h"
 #include "kernels/mean.h"
@@ -10,15 +8,13 @@
 #include "server/fold.h"
 
 namespace thresher {
-namespace {
 
-absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step,
-                                 std::span<const Message> values, uint64_t& selected) {
-  const uint64_t size = selected;
+absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t shard_size,
+                                 std::span<const Message> values) {
   std::vector<Pairs> lists;
   for (const Message& part : values) {
     absl::StatusOr<Pairs> pairs =
-        ReadPairs(part.header.values().indices(), part.payload, size, shape.wire());
+        ReadPairs(part.header.values().indices(), part.payload, shard_size, shape.wire());
     if (!pairs.ok()) {
       return WithContext(pairs.status(), absl::StrCat("bad pairs from rank ", lists.size()));
     }
@@ -28,14 +24,11 @@ absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step,
   Pairs means =
       TakeLargest(shape.CountIn(BlockSize(shape.vector_size(), shape.num_shards()), step), sums);
   for (float& value : means.values) value /= static_cast<float>(shape.world_size());
-  selected = means.size();
   Message result;
-  result.SetPayload(
-      WritePairs(means, size, shape.wire(), *result.header.mutable_result()->mutable_indices()));
+  result.SetPayload(WritePairs(means, shard_size, shape.wire(),
+                               *result.header.mutable_result()->mutable_indices()));
   return result;
 }
-
-}  // namespace
 
 absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values, uint64_t count) {
   const uint64_t size_bytes = count * SizeOf(wire);
@@ -54,23 +47,6 @@ absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values
   Message result;
   result.SetPayload(Payload(means, {means.get(), size_bytes}));
   return result;
-}
-
-absl::StatusOr<Message> Sum(const JobShape& shape, uint64_t step, std::span<const Message> values,
-                            uint64_t remaining, uint64_t& selected) {
-  if (shape.summing() == wire::Scheme::SUMMING_VALUES) {
-    std::vector<Payload> payloads(values.size());
-    std::ranges::transform(values, payloads.begin(), &Message::payload);
-    return SumValues(shape.wire(), payloads, remaining);
-  }
-  if (shape.summing() == wire::Scheme::SUMMING_PAIRS)
-    return SumPairs(shape, step, values, selected);
-  if (!shape.picks() && !shape.dense()) {
-    uint64_t survivors = 0;
-    for (const Message& part : values) survivors += part.header.values().survivors();
-    selected = std::min(selected, survivors);
-  }
-  return Message();
 }
 
 }  // namespace thresher

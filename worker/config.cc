@@ -72,6 +72,7 @@ absl::StatusOr<Config> Config::Create(const ClientOptions& options, std::vector<
   spec.mutable_method_options()->insert(options.method_options.begin(),
                                         options.method_options.end());
   THRESHER_RETURN_IF_ERROR(Validate(spec));
+  // For its checks, and the scheme that it writes into the spec. A worker makes its own method.
   THRESHER_RETURN_IF_ERROR(MakeMethod(spec).status());
   const JobShape shape(options.job, spec);
   return Config{.job = options.job,
