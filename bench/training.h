@@ -1,4 +1,4 @@
-// The demo's training run, with every rank on a thread and two real shards.
+// Trains the demo's model, with every rank on a thread and two real shards.
 #pragma once
 
 #include <functional>
