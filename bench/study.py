@@ -23,7 +23,7 @@ def trials(runner: Runner, task: str) -> Iterator[str]:
         loss = f"{curve[-1]['loss']:.3f}" if (curve := runner.curve(run)) else "not run"
         return f"{loss} ({run.rate:.3g}, {run.momentum:g})"
 
-    for method in dict.fromkeys(study_plan.COMPARED[task].values()):
+    for method in dict.fromkeys(filter(None, study_plan.COMPARED[task].values())):
         yield f"- {method}: {', '.join(map(describe, study_plan.search(runner, task, method)))}"
 
 

@@ -1,6 +1,7 @@
 """Turns the study's runs into its figures, and checks them against the targets."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -150,6 +151,8 @@ def _row(cells: list[str]) -> str:
 
 
 def _spread(values: list[float], digits: int) -> str:
+    if not all(map(math.isfinite, values)):
+        return "diverged"
     deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.fmean(values):.{digits}f}{deviation}"
 

@@ -73,10 +73,12 @@ class LocalSgd(Method):
 
 
 class Thresher(Method):
-    """Without `adapt_optimizer`, so that the search can try other settings than the recipe's."""
+    """Unless `adapt` is set the optimizer stays as given, so that the search can try anything."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, adapt: bool = False, **options: Any) -> None:
         super().__init__(*args)
+        if adapt:
+            options |= {"optimizer": self.optimizer, "adapt_optimizer": True}
         self.hook = thresher.torch.register(self.wrap(), **options)
 
     def close(self) -> None:
@@ -98,4 +100,5 @@ METHODS: dict[str, Callable[..., Method]] = {
     "thresher-1.4%-warm": partial(Thresher, density=0.014, warmup_steps=50),
     "thresher-1.8%": partial(Thresher, density=0.018, warmup_steps=0),
     "thresher-5%": partial(Thresher, density=0.05, warmup_steps=0),
+    "thresher-default": partial(Thresher, adapt=True),  # The README's one line.
 }

@@ -8,7 +8,8 @@ from study_runner import Runner
 from study_tasks import TASKS
 
 # Each method, and the one whose search it follows: a family is tuned once, on its first member.
-_PEERS = {
+# One that follows none is given the task's usual settings.
+_PEERS: dict[str, str | None] = {
     "dense": "dense",
     "fp16": "dense",
     "fp16-accumulate-4": "fp16-accumulate-4",
@@ -22,11 +23,12 @@ _SMALL = {
     "thresher-1.4%-warm": "thresher-1.8%",
     "thresher-1.8%": "thresher-1.8%",
     "thresher-5%": "thresher-1.8%",
+    "thresher-default": None,
 }
 COMPARED = {
     "transformer": _SMALL,
     "cnn": _SMALL | {"thresher-1%": "thresher-1%"},  # The recipe for SGD changes at 1%.
-    "distilgpt2": {**_PEERS, "thresher-1%": "thresher-1%"},
+    "distilgpt2": {**_PEERS, "thresher-1%": "thresher-1%", "thresher-default": None},
 }
 
 
@@ -57,8 +59,14 @@ def search(runner: Runner, task: str, method: str) -> list[Run]:
 
 
 def seeds(runner: Runner, task: str, method: str) -> list[Run]:
-    best = search(runner, task, COMPARED[task][method])[0]
-    return [replace(best, method=method, seed=seed) for seed in range(TASKS[task].seeds)]
+    """The best trial's settings with every seed, or the next trial's if a seed diverges."""
+    own, leader = TASKS[task], COMPARED[task][method]
+    usual = Run(task, method, *own.starts[0], own.steps)
+    for trial in search(runner, task, leader) if leader else [usual]:
+        runs = [replace(trial, method=method, seed=seed) for seed in range(own.seeds)]
+        if not any(curve and final_loss(curve) == math.inf for curve in map(runner.curve, runs)):
+            break
+    return runs
 
 
 def longer(run: Run) -> Run:

@@ -19,6 +19,7 @@ _STYLES = {
     "thresher-1.4%-warm": ("C9", "--"),
     "thresher-1.8%": ("C0", "--"),
     "thresher-5%": ("C0", "-"),
+    "thresher-default": ("C3", "-"),
 }
 
 
