@@ -109,8 +109,10 @@ class Finetune(Task):
     pretrained = "distilbert/distilgpt2"
 
     def load(self) -> tuple[Examples, Examples]:
-        from transformers import AutoTokenizer  # Takes seconds, which other tasks need not pay.
+        # Takes seconds, which other tasks need not pay.
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
+        AutoModelForCausalLM.from_pretrained(self.pretrained)  # For the ranks, which are offline.
         text = read_text(None)[:500_000].decode()
         tokens = AutoTokenizer.from_pretrained(self.pretrained)(text, verbose=False)["input_ids"]
         training, held_out = split(torch.tensor(tokens), context=31)
@@ -119,7 +121,9 @@ class Finetune(Task):
     def make_model(self) -> nn.Module:
         from transformers import AutoModelForCausalLM
 
-        model: nn.Module = AutoModelForCausalLM.from_pretrained(self.pretrained)
+        model: nn.Module = AutoModelForCausalLM.from_pretrained(
+            self.pretrained, local_files_only=True
+        )
         return model
 
     def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
