@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    add("--seconds", type=float, default=2, help="of steps for each step time")
+    add("--seconds", type=float, default=4, help="of steps for each step time")
     add("--report", action="store_true", help="runs nothing, and reports what has been run")
     add("--out", type=Path, default=Path("build/study"), help="for the results and the plots")
     args = parser.parse_args()

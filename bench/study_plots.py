@@ -28,7 +28,7 @@ def draw(task: str, outcomes: dict[str, Outcome], links: list[int], directory: P
     figure = plt.figure(figsize=(10, 7), layout="constrained")
     for number, view in enumerate(views, 1):
         _panel(figure.add_subplot((len(views) + 1) // 2, 2, number), outcomes, view)
-    figure.suptitle(f"{task}: loss on held-out data", fontsize=11)
+    figure.suptitle(f"{task}: loss on held-out data; faint lines are longer runs", fontsize=11)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside right center", frameon=False, fontsize=9)
     figure.savefig(directory / f"study_{task}.png", dpi=100)
@@ -39,7 +39,7 @@ def _panel(axes: Axes, outcomes: dict[str, Outcome], view: object) -> None:
     for method, own in outcomes.items():
         colour, line = _STYLES[method]
         width = 2 if method.startswith("thresher") else 1.2
-        for curve, label, alpha in ((own.curve, method, 1), (own.longer, f"{method}, longer", 0.4)):
+        for curve, label, alpha in ((own.curve, method, 1), (own.longer, None, 0.4)):
             if positions := _positions(curve, view, own.step_seconds):
                 losses = [point["loss"] for point in curve]
                 axes.plot(positions, losses, line, color=colour, lw=width, alpha=alpha, label=label)
