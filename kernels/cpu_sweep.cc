@@ -44,6 +44,12 @@ HWY_FLATTEN Findings<float> SweepAs(Sweep sweep, const Sharing sharing, float* r
 #pragma omp simd
     for (uint64_t i = block.range.begin; i < block.range.end; ++i) StepByMomentum(sharing, i);
   }
+  if (sweep == Sweep::kRebase && sharing.kept != 1) {
+#pragma omp simd
+    for (uint64_t i = block.range.begin; i < block.range.end; ++i) {
+      residual[i] = Decayed(residual[i], sharing.kept);
+    }
+  }
   const Sharing rest = {sharing.shared, nullptr, sharing.base, sharing.look_ahead};
   const Sharing bare = {sharing.shared, nullptr, nullptr, sharing.look_ahead};
   if (sweep == Sweep::kAbsorb) {

@@ -24,6 +24,7 @@ struct Sharing {
   float* base = nullptr;
   float look_ahead = 0;
   OuterStep step = {};
+  float kept = 1;  // The share of e that kRebase keeps.
 };
 
 // A pass over the weights.
@@ -31,7 +32,7 @@ enum class Sweep : uint8_t {
   kSurvey,  // Takes the fingerprint of w, and needs no arrays.
   kAdopt,   // θ = w, and e = 0. Takes the fingerprint.
   kAbsorb,  // Moves the change of w into e.
-  kRebase,  // Steps θ by the momentum, and sets w from θ and e. Takes the fingerprint of θ.
+  kRebase,  // Steps θ by the momentum, decays e, and sets w from both. Takes θ's fingerprint.
   kRevert,  // w = θ, and e = 0.
   kShow,    // w = θ.
 };
@@ -75,8 +76,15 @@ THRESHER_PORTABLE void AddMean(const Sharing& sharing, uint64_t i, float mean) {
   if (sharing.momentum != nullptr) sharing.momentum[i] = AddFinite(sharing.momentum[i], mean);
 }
 
+// Ends at 0. A value that nothing adds to would otherwise stay subnormal, which some CPUs are slow
+// at.
+THRESHER_PORTABLE float Decayed(float value, float kept) {
+  const float less = kept * value;
+  return less < 0x1p-100F && less > -0x1p-100F ? 0 : less;
+}
+
 THRESHER_PORTABLE void StepByMomentum(const Sharing& sharing, uint64_t i) {
-  const float momentum = sharing.momentum[i] = sharing.step.decay * sharing.momentum[i];
+  const float momentum = sharing.momentum[i] = Decayed(sharing.momentum[i], sharing.step.decay);
   sharing.shared[i] = AddFinite(sharing.shared[i], sharing.step.momentum_rate * momentum);
 }
 
@@ -94,10 +102,10 @@ THRESHER_PORTABLE Findings<float> Absorb(const Sharing& sharing, float* e, uint6
 }
 
 template <typename W>
-THRESHER_PORTABLE Findings<float> Rebase(const Sharing& sharing, const float* e, uint64_t i,
-                                         W& weight) {
+THRESHER_PORTABLE Findings<float> Rebase(const Sharing& sharing, float* e, uint64_t i, W& weight) {
   const float w = ToFloat(weight);
   if (sharing.momentum != nullptr) StepByMomentum(sharing, i);
+  if (sharing.kept != 1) e[i] = Decayed(e[i], sharing.kept);
   const float shared = sharing.shared[i];
   const float ahead = LookAhead(shared, e[i], sharing.look_ahead);
   if (sharing.base != nullptr) {

@@ -113,6 +113,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"scale_outer_lr", replica.scales_outer_lr() ? "true" : "false"},
       {"outer_momentum", Shortest(replica.outer_momentum())},
       {"trend", Shortest(replica.trend())},
+      {"decay", Shortest(replica.decay())},
       {"num_slices", absl::StrCat(std::max(1U, spec.num_slices()))},
       {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
       {"method", Quote(spec.method())},

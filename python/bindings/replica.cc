@@ -100,6 +100,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("outer_lr", &ReplicaOptions::outer_lr)
       .def_rw("outer_momentum", &ReplicaOptions::outer_momentum)
       .def_rw("trend", &ReplicaOptions::trend)
+      .def_rw("decay", &ReplicaOptions::decay)
       .def_rw("scale_outer_lr", &ReplicaOptions::scale_outer_lr)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);

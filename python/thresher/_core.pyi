@@ -147,6 +147,7 @@ class ReplicaOptions(Options):
     outer_momentum: float
     scale_outer_lr: bool
     trend: float
+    decay: float
     offload: bool
     check_replicas: bool
 

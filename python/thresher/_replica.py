@@ -47,6 +47,7 @@ class Replica:
         outer_momentum: float | None = None,
         scale_outer_lr: bool = False,
         trend: float | None = None,
+        decay: float | None = None,
         offload: bool = False,
         check_replicas: bool = True,
         layout: Sequence[str] = (),
@@ -73,6 +74,7 @@ class Replica:
             "outer_momentum": outer_momentum,
             "scale_outer_lr": scale_outer_lr,
             "trend": trend,
+            "decay": decay,
             "offload": offload,
             "check_replicas": check_replicas,
             "layout": list(layout),
@@ -257,6 +259,13 @@ class Replica:
             plain = array.detach() if getattr(array, "requires_grad", False) else array
             exported.append((what, *_dlpack.export(what, plain, stream)))
         return exported
+
+
+def compression_of_an_exchange(given: Mapping[str, Any]) -> float:
+    """For a replica with these options, or 0 if they fix its format."""
+    chosen = given.keys() & {*_FORMAT_OPTIONS, "method", "topology"}
+    options = _native_options({"every": given.get("every")}, {name: given[name] for name in chosen})
+    return options.compression / max(1, options.every)
 
 
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:

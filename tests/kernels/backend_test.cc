@@ -165,6 +165,7 @@ struct Loaded {
   // weights, with 2 arrays also a base, and with 3 also momentum.
   void Replicate(int arrays) {
     sharing = {.look_ahead = 0.3F, .step = {.rate = 1.7F, .decay = 0.9F, .momentum_rate = 0.6F}};
+    sharing.kept = arrays == 2 ? 1 : 0.97F;
     const std::array places = {&sharing.shared, &sharing.base, &sharing.momentum};
     for (uint64_t seed = 1; float** array : std::span(places).first(static_cast<size_t>(arrays))) {
       const std::vector<float> values = Noise(backend->num_grains() * backend->grain(), seed++);

@@ -41,21 +41,28 @@ def test_dense_updates_are_diloco(steps, outer):
     ranks.run(matches_diloco, 3, steps, outer)
 
 
-def follows_the_trend_by_default(rank):
+def picks_the_outer_step(rank):
     def end(**options):
         model = Mlp()
         optimizer = adamw(model)
-        replica = attach(model, optimizer, **EXACT, **options)
+        replica = attach(model, optimizer, **options)
         train(model, optimizer, rank, 6)
         replica.finish()
         replica.close()
         return [each.tolist() for each in model.parameters()]
 
     assert end() == end(trend=1) != end(trend=0) == end(outer_lr=1) == end(outer_momentum=0)
+    thin = {"decay": 0.03, "outer_lr": 1.5, "trend": 0.7}
+    plain = {"outer_lr": 1, "trend": 1}
+    for options in ({"compression": 250}, {"every": 1}):
+        assert end(**options) == end(**options, **thin) != end(**options, **thin | {"decay": 0})
+        assert end(**options, decay=0) == end(**options, **plain)
+    for options in ({"compression": 400, "every": 4}, {"density": 0.01, "every": 1}):
+        assert end(**options) == end(**options, **plain)
 
 
-def test_the_trend_is_on_unless_the_outer_step_is_given():
-    ranks.run(follows_the_trend_by_default, 2)
+def test_the_outer_step_suits_the_compression_unless_it_is_given():
+    ranks.run(picks_the_outer_step, 2)
 
 
 class Branching(Mlp):

@@ -162,7 +162,7 @@ def team(job):
 
 KINDS = {
     "updates": {},
-    "trend": {"trend": 1},
+    "trend": {"trend": 1, "decay": 0.03},
     "momentum": {"outer_momentum": 0.5, "every": 3, "delay": 3, "scale_outer_lr": True},
     "dense": EXACT | {"grain": 1, "every": 1, "delay": 0},
     "gradients": {"send": "gradients"},

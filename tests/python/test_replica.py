@@ -113,6 +113,32 @@ def test_a_result_is_applied_after_the_delay_with_the_look_ahead(connect):
     assert replica.stats.distance == pytest.approx(np.linalg.norm([5, -4, 10, -5]) / 24)
 
 
+@pytest.mark.parametrize("delay", [0, 1])
+def test_decay_shrinks_the_unsent_change_but_not_the_latest_steps(connect, delay):
+    weights = np.zeros(4, "f")
+    options = {"every": 2, "delay": delay, "look_ahead": 1, "decay": 0.25, "wire": "fp32"}
+    replica = connect(weights, num_shards=1, density=0.25, **options)
+    step = np.array([1, 8, 2, -1], "f")
+    for _ in range(2 + delay):
+        weights += step
+        replica.after_step()
+    assert (weights - delay * step).tolist() == [1.5, 16, 3, -1.5]
+
+
+def test_what_decays_ends_at_zero(connect):
+    weights = np.zeros(4, "f")
+    options = {"every": 100, "delay": 0, "trend": 1, "decay": 0.25, "wire": "fp32"}
+    replica = connect(weights, num_shards=1, density=0.25, **options)
+    weights += [0, 8, 2, 1]
+    for _ in range(100 * 300):
+        weights[0] += 1
+        replica.after_step()
+    state = replica.state_dict()
+    [residual], [momentum] = state["residuals"].values(), state["momentum"].values()
+    assert residual.tolist() == [0, 0, 0, 0]
+    assert momentum[1:].tolist() == [0, 0, 0]
+
+
 @pytest.mark.parametrize("every", [1, 25])
 def test_the_trend_repeats_a_change_over_about_a_hundred_steps(connect, every):
     weights = np.zeros(1, "f")
@@ -209,7 +235,8 @@ def test_workers_may_take_unequal_numbers_of_steps(connect, send):
 
 @pytest.mark.parametrize("saved_at", [0, 3, 8, 9, 10])
 @pytest.mark.parametrize(
-    "options", [{"delay": 0}, {"delay": 2, "outer_momentum": 0.5}, {"delay": 4}, {"trend": 1}]
+    "options",
+    [{"delay": 0}, {"delay": 2, "outer_momentum": 0.5}, {"delay": 4}, {"trend": 1, "decay": 0.1}],
 )
 def test_own_states_resume_bit_for_bit(connect, saved_at, options):
     options = {"every": 4, **SPARSE, **options}
@@ -389,6 +416,8 @@ def test_workers_with_other_options_are_refused(connect, first, second, cause):
         ({"outer_lr": float("nan")}, "outer_lr is"),
         ({"outer_momentum": 1}, "outer_momentum is 1"),
         ({"trend": -1}, "trend is -1"),
+        ({"decay": 1.5}, "decay is 1.5"),
+        ({"send": "gradients", "decay": 0.1}, "decay is for updates"),
         ({"trend": 1, "outer_momentum": 0.5}, "give only one"),
         ({"send": "gradients", "trend": 1}, "trend is for updates"),
         ({"max_grad_norm": 1}, "max_grad_norm needs the gradients"),

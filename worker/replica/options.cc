@@ -19,6 +19,7 @@ absl::Status CheckForGradients(const ReplicaOptions& options) {
   const ReplicaOptions defaults;
   const char* given = nullptr;
   if (options.outer_momentum != defaults.outer_momentum) given = "outer_momentum";
+  if (options.decay != defaults.decay) given = "decay";
   if (options.trend != defaults.trend) given = "trend";
   if (options.outer_lr != defaults.outer_lr) given = "outer_lr";
   if (options.scale_outer_lr) given = "scale_outer_lr";
@@ -50,6 +51,9 @@ absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& o
   if (options.trend > 0 && options.outer_momentum > 0) {
     return Invalid("trend and outer_momentum are two kinds of momentum; give only one");
   }
+  if (!(options.decay >= 0 && options.decay <= 1)) {
+    return Invalid("decay is %g; expected 0 to 1", options.decay);
+  }
   if (options.max_grad_norm != 0) {
     return Invalid("max_grad_norm needs the gradients, and send is updates; clip before each step");
   }
@@ -60,6 +64,7 @@ absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& o
   out.set_scales_outer_lr(options.scale_outer_lr);
   out.set_outer_momentum(options.outer_momentum);
   out.set_trend(options.trend);
+  out.set_decay(options.decay);
   return absl::OkStatus();
 }
 

@@ -103,6 +103,7 @@ Worker::Unsent SharedWeights::unsent(const wire::Standing& all) {
     if (sharing_.shared == nullptr) return absl::OkStatus();
     Sharing sharing = sharing_;
     sharing.step = OuterStepOf(config_.spec.replication(), stats.workers);
+    sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
     if (all.finished()) sharing.momentum = nullptr;
     THRESHER_ASSIGN_OR_RETURN(const Survey survey, Borrowing([&] {
                                 return backend_.Share(weights_, sharing, updates, wire);

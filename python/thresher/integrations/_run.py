@@ -20,7 +20,7 @@ from thresher.torch import Hook, Replica, _optimizer, _tensors
 _OF_A_SITE = {"rank", "world_size", "elastic"}
 _OF_A_REPLICA = _OF_A_SITE | {
     *("send", "every", "delay", "look_ahead", "outer_lr", "outer_momentum", "scale_outer_lr"),
-    *("trend", "offload", "state", "min_workers", "grace"),
+    *("trend", "decay", "offload", "state", "min_workers", "grace"),
 }
 _OF_A_HOOK = {"by_node", "check_replicas"}
 

@@ -15,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 
 import thresher
 from thresher import _options
-from thresher.torch import _embedded, _job_name, _optimizer, _recipe, _site, _tensors
+from thresher.torch import _embedded, _job_name, _optimizer, _outer_step, _recipe, _site, _tensors
 from thresher.torch._gradients import Averager, Clipper, Gradients
 from thresher.torch._group import Group
 from thresher.torch._handover import Handover
@@ -83,10 +83,8 @@ def attach(
     }
     if send == "gradients":
         given["max_grad_norm"] = max_grad_norm
-    elif "outer_lr" not in given:
-        given.setdefault("scale_outer_lr", all(map(_optimizer.wants_longer_steps, optimizers)))
-        if "outer_momentum" not in given:
-            given.setdefault("trend", 1)
+    else:
+        given = _outer_step.defaults(given, optimizers) | given
     if state is not None and not elastic:
         raise ValueError("state is for the newcomers of an elastic job, and elastic is off")
     handover = Handover(state, optimizers, site, trained, rest) if elastic else None

@@ -15,14 +15,6 @@ class MomentumWarning(UserWarning):
     """The optimizer's momentum will harm training at this density."""
 
 
-def wants_longer_steps(optimizer: Optimizer) -> bool:
-    """For `scale_outer_lr`: an Adam with little momentum. With much, late results make it swing."""
-    is_adam = any("Adam" in base.__name__ for base in type(optimizer).__mro__)
-    return is_adam and all(
-        0 <= group.get("betas", [1])[0] <= 0.7 for group in optimizer.param_groups
-    )
-
-
 def as_list(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
     """The optimizers themselves, without the wrappers that Accelerate and Lightning hand out."""
     if given is None:

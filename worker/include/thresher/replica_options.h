@@ -53,6 +53,9 @@ struct ReplicaOptions : ClientOptions {
   // over about the last 100 steps. That speeds up what lasts and not what swings. 1 trains better
   // than 0, and takes 4 more bytes for each value.
   double trend = 0;
+  // The share of its unsent change that a worker drops at each exchange. Where a value waits for
+  // dozens of exchanges, 0.03 with 1.5 times the outer rate trains better: what is sent is fresher.
+  double decay = 0;
 
   // ---- This rank's own.
 
