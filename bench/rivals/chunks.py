@@ -105,8 +105,12 @@ class Code:
 
     def spread(self, messages: list[torch.Tensor]) -> list[torch.Tensor]:
         places, values = map(torch.cat, zip(*map(self.decode, messages), strict=True))
-        flat = torch.zeros(sum(self.sizes))
-        flat.scatter_reduce_(0, places, values, "mean", include_self=False)
+        # scatter_reduce's mean would pass over the values that nobody has sent.
+        flat = torch.zeros(sum(self.sizes)).index_add_(0, places, values)
+        if len(messages) > 1:
+            senders = torch.zeros_like(flat, dtype=torch.uint8)
+            senders.index_add_(0, places, torch.ones_like(places, dtype=torch.uint8))
+            flat[places] /= senders[places]
         return [
             c.join(part) for c, part in zip(self.chunkings, flat.split(self.sizes), strict=True)
         ]

@@ -7,19 +7,19 @@ from torch.nn.functional import pad
 _BLOCK = 64  # Values of 4 bits that share a bf16 scale.
 
 
-def gather(message: torch.Tensor) -> torch.Tensor:
+def gather(message: torch.Tensor, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """Every worker's message, one to a row. They have the same length."""
-    return _swap(message.expand(dist.get_world_size(), -1))
+    return _swap(message.expand(dist.get_world_size(), -1), group)
 
 
-def mean(values: torch.Tensor, bits: int) -> torch.Tensor:
+def mean(values: torch.Tensor, bits: int, group: dist.ProcessGroup) -> torch.Tensor:
     """Each worker averages a part in fp32, and sends it back. They travel in 32 bits or 4."""
     workers = dist.get_world_size()
     parts = pad(values, (0, -len(values) % (workers * _BLOCK))).view(workers, -1)
     if bits == 32:
-        whole = gather(_swap(parts).mean(0))
+        whole = gather(_swap(parts, group).mean(0), group)
     else:
-        whole = widen(gather(narrow(widen(_swap(narrow(parts))).mean(0))))
+        whole = widen(gather(narrow(widen(_swap(narrow(parts), group)).mean(0)), group))
     return whole.flatten()[: len(values)]
 
 
@@ -43,9 +43,9 @@ def widen(message: torch.Tensor) -> torch.Tensor:
     return torch.flatten((codes.float() - 8) * unit.contiguous().view(torch.bfloat16), -2)
 
 
-def _swap(rows: torch.Tensor) -> torch.Tensor:
+def _swap(rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     """Row r goes to worker r."""
     sent = rows.contiguous().cpu()
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent)
+    dist.all_to_all_single(received, sent, group=group)
     return received.to(rows.device)

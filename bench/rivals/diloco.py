@@ -4,6 +4,7 @@ import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from bench.rivals import collectives
@@ -20,6 +21,8 @@ class _Fragment:
         self.velocity = torch.zeros_like(self.shared)
         self.began = 0
         self.mean: Future[torch.Tensor] | None = None
+        # Its own, so that its exchange never queues behind another fragment's.
+        self.group, self.background = dist.new_group(), ThreadPoolExecutor(1)
 
 
 class DiLoCo(Method):
@@ -39,7 +42,6 @@ class DiLoCo(Method):
             _Fragment(group, number * self.period // len(groups))
             for number, group in enumerate(groups)
         ]
-        self.background = ThreadPoolExecutor(1)
 
     def step(self, number: int, loss: Loss) -> None:
         super().step(number, loss)
@@ -55,12 +57,14 @@ class DiLoCo(Method):
                 self._begin(fragment, steps)
             self._apply(fragment, 0)
             self._mix(fragment, 0)
-        self.background.shutdown()
+            fragment.background.shutdown()
 
     def _begin(self, fragment: _Fragment, number: int) -> None:
         change = flatten(fragment.parameters) - fragment.shared
         fragment.began = number
-        fragment.mean = self.background.submit(collectives.mean, change, self.bits)
+        fragment.mean = fragment.background.submit(
+            collectives.mean, change, self.bits, fragment.group
+        )
 
     def _apply(self, fragment: _Fragment, kept: float) -> None:
         if fragment.mean is None:

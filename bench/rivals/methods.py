@@ -14,13 +14,12 @@ from bench.rivals.sparse import DeMo, SparseLoCo
 LADDERS: dict[str, list[float]] = {
     "momentum": [0, 0.3, 0.6, 0.8, 0.9, 0.95],
     "outer_rate": [0.25, 0.35, 0.5, 0.7, 1, 1.4, 2],
-    "outer_lr": [0.7, 1, 1.4, 2, 2.8],
     "outer_momentum": [0, 0.3, 0.6, 0.8, 0.9, 0.95],
     "every": [1, 2, 4, 8, 15, 30, 60, 120],
     "decay": [0.8, 0.9, 0.95, 0.99, 0.999, 1],
     "taken": [0.1, 0.2, 0.5, 1],
     "bits": [2, 16],
-    "trend": [0, 0.5, 1, 2, 4],
+    "delay": [0, 1],
     "look_ahead": [0.2, 0.35, 0.5, 0.65, 0.8],
 }
 
@@ -34,16 +33,19 @@ class Entry:
     follows: str | None = None
     own_shard: bool = False  # Whether it needs a shard on a host of its own.
     has_momentum: bool = True
+    budgets: tuple[int, ...] = (50, 200, 1000)  # Its points in the plot of loss against bytes.
 
 
 _DILOCO = {"outer_momentum": 0.8, "outer_rate": 0.7}
-_ATTACH = {"every": 2, "trend": 1, "outer_lr": 2, "look_ahead": 0.65}
+_ATTACH = {"every": 2, "delay": 1, "look_ahead": 0.65}
 METHODS = {
-    "dense": Entry(Dense),
-    "powersgd": Entry(PowerSgd),
+    "dense": Entry(Dense, budgets=()),
+    "powersgd": Entry(PowerSgd, budgets=(50, 200)),
     "diloco": Entry(DiLoCo, _DILOCO),
     "diloco-4bit": Entry(partial(DiLoCo, bits=4), _DILOCO),
-    "streaming": Entry(partial(DiLoCo, bits=4, streaming=True), {"delay": 1}, "diloco-4bit"),
+    "streaming": Entry(
+        partial(DiLoCo, bits=4, streaming=True), {"delay": 1}, "diloco-4bit", budgets=()
+    ),
     "sparseloco": Entry(SparseLoCo, {"every": 15, "outer_rate": 1, "decay": 0.95}),
     "demo": Entry(
         DeMo, {"rate": 0.002, "taken": 0.2, "decay": 0.999, "bits": 2}, has_momentum=False

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 from bench.rivals import race, tables
+from bench.rivals.methods import METHODS
 from bench.rivals.runner import MEGABITS, ROUND_TRIP_MS, Runner
 
 # A colour and a line.
@@ -28,8 +29,9 @@ _STYLES = {
 
 def budgets(runner: Runner, methods: Sequence[str], path: Path) -> None:
     axes = _new_axes()
-    for method in (each for each in methods if each != "dense"):
-        points = [tables.beside_dense(runner, tables.MAIN_TASK, method, f) for f in tables.BUDGETS]
+    for method in (each for each in methods if METHODS[each].budgets):
+        own = METHODS[method].budgets
+        points = [tables.beside_dense(runner, tables.MAIN_TASK, method, fewer) for fewer in own]
         colour, line = _STYLES[method]
         fewer, gaps = zip(*points, strict=True)
         axes.plot(fewer, [100 * gap for gap in gaps], f"o{line}", color=colour, ms=4, label=method)
@@ -37,7 +39,7 @@ def budgets(runner: Runner, methods: Sequence[str], path: Path) -> None:
     axes.set(xscale="log", xlabel="times fewer bytes than dense, at a worker's link")
     axes.set_yscale("symlog", linthresh=5, linscale=1.5)
     axes.set_ylabel("loss above dense, in percent")
-    axes.set_xticks(tables.BUDGETS, map(str, tables.BUDGETS))
+    axes.set_xticks(ticks := [50, 100, 200, 500, 1000], map(str, ticks))
     axes.set_yticks(ticks := [0, 1, 2, 3, 5, 10, 20], map(str, ticks))
     axes.set_ylim(bottom=min(0, axes.dataLim.y0) - 0.3)
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))

@@ -13,6 +13,7 @@ _STEPS_FOR_LOSS = 15
 _BUDGETS = (50, 200)
 # Other settings than the tuned ones, which suit a long round trip.
 _FOR_THE_LINK: dict[str, dict[str, float]] = {
+    "sparseloco": {"every": 8},
     "streaming": {"delay": 4},
     "attach": {"every": 4, "delay": 4},
     "attach-embedded": {"every": 4, "delay": 4},

@@ -6,10 +6,9 @@ from bench.rivals import race, tuning
 from bench.rivals.methods import METHODS
 from bench.rivals.runner import Runner
 
-BUDGETS = (50, 200, 500, 1000)
 MAIN_TASK = "medium"
 # The strongest peers and thresher's exchanges, which also run the other tasks.
-FINALISTS = ("diloco-4bit", "sparseloco", "demo", "register", "attach", "attach-unchanged")
+FINALISTS = ("diloco-4bit", "sparseloco", "register", "attach", "attach-unchanged")
 
 Table = Iterator[list[str]]  # Its heads, and then its rows.
 
@@ -30,31 +29,37 @@ def settings(runner: Runner, methods: Sequence[str]) -> Table:
 
 
 def budgets(runner: Runner, methods: Sequence[str]) -> Table:
-    yield ["Method", *(f"Budget {fewer}" for fewer in BUDGETS)]
-    for method in (each for each in methods if each != "dense"):
-        yield [method, *(_cell(runner, MAIN_TASK, method, fewer) for fewer in BUDGETS)]
+    columns = METHODS["attach"].budgets
+    yield ["Method", *(f"Budget {fewer}" for fewer in columns)]
+    for method in methods:
+        if own := {f: _cell(runner, MAIN_TASK, method, f) for f in METHODS[method].budgets}:
+            yield [method, *(own.get(fewer, "") for fewer in columns)]
 
 
 def sizes(runner: Runner, methods: Sequence[str]) -> Table:
     tasks = ("small", "medium", "large")
     yield ["Method", "Budget", *tasks]
-    for fewer in (200, 500):
-        for method in (each for each in methods if each in FINALISTS):
+    for fewer, chosen in ((200, FINALISTS), (500, ("sparseloco", "attach"))):
+        for method in (each for each in methods if each in chosen):
             yield [method, str(fewer), *(_cell(runner, task, method, fewer) for task in tasks)]
 
 
 def others(runner: Runner, methods: Sequence[str]) -> Table:
-    tasks = ("muon", "apart", "lora", "crowd")
+    tasks = ("usual", "muon", "apart", "lora")
     yield ["Method", *tasks]
     for method in (each for each in methods if each in FINALISTS):
         yield [method, *(_cell(runner, task, method, tuning.MAIN_BUDGET) for task in tasks)]
 
 
 def crowd(runner: Runner, methods: Sequence[str]) -> Table:
-    yield ["Method", "kB a step, with 4 workers", "With 16"]
-    for method in (each for each in methods if each in FINALISTS):
-        runs = [tuning.settings(runner, t, method, tuning.MAIN_BUDGET) for t in ("small", "crowd")]
-        yield [method, *(f"{runner.result(run)['bytes'] / 1e3:.1f}" for run in runs)]
+    yield ["Method", "kB a step, with 4 workers", "With 16", "Loss with 16"]
+    fewer = tuning.MAIN_BUDGET
+    for method in (
+        each for each in methods if each in ("sparseloco", "demo", "register", "attach")
+    ):
+        runs = tuning.tuned(runner, method, fewer), tuning.settings(runner, "crowd", method, fewer)
+        sizes = (f"{runner.result(run)['bytes'] / 1e3:.1f}" for run in runs)
+        yield [method, *sizes, _cell(runner, "crowd", method, fewer)]
 
 
 def times(runner: Runner, methods: Sequence[str]) -> Table:

@@ -119,11 +119,12 @@ def _adamw(parameters: list[nn.Parameter], rate: float, momentum: float) -> Opti
 
 TASKS: dict[str, Task] = {
     "small": Text(width=96, depth=2, rate=0.008),
-    "medium": Text(width=160, depth=3, rate=0.0057),
-    "large": Text(width=288, depth=4, rate=0.004),
-    "crowd": Text(width=96, depth=2, rate=0.011, workers=16),
-    "apart": Apart(width=96, depth=2, rate=0.008),
-    "muon": Muon(width=96, depth=2, rate=0.011, momentum=0.9),
+    "medium": Text(width=160, depth=3, rate=0.004),
+    "large": Text(width=288, depth=4, rate=0.0028),
+    "crowd": Text(width=96, depth=2, rate=0.011, workers=16, steps=1500),
+    "usual": Text(width=96, depth=2, rate=0.0057, momentum=0.9, steps=1500),
+    "apart": Apart(width=96, depth=2, rate=0.0057, steps=1500),
+    "muon": Muon(width=96, depth=2, rate=0.011, momentum=0.9, steps=1500),
     "lora": Lora(rate=0.002, batch_size=1, steps=300),
     "gpu": Code(width=576, depth=8, context=128, rate=0.001, batch_size=16, steps=600),
     "trial": Code(width=96, depth=2, rate=0.004, steps=200),  # Where a CPU stands in for the GPU.

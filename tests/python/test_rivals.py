@@ -194,9 +194,9 @@ def test_steps_to_denses_loss_lie_between_whole_runs(needed, expected):
 
 
 def test_tables_say_what_diverged_and_what_never_arrived():
-    runner = MadeUp(lambda run: {"dense": 2, "demo": math.nan}.get(run.method, 2.1))
-    assert list(tables.markdown(tables.others(runner, ["demo", "attach"])))[2:] == [
-        "| demo" + " | diverged" * 4 + " |",
+    runner = MadeUp(lambda run: {"dense": 2, "sparseloco": math.nan}.get(run.method, 2.1))
+    assert list(tables.markdown(tables.others(runner, ["sparseloco", "attach"])))[2:] == [
+        "| sparseloco" + " | diverged" * 4 + " |",
         "| attach" + " | +5.0% at 200" * 4 + " |",
     ]
     assert list(tables.times(runner, ["diloco"]))[1] == ["diloco", "200", "> 5070", "55", "> 279"]
