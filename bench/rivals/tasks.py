@@ -120,8 +120,8 @@ def _adamw(parameters: list[nn.Parameter], rate: float, momentum: float) -> Opti
 TASKS: dict[str, Task] = {
     "small": Text(width=96, depth=2, rate=0.008),
     "medium": Text(width=160, depth=3, rate=0.004),
-    "large": Text(width=288, depth=4, rate=0.0028),
-    "crowd": Text(width=96, depth=2, rate=0.011, workers=16, steps=1500),
+    "large": Text(width=288, depth=4, rate=0.002),
+    "crowd": Text(width=96, depth=2, rate=0.008, workers=16, steps=1500),
     "usual": Text(width=96, depth=2, rate=0.0057, momentum=0.9, steps=1500),
     "apart": Apart(width=96, depth=2, rate=0.0057, steps=1500),
     "muon": Muon(width=96, depth=2, rate=0.011, momentum=0.9, steps=1500),

@@ -59,6 +59,8 @@ class Trainer:
     def __init__(self, run: Run, place: Place) -> None:
         self.run, self.task, self.device = run, TASKS[run.task], place.device
         self.training, self.held_out = torch.load(place.data, mmap=True)
+        # A CPU that has to emulate bf16 takes up to three times as long with it.
+        self.bf16 = self.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
         torch.set_flush_denormal(True)
         torch.manual_seed(run.seed)
         self.module = self.task.make_model().to(self.device).train()
@@ -80,7 +82,7 @@ class Trainer:
     def _loss(self, model: nn.Module) -> torch.Tensor:
         places = self.steps * self.task.batch_size + torch.arange(self.task.batch_size)
         rows = self.training[self.share[places % len(self.share)]]
-        with torch.autocast(self.device, torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
             return self.task.loss(model, rows.to(self.device).long())
 
     @torch.no_grad()
@@ -113,6 +115,7 @@ def train(rank: int, run: Run, place: Place) -> dict[str, float]:
         "bytes": (interface_bytes(place.interface) - before) / run.steps,
         "seconds": time.perf_counter() - start,
         "loss": trainer.score(),
+        "bf16": trainer.bf16,
     }
     return result | ({"sends": density * run.steps} if density else {})
 
