@@ -15,6 +15,7 @@ PARTS = {
     "settings": (tables.settings, None),
     "budgets": (tables.budgets, plots.budgets),
     "sizes": (tables.sizes, None),
+    "seeds": (tables.seeds, None),
     "others": (tables.others, None),
     "crowd": (tables.crowd, None),
     "times": (tables.times, plots.times),

@@ -23,7 +23,7 @@ SETTINGS: dict[str, dict[str, float]] = {
     "dense": {"rate": 1, "momentum": 0.6},
     "diloco-4bit": {"rate": 1, "momentum": 0.6, "outer_rate": 1, "outer_momentum": 0.8},
     "register-embedded": {"rate": 2, "momentum": 0},
-    "attach-embedded": {"rate": 1, "momentum": 0.6},
+    "attach-embedded": {"rate": 1, "momentum": 0.3, "every": 1, "delay": 0, "look_ahead": 0.5},
 }
 UNLEARNT = 3.0  # Single bytes' frequencies alone give a loss above this.
 

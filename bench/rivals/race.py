@@ -8,6 +8,7 @@ from bench.rivals.runner import Runner
 from bench.rivals.worker import Run
 
 STRETCH, STRETCHES = 1.3, 2  # From one run's length to the next, and how often.
+PATIENCE = 1.5  # A method that has taken this many times as long as `attach` gets no longer run.
 # Only to choose a method's budget: 1% more loss takes about this many percent more steps.
 _STEPS_FOR_LOSS = 15
 _BUDGETS = (50, 200)
@@ -40,13 +41,18 @@ def finish(runner: Runner, task: str, method: str) -> Finish:
     if other := _FOR_THE_LINK.get(method):
         runs.append(replace(runs[0], knobs={**runs[0].knobs, **other}))
     best = min(runs, key=lambda r: runner.step_seconds(r) * runner.loss(r) ** _STEPS_FOR_LOSS)
-    return Finish(best, *steps_to(runner.loss(dense), runner, best), runner.step_seconds(best))
+    step_seconds = runner.step_seconds(best)
+    limit = math.inf if method == "attach" else PATIENCE * finish(runner, task, "attach").seconds
+    steps, reached = steps_to(runner.loss(dense), runner, best, limit / step_seconds)
+    return Finish(best, steps, reached, step_seconds)
 
 
-def steps_to(goal: float, runner: Runner, run: Run) -> tuple[float, bool]:
+def steps_to(goal: float, runner: Runner, run: Run, limit: float = math.inf) -> tuple[float, bool]:
     """Between two whole runs, each with its own schedule, that end on either side of `goal`."""
     above = runner.loss(run) > goal
     for _ in range(STRETCHES):
+        if above and run.steps >= limit:
+            break
         other = replace(run, steps=round(run.steps * (STRETCH if above else 1 / STRETCH)))
         if (runner.loss(other) > goal) != above:
             worse, better = (run, other) if above else (other, run)

@@ -1,6 +1,7 @@
 """The study's tables. Each makes the runs that it lacks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bench.rivals import race, tuning
 from bench.rivals.methods import METHODS
@@ -13,10 +14,12 @@ FINALISTS = ("diloco-4bit", "sparseloco", "register", "attach", "attach-unchange
 Table = Iterator[list[str]]  # Its heads, and then its rows.
 
 
-def beside_dense(runner: Runner, task: str, method: str, fewer: int) -> tuple[float, float]:
+def beside_dense(
+    runner: Runner, task: str, method: str, fewer: int, seed: int = 0
+) -> tuple[float, float]:
     """How many times fewer bytes it has taken, and by what share its loss is higher."""
-    dense = runner.result(tuning.settings(runner, task, "dense", 1))
-    run = tuning.settings(runner, task, method, fewer)
+    dense = runner.result(replace(tuning.settings(runner, task, "dense", 1), seed=seed))
+    run = replace(tuning.settings(runner, task, method, fewer), seed=seed)
     return dense["bytes"] / runner.result(run)["bytes"], runner.loss(run) / dense["loss"] - 1
 
 
@@ -42,6 +45,12 @@ def sizes(runner: Runner, methods: Sequence[str]) -> Table:
     for fewer, chosen in ((200, FINALISTS), (500, ("sparseloco", "attach"))):
         for method in (each for each in methods if each in chosen):
             yield [method, str(fewer), *(_cell(runner, task, method, fewer) for task in tasks)]
+
+
+def seeds(runner: Runner, methods: Sequence[str]) -> Table:
+    yield ["Method", "The seed of all other runs", "A second", "A third"]
+    for method in (each for each in methods if each in ("sparseloco", "attach")):
+        yield [method, *(_cell(runner, "small", method, tuning.MAIN_BUDGET, s) for s in range(3))]
 
 
 def others(runner: Runner, methods: Sequence[str]) -> Table:
@@ -78,6 +87,6 @@ def markdown(table: Table) -> Iterator[str]:
             yield "|---" * len(cells) + "|"
 
 
-def _cell(runner: Runner, task: str, method: str, fewer: int) -> str:
-    measured, gap = beside_dense(runner, task, method, fewer)
+def _cell(runner: Runner, task: str, method: str, fewer: int, seed: int = 0) -> str:
+    measured, gap = beside_dense(runner, task, method, fewer, seed)
     return "diverged" if gap == float("inf") else f"{gap:+.1%} at {measured:.0f}"

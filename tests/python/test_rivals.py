@@ -202,6 +202,19 @@ def test_tables_say_what_diverged_and_what_never_arrived():
     assert list(tables.times(runner, ["diloco"]))[1] == ["diloco", "200", "> 5070", "55", "> 279"]
 
 
+def test_a_method_that_is_far_behind_gets_no_longer_run():
+    losses = {"dense": lambda steps: 2, "attach": lambda steps: 2 - math.log(steps / 2400)}
+    runner = MadeUp(lambda run: losses.get(run.method, lambda steps: 3)(run.steps))
+    assert race.finish(runner, "medium", "attach").steps == pytest.approx(2400)
+    behind = race.finish(runner, "medium", "demo")
+    assert (behind.steps, behind.reached) == (3900, False)
+
+
+def test_each_seed_is_compared_with_denses_run_of_that_seed():
+    runner = MadeUp(lambda run: (2 + run.seed) * (1 if run.method == "dense" else 1.01))
+    assert list(tables.seeds(runner, ["attach"]))[1] == ["attach", *["+1.0% at 200"] * 3]
+
+
 def test_a_study_goes_on_from_its_file(tmp_path):
     path, run = tmp_path / "results.jsonl", Run("small", "dense", 1, {"rate": 0.01}, 10)
     with pytest.raises(NotRunError, match="small dense"):
