@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,8 @@ class _Fragment:
         self.began = 0
         self.mean: Future[torch.Tensor] | None = None
         # Its own, so that its exchange never queues behind another fragment's.
-        self.group, self.background = dist.new_group(), ThreadPoolExecutor(1)
+        self.group = cast(dist.ProcessGroup, dist.new_group())
+        self.background = ThreadPoolExecutor(1)
 
 
 class DiLoCo(Method):

@@ -1,5 +1,6 @@
 """Draws the study's loss against bytes, and its time to dense training's loss."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from matplotlib.axes import Axes
 
 from bench.rivals import race, tables
 from bench.rivals.methods import METHODS
-from bench.rivals.runner import MEGABITS, ROUND_TRIP_MS, Runner
+from bench.rivals.runner import MEGABITS, ROUND_TRIP_MS, NotRunError, Runner
 
 # A colour and a line.
 _STYLES = {
@@ -29,18 +30,24 @@ _STYLES = {
 
 def budgets(runner: Runner, methods: Sequence[str], path: Path) -> None:
     axes = _new_axes()
-    for method in (each for each in methods if METHODS[each].budgets):
-        own = METHODS[method].budgets
-        points = [tables.beside_dense(runner, tables.MAIN_TASK, method, fewer) for fewer in own]
+    for method in methods:
+        points = []
+        for budget in METHODS[method].budgets:
+            with contextlib.suppress(NotRunError):
+                points.append(tables.beside_dense(runner, tables.MAIN_TASK, method, budget))
+        if not points:
+            continue
         colour, line = _STYLES[method]
+        marker = {"-": "o", "--": "s", ":": "^"}[line]
         fewer, gaps = zip(*points, strict=True)
-        axes.plot(fewer, [100 * gap for gap in gaps], f"o{line}", color=colour, ms=4, label=method)
+        axes.plot(fewer, [100 * g for g in gaps], marker + line, color=colour, ms=5, label=method)
     axes.axhline(0, color="black", lw=0.5)
     axes.set(xscale="log", xlabel="times fewer bytes than dense, at a worker's link")
     axes.set_yscale("symlog", linthresh=5, linscale=1.5)
     axes.set_ylabel("loss above dense, in percent")
     axes.set_xticks(ticks := [50, 100, 200, 500, 1000], map(str, ticks))
-    axes.set_yticks(ticks := [0, 1, 2, 3, 5, 10, 20], map(str, ticks))
+    ticks = [each for each in (0, 1, 2, 3, 4, 5, 10, 20, 50) if each < 1.5 * axes.dataLim.y1]
+    axes.set_yticks(ticks, map(str, ticks))
     axes.set_ylim(bottom=min(0, axes.dataLim.y0) - 0.3)
     axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     _save(path)

@@ -1,17 +1,20 @@
-"""The study's tables. Each makes the runs that it lacks."""
+"""The study's tables. Each makes the runs that it lacks; a report leaves their cells empty."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import wraps
+from typing import ParamSpec
 
 from bench.rivals import race, tuning
 from bench.rivals.methods import METHODS
-from bench.rivals.runner import Runner
+from bench.rivals.runner import NotRunError, Runner
 
 MAIN_TASK = "medium"
-# The strongest peers and thresher's exchanges, which also run the other tasks.
-FINALISTS = ("diloco-4bit", "sparseloco", "register", "attach", "attach-unchanged")
+# The strongest peer and thresher's exchanges, which also run the other tasks.
+FINALISTS = ("sparseloco", "register", "attach", "attach-unchanged")
 
 Table = Iterator[list[str]]  # Its heads, and then its rows.
+P = ParamSpec("P")
 
 
 def beside_dense(
@@ -27,8 +30,7 @@ def settings(runner: Runner, methods: Sequence[str]) -> Table:
     budgets = sorted({tuning.MAIN_BUDGET, *tuning.FURTHER_BUDGETS.values()})
     yield ["Method", *(f"At {fewer}" for fewer in budgets)]
     for method in (each for each in methods if not METHODS[each].follows):
-        runs = [tuning.tuned(runner, method, fewer) for fewer in budgets]
-        yield [method, *(f"{runner.loss(run):.3f}: {run.describe_knobs()}" for run in runs)]
+        yield [method, *(_best(runner, method, fewer) for fewer in budgets)]
 
 
 def budgets(runner: Runner, methods: Sequence[str]) -> Table:
@@ -42,7 +44,7 @@ def budgets(runner: Runner, methods: Sequence[str]) -> Table:
 def sizes(runner: Runner, methods: Sequence[str]) -> Table:
     tasks = ("small", "medium", "large")
     yield ["Method", "Budget", *tasks]
-    for fewer, chosen in ((200, FINALISTS), (500, ("sparseloco", "attach"))):
+    for fewer, chosen in ((200, FINALISTS), (500, ("attach",))):
         for method in (each for each in methods if each in chosen):
             yield [method, str(fewer), *(_cell(runner, task, method, fewer) for task in tasks)]
 
@@ -62,13 +64,10 @@ def others(runner: Runner, methods: Sequence[str]) -> Table:
 
 def crowd(runner: Runner, methods: Sequence[str]) -> Table:
     yield ["Method", "kB a step, with 4 workers", "With 16", "Loss with 16"]
-    fewer = tuning.MAIN_BUDGET
-    for method in (
-        each for each in methods if each in ("sparseloco", "demo", "register", "attach")
-    ):
-        runs = tuning.tuned(runner, method, fewer), tuning.settings(runner, "crowd", method, fewer)
-        sizes = (f"{runner.result(run)['bytes'] / 1e3:.1f}" for run in runs)
-        yield [method, *sizes, _cell(runner, "crowd", method, fewer)]
+    chosen = ("sparseloco", "demo", "register", "attach")
+    for method in (each for each in methods if each in chosen):
+        sizes = (_kilobytes(runner, method, crowded) for crowded in (False, True))
+        yield [method, *sizes, _cell(runner, "crowd", method, tuning.MAIN_BUDGET)]
 
 
 def times(runner: Runner, methods: Sequence[str]) -> Table:
@@ -87,6 +86,32 @@ def markdown(table: Table) -> Iterator[str]:
             yield "|---" * len(cells) + "|"
 
 
+def _or_empty(cell: Callable[P, str]) -> Callable[P, str]:
+    @wraps(cell)
+    def lenient(*args: P.args, **kwargs: P.kwargs) -> str:
+        try:
+            return cell(*args, **kwargs)
+        except NotRunError:
+            return ""
+
+    return lenient
+
+
+@_or_empty
+def _best(runner: Runner, method: str, fewer: int) -> str:
+    run = tuning.tuned(runner, method, fewer)
+    return f"{runner.loss(run):.3f}: {run.describe_knobs()}"
+
+
+@_or_empty
+def _kilobytes(runner: Runner, method: str, crowded: bool) -> str:
+    run = tuning.tuned(runner, method, tuning.MAIN_BUDGET)
+    if crowded:
+        run = tuning.settings(runner, "crowd", method, tuning.MAIN_BUDGET)
+    return f"{runner.result(run)['bytes'] / 1e3:.1f}"
+
+
+@_or_empty
 def _cell(runner: Runner, task: str, method: str, fewer: int, seed: int = 0) -> str:
     measured, gap = beside_dense(runner, task, method, fewer, seed)
     return "diverged" if gap == float("inf") else f"{gap:+.1%} at {measured:.0f}"

@@ -202,6 +202,16 @@ def test_tables_say_what_diverged_and_what_never_arrived():
     assert list(tables.times(runner, ["diloco"]))[1] == ["diloco", "200", "> 5070", "55", "> 279"]
 
 
+def test_a_report_leaves_out_only_what_has_not_been_run():
+    def loss(run):
+        if run.task == "muon":
+            raise NotRunError(str(run))
+        return 2 if run.method == "dense" else 2.1
+
+    gap = "+5.0% at 200"
+    assert list(tables.others(MadeUp(loss), ["attach"]))[1] == ["attach", gap, "", gap, gap]
+
+
 def test_a_method_that_is_far_behind_gets_no_longer_run():
     losses = {"dense": lambda steps: 2, "attach": lambda steps: 2 - math.log(steps / 2400)}
     runner = MadeUp(lambda run: losses.get(run.method, lambda steps: 3)(run.steps))
