@@ -1,6 +1,5 @@
 """The ways of training in parallel that the study compares."""
 
-import ast
 import contextlib
 import re
 from collections.abc import Callable
@@ -28,7 +27,7 @@ class Method:
 
     def __init__(self, task: Task, module: nn.Module, rate: float, momentum: float) -> None:
         self.model = module
-        self.optimizers = task.make_optimizers(module, rate, momentum)
+        self.optimizer = task.make_optimizer(module.parameters(), rate, momentum)
 
     def wrap(self, **options: Any) -> DistributedDataParallel:
         self.model = self.ddp = DistributedDataParallel(self.model, init_sync=False, **options)
@@ -39,13 +38,8 @@ class Method:
         self.update()
 
     def update(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def scored(self, last: bool) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile all ranks hold the weights that are to be scored."""
-        return contextlib.nullcontext()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def close(self) -> None:
         pass
@@ -85,34 +79,16 @@ class Thresher(Method):
     def __init__(self, *args: Any, adapt: bool = False, **options: Any) -> None:
         super().__init__(*args)
         if adapt:
-            options |= {"optimizer": self.optimizers, "adapt_optimizer": True}
+            options |= {"optimizer": self.optimizer, "adapt_optimizer": True}
         self.hook = thresher.torch.register(self.wrap(), **options)
 
     def close(self) -> None:
         self.hook.close()
 
 
-class Attached(Method):
-    """A replica that sends updates, with the optimizers as they are given."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args)
-        self.replica = thresher.torch.attach(self.model, self.optimizers, **options)
-
-    def scored(self, last: bool) -> contextlib.AbstractContextManager[None]:
-        if last:
-            self.replica.finish()
-        return self.replica.shared_weights()
-
-    def close(self) -> None:
-        self.replica.close()
-
-
 def has_separate_shard(name: str) -> bool:
     """On a host of its own. The other methods of thresher embed a shard in each rank."""
-    return name in ("thresher-1.8%", "thresher-1.4%-warm") or name.startswith(
-        ("thresher-x", "attached")
-    )
+    return name in ("thresher-1.8%", "thresher-1.4%-warm") or name.startswith("thresher-x")
 
 
 METHODS: dict[str, Callable[..., Method]] = {
@@ -132,10 +108,7 @@ METHODS: dict[str, Callable[..., Method]] = {
 
 
 def method_named(name: str) -> Callable[..., Method]:
-    """One of METHODS, or one such as thresher-x130, thresher-4%-int4-8 or attached-every=8."""
-    if name.startswith("attached"):
-        options = (each.split("=") for each in name.split("-")[1:])
-        return partial(Attached, **{key: ast.literal_eval(value) for key, value in options})
+    """One of METHODS, or one such as thresher-x130 or thresher-4%-int4-8."""
     if found := re.fullmatch(r"thresher-x(\d+)", name):
         return partial(Thresher, compression=int(found[1]))
     if found := re.fullmatch(r"thresher-([\d.]+)%-(\w+)-(\d+)", name):

@@ -41,15 +41,15 @@ class Trainer:
         self.module = self.task.make_model().train()
         make_method = method_named(run.method)
         self.method = make_method(self.task, self.module, run.rate, run.momentum, **access)
-        self.peak = self.method.optimizers[0].param_groups[0]["lr"]
+        self.peak = self.method.optimizer.param_groups[0]["lr"]
         # Every method sees the same batches.
         self.batches = torch.Generator().manual_seed(1000 * run.seed + dist.get_rank())
         torch.manual_seed(self.batches.initial_seed())
         self.steps = 0
 
     def step(self) -> None:
-        for optimizer in self.method.optimizers:
-            optimizer.param_groups[0]["lr"] = scheduled(self.peak, self.steps, self.run.steps)
+        rate = scheduled(self.peak, self.steps, self.run.steps)
+        self.method.optimizer.param_groups[0]["lr"] = rate
         self.method.step(self.steps, self._loss)
         self.steps += 1
 
@@ -79,10 +79,9 @@ def train(rank: int, run: Run, data: Path, access: Access) -> list[Point]:
         before = interface_bytes("eth0")
         while trainer.steps < 8 * round(mark * run.steps / 8):  # Where every method has exchanged.
             trainer.step()
-        with trainer.method.scored(last=mark == 1):
-            dist.barrier()
-            total += interface_bytes("eth0") - before
-            points.append({"step": trainer.steps, "bytes": total, **trainer.score()})
+        dist.barrier()
+        total += interface_bytes("eth0") - before
+        points.append({"step": trainer.steps, "bytes": total, **trainer.score()})
     trainer.method.close()
     return points
 

@@ -46,11 +46,6 @@ class Task:
     ) -> torch.optim.Optimizer:
         return torch.optim.AdamW(parameters, rate, betas=(momentum, 0.99), fused=True)
 
-    def make_optimizers(
-        self, model: nn.Module, rate: float, momentum: float
-    ) -> list[torch.optim.Optimizer]:
-        return [self.make_optimizer(model.parameters(), rate, momentum)]
-
     def score(self, model: nn.Module, batch: Examples) -> dict[str, torch.Tensor]:
         """Means over the batch, `loss` among them."""
         raise NotImplementedError
@@ -100,18 +95,6 @@ class Transformer(Task):
         return {"loss": model(*batch)}
 
 
-class Muon(Transformer):
-    """Muon (Jordan and others, 2024) for the layers' matrices, and AdamW for the rest."""
-
-    def make_optimizers(
-        self, model: nn.Module, rate: float, momentum: float
-    ) -> list[torch.optim.Optimizer]:
-        hidden = [each for each in model.get_submodule("layers").parameters() if each.dim() == 2]
-        others = [each for each in model.parameters() if each not in set(hidden)]
-        muon = torch.optim.Muon(hidden, rate, 0.01, momentum, adjust_lr_fn="match_rms_adamw")
-        return [muon, self.make_optimizer(others, rate, momentum)]
-
-
 class Finetune(Task):
     ranks = 2
     batch_size = 1
@@ -145,9 +128,4 @@ class Finetune(Task):
         return {"loss": model(*batch, labels=batch[0]).loss}
 
 
-TASKS: dict[str, Task] = {
-    "transformer": Transformer(),
-    "muon": Muon(),
-    "cnn": Cnn(),
-    "distilgpt2": Finetune(),
-}
+TASKS: dict[str, Task] = {"transformer": Transformer(), "cnn": Cnn(), "distilgpt2": Finetune()}
