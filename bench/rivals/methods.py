@@ -43,8 +43,9 @@ METHODS = {
     "powersgd": Entry(PowerSgd, budgets=(50, 200)),
     "diloco": Entry(DiLoCo, _DILOCO),
     "diloco-4bit": Entry(partial(DiLoCo, bits=4), _DILOCO),
+    # Runs only in the race, where this delay covers its exchange.
     "streaming": Entry(
-        partial(DiLoCo, bits=4, streaming=True), {"delay": 1}, "diloco-4bit", budgets=()
+        partial(DiLoCo, bits=4, streaming=True), {"delay": 4}, "diloco-4bit", budgets=()
     ),
     "sparseloco": Entry(SparseLoCo, {"every": 15, "outer_rate": 1, "decay": 0.95}),
     "demo": Entry(

@@ -9,15 +9,14 @@ from bench.rivals.worker import Run
 
 STRETCH, STRETCHES = 1.3, 2  # From one run's length to the next, and how often.
 PATIENCE = 1.5  # A method that has taken this many times as long as `attach` gets no longer run.
-# Only to choose a method's budget: 1% more loss takes about this many percent more steps.
+# Only to choose between a method's entries: 1% more loss takes about this many percent more steps.
 _STEPS_FOR_LOSS = 15
-_BUDGETS = (50, 200)
-# Other settings than the tuned ones, which suit a long round trip.
-_FOR_THE_LINK: dict[str, dict[str, float]] = {
-    "sparseloco": {"every": 8},
-    "streaming": {"delay": 4},
-    "attach": {"every": 4, "delay": 4},
-    "attach-embedded": {"every": 4, "delay": 4},
+# Tuning counts bytes alone, and so leaves these methods exchanging too often for a long round trip.
+_HIDDEN: list[dict[str, float]] = [{"every": 4, "delay": 4}, {"every": 8, "delay": 8}]
+_FOR_THE_LINK: dict[str, list[dict[str, float]]] = {
+    "sparseloco": [{"every": 8}, {"every": 15}],
+    "attach": _HIDDEN,
+    "attach-embedded": _HIDDEN,
 }
 
 
@@ -37,14 +36,20 @@ def finish(runner: Runner, task: str, method: str) -> Finish:
     dense = tuning.settings(runner, task, "dense", 1)
     if method == "dense":
         return Finish(dense, dense.steps, True, runner.step_seconds(dense))
-    runs = [tuning.settings(runner, task, method, fewer) for fewer in _BUDGETS]
-    if other := _FOR_THE_LINK.get(method):
-        runs.append(replace(runs[0], knobs={**runs[0].knobs, **other}))
+    runs = entries(runner, task, method)
     best = min(runs, key=lambda r: runner.step_seconds(r) * runner.loss(r) ** _STEPS_FOR_LOSS)
     step_seconds = runner.step_seconds(best)
     limit = math.inf if method == "attach" else PATIENCE * finish(runner, task, "attach").seconds
     steps, reached = steps_to(runner.loss(dense), runner, best, limit / step_seconds)
     return Finish(best, steps, reached, step_seconds)
+
+
+def entries(runner: Runner, task: str, method: str) -> list[Run]:
+    """The settings of which a method races with the most promising."""
+    if method in _FOR_THE_LINK:
+        usual = tuning.settings(runner, task, method, tuning.MAIN_BUDGET)
+        return [replace(usual, knobs={**usual.knobs, **each}) for each in _FOR_THE_LINK[method]]
+    return [tuning.settings(runner, task, method, fewer) for fewer in (50, tuning.MAIN_BUDGET)]
 
 
 def steps_to(goal: float, runner: Runner, run: Run, limit: float = math.inf) -> tuple[float, bool]:

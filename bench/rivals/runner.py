@@ -21,6 +21,7 @@ from testbed.hosts import Host, hosts
 from testbed.processes import Shard
 
 MEGABITS, ROUND_TRIP_MS = 100, 50  # The link on which steps are timed.
+TIMINGS = 3  # Each with fresh processes, whose speed differs by a tenth or more.
 
 Result = dict[str, float]
 
@@ -56,15 +57,19 @@ class Runner:
         return loss if math.isfinite(loss) else math.inf
 
     def step_seconds(self, run: Run) -> float:
-        """Needs an otherwise idle machine."""
+        """The median of its timings. Needs an otherwise idle machine."""
 
-        def measure() -> Result:
+        def once() -> float:
             with self._cluster(run, ROUND_TRIP_MS) as (made, place):
                 for host in made:
                     host.tune_tcp(congestion=None, keep_window=True)
                 places = made[: TASKS[run.task].workers]
                 times = launch.run(worker.time_steps, places, run, place, made, MEGABITS)
-            return {"seconds": statistics.fmean(times)}
+            return statistics.fmean(times)
+
+        def measure() -> Result:
+            times = [once() for _ in range(TIMINGS)]
+            return {"seconds": statistics.median(times), "least": min(times), "most": max(times)}
 
         return self._kept(f"a step of {run}", measure)["seconds"]
 

@@ -1,5 +1,6 @@
 """One worker's part in a run: trains once, or times a method's steps."""
 
+import math
 import time
 import zlib
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from bench.rivals.tasks import TASKS
 from testbed.hosts import Host, interface_bytes
 
 RATE_WARMUP = 0.05  # The fraction of a run over which the rate rises. Then it falls to 0.
+_WARM_UP_STEPS = 20  # Before steps are timed.
 
 
 @dataclass(frozen=True)
@@ -126,13 +128,13 @@ def time_steps(rank: int, run: Run, place: Place, made: Sequence[Host], megabits
     for host in made[rank :: trainer.task.workers]:
         host.shape(megabits)
     period = trainer.method.period
-    # Nothing else passes between the workers, since a pause would give late results time to arrive.
     steps = 20 if period == 1 else period * max(2, 200 // period)
-    times = []
-    for _ in range(2):  # The first warms up.
-        start = time.perf_counter()
-        for _ in range(steps):
-            trainer.step()
-        times.append(time.perf_counter() - start)
+    # Nothing else passes between the workers, since a pause would give late results time to arrive.
+    for _ in range(period * math.ceil(_WARM_UP_STEPS / period)):
+        trainer.step()
+    start = time.perf_counter()
+    for _ in range(steps):
+        trainer.step()
+    seconds = time.perf_counter() - start
     trainer.method.finish(trainer.steps)
-    return times[-1] / steps
+    return seconds / steps

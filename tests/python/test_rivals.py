@@ -220,6 +220,11 @@ def test_a_method_that_is_far_behind_gets_no_longer_run():
     assert (behind.steps, behind.reached) == (3900, False)
 
 
+@pytest.mark.parametrize("method", [each for each in METHODS if each != "dense"])
+def test_every_method_enters_the_race_twice(method):
+    assert len({str(run) for run in race.entries(MadeUp(bowl), "medium", method)}) == 2
+
+
 def test_each_seed_is_compared_with_denses_run_of_that_seed():
     runner = MadeUp(lambda run: (2 + run.seed) * (1 if run.method == "dense" else 1.01))
     assert list(tables.seeds(runner, ["attach"]))[1] == ["attach", *["+1.0% at 200"] * 3]
