@@ -7,9 +7,9 @@ from bench.rivals import tuning
 from bench.rivals.runner import Runner
 from bench.rivals.worker import Run
 
-STRETCH, STRETCHES = 1.3, 2  # From one run's length to the next, and how often.
+STRETCHES, LEAST_STRETCH, MOST_STRETCH = 2, 1.2, 2  # Further runs, and their lengths' ratios.
 PATIENCE = 1.5  # A method that has taken this many times as long as `attach` gets no longer run.
-# Only to choose between a method's entries: 1% more loss takes about this many percent more steps.
+# Only to choose entries and lengths: 1% more loss takes up to this many percent more steps.
 _STEPS_FOR_LOSS = 15
 # Tuning counts bytes alone, and so leaves these methods exchanging too often for a long round trip.
 _HIDDEN: list[dict[str, float]] = [{"every": 4, "delay": 4}, {"every": 8, "delay": 8}]
@@ -56,9 +56,12 @@ def steps_to(goal: float, runner: Runner, run: Run, limit: float = math.inf) -> 
     """Between two whole runs, each with its own schedule, that end on either side of `goal`."""
     above = runner.loss(run) > goal
     for _ in range(STRETCHES):
-        if above and run.steps >= limit:
+        if above and run.steps >= round(limit, 0):
             break
-        other = replace(run, steps=round(run.steps * (STRETCH if above else 1 / STRETCH)))
+        guess = (runner.loss(run) / goal) ** _STEPS_FOR_LOSS
+        stretch = min(guess, limit / run.steps) if above else 1 / guess
+        stretch = min(max(stretch, LEAST_STRETCH), MOST_STRETCH)
+        other = replace(run, steps=round(run.steps * (stretch if above else 1 / stretch)))
         if (runner.loss(other) > goal) != above:
             worse, better = (run, other) if above else (other, run)
             share = (goal - runner.loss(better)) / (runner.loss(worse) - runner.loss(better))

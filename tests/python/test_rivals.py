@@ -186,7 +186,8 @@ def test_the_unchanged_optimizer_is_denses(task):
 
 
 @pytest.mark.parametrize(
-    ("needed", "expected"), [(3500, (3500, True)), (2000, (2000, True)), (9000, (5070, False))]
+    ("needed", "expected"),
+    [(3500, (3500, True)), (2000, (2000, True)), (9000, (9000, True)), (20000, (12000, False))],
 )
 def test_steps_to_denses_loss_lie_between_whole_runs(needed, expected):
     runner = MadeUp(lambda run: 2 - math.log(run.steps / needed))
@@ -199,7 +200,7 @@ def test_tables_say_what_diverged_and_what_never_arrived():
         "| sparseloco" + " | diverged" * 4 + " |",
         "| attach" + " | +5.0% at 200" * 4 + " |",
     ]
-    assert list(tables.times(runner, ["diloco"]))[1] == ["diloco", "200", "> 5070", "55", "> 279"]
+    assert list(tables.times(runner, ["diloco"]))[1] == ["diloco", "200", "> 12000", "55", "> 660"]
 
 
 def test_a_report_leaves_out_only_what_has_not_been_run():
@@ -213,11 +214,11 @@ def test_a_report_leaves_out_only_what_has_not_been_run():
 
 
 def test_a_method_that_is_far_behind_gets_no_longer_run():
-    losses = {"dense": lambda steps: 2, "attach": lambda steps: 2 - math.log(steps / 2400)}
+    losses = {"dense": lambda steps: 2, "attach": lambda steps: 2 - math.log(steps / 2900)}
     runner = MadeUp(lambda run: losses.get(run.method, lambda steps: 3)(run.steps))
-    assert race.finish(runner, "medium", "attach").steps == pytest.approx(2400)
+    assert race.finish(runner, "medium", "attach").steps == pytest.approx(2900)
     behind = race.finish(runner, "medium", "demo")
-    assert (behind.steps, behind.reached) == (3900, False)
+    assert (behind.steps, behind.reached) == (pytest.approx(race.PATIENCE * 2900), False)
 
 
 @pytest.mark.parametrize("method", [each for each in METHODS if each != "dense"])
