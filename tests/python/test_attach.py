@@ -488,6 +488,10 @@ def test_what_cannot_work_is_refused_by_name(alone, monkeypatch):
     ]:
         with pytest.raises((ValueError, TypeError), match=cause):
             alone(*arguments, **options)
+    monkeypatch.setenv("RANK", "0")  # As under torchrun.
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="init_process_group"):
+        alone()
     monkeypatch.setenv("THRESHER_RANK", "first")
     with pytest.raises(ValueError, match="THRESHER_RANK is 'first'"):
         alone()

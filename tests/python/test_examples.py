@@ -49,6 +49,12 @@ def test_transformer_resumes_on_fewer_ranks_and_from_a_plain_directory(tmp_path)
     assert (state["step"], state["world_size"]) == (107, 1)
 
 
+def test_replicas_learn_with_no_server():
+    output = torchrun(EXAMPLES / "replicas.py", "--steps", 100)
+    assert "workers 2" in output
+    assert last_numbers(output)[0] < 2.7
+
+
 def test_two_sites_learn_and_end_with_the_same_model():
     def site(rank):
         place = {"SERVERS": shard.address, "WORLD_SIZE": "2", "RANK": str(rank)}

@@ -191,7 +191,8 @@ def _find_job(
     if place := _given_place(given, site, world):
         if not external and place["world_size"] > 1:
             raise ValueError(
-                "workers that share no process group meet at shards of their own; start those, "
+                "workers that share no process group meet at shards of their own; call "
+                "torch.distributed.init_process_group() first and give no rank, or start shards "
                 "and pass servers= or set THRESHER_SERVERS"
             )
         if external:
