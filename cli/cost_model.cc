@@ -25,7 +25,7 @@ constexpr double kSecondsPerByte = 2e-9;  // Sent or received, with encryption.
 
 // Fitted to the study; see docs/planning.md.
 constexpr double kExtraStepsAtOnePercent = 0.3;
-constexpr double kExtraStepsOfUpdates = 0.05;
+constexpr double kExtraStepsOfLateness = 0.1;  // For each doubling of every + delay beyond 2.
 constexpr double kExtraStepsPower = 0.7;
 
 double IndexBytes(double density) { return (2 - std::log2(std::min(density, 1.0))) / 8; }
@@ -136,7 +136,8 @@ double AllReduceStepSeconds(const Scenario& job, double bytes_per_value) {
 
 double ExtraSteps(const Scenario& job) {
   if (job.density == 1 && !job.sends_updates) return 0;
-  return (job.sends_updates ? kExtraStepsOfUpdates : 0) +
+  const double doublings = job.sends_updates ? std::log2((job.every + job.delay) / 2.0) : 0;
+  return kExtraStepsOfLateness * std::max(0.0, doublings) +
          kExtraStepsAtOnePercent * std::pow(0.01 * job.every / job.density, kExtraStepsPower);
 }
 

@@ -105,6 +105,12 @@ def test_the_verdict_counts_a_ring_in_16_bits_and_the_extra_steps():
     assert sparse["speed_up_to_loss"] == pytest.approx(expected, rel=0.01)
 
 
+def test_later_updates_take_more_steps():
+    job = {"parameters": "1M", "send": "updates", "density": 0.3, "every": 8}
+    prompt, late = (forecast(**job, delay=delay)["extra_steps"] for delay in (0, 8))
+    assert late - prompt == pytest.approx(0.1, abs=0.002)
+
+
 def test_a_delay_hides_updates_as_far_as_it_reaches():
     job = {"parameters": "100M", "compute_ms": 200, "megabits": 100, "send": "updates", "every": 8}
     none, some, enough = (forecast(**job, delay=delay) for delay in (0, 1, 8))
