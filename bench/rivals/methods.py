@@ -52,7 +52,7 @@ METHODS = {
         DeMo, {"rate": 0.002, "taken": 0.2, "decay": 0.999, "bits": 2}, has_momentum=False
     ),
     "register": Entry(Registered, {"momentum": 0}, own_shard=True),
-    "register-embedded": Entry(Registered, follows="register", budgets=(200,)),
+    "register-embedded": Entry(Registered, follows="register", budgets=(50, 200)),
     "attach": Entry(Attached, _ATTACH, own_shard=True),
     "attach-embedded": Entry(Attached, follows="attach"),
     "attach-unchanged": Entry(Attached, follows="dense", own_shard=True),
