@@ -43,7 +43,7 @@ METHODS = {
     "powersgd": Entry(PowerSgd, budgets=(50, 200)),
     "diloco": Entry(DiLoCo, _DILOCO),
     "diloco-4bit": Entry(partial(DiLoCo, bits=4), _DILOCO),
-    # Runs only in the race, where this delay covers its exchange.
+    # Runs only in the race, where four steps last over two round trips.
     "streaming": Entry(
         partial(DiLoCo, bits=4, streaming=True), {"delay": 4}, "diloco-4bit", budgets=()
     ),

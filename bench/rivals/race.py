@@ -56,7 +56,7 @@ def steps_to(goal: float, runner: Runner, run: Run, limit: float = math.inf) -> 
     """Between two whole runs, each with its own schedule, that end on either side of `goal`."""
     above = runner.loss(run) > goal
     for _ in range(STRETCHES):
-        if above and run.steps >= round(limit, 0):
+        if above and run.steps >= round(limit, 0):  # With digits given, infinity rounds too.
             break
         guess = (runner.loss(run) / goal) ** _STEPS_FOR_LOSS
         stretch = min(guess, limit / run.steps) if above else 1 / guess

@@ -218,7 +218,7 @@ def test_a_method_that_is_far_behind_gets_no_longer_run():
     runner = MadeUp(lambda run: losses.get(run.method, lambda steps: 3)(run.steps))
     assert race.finish(runner, "medium", "attach").steps == pytest.approx(2900)
     behind = race.finish(runner, "medium", "demo")
-    assert (behind.steps, behind.reached) == (pytest.approx(race.PATIENCE * 2900), False)
+    assert (behind.steps, behind.reached) == (4350, False)
 
 
 @pytest.mark.parametrize("method", [each for each in METHODS if each != "dense"])
