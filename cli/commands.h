@@ -80,9 +80,9 @@ struct PlanSettings {
   uint32_t workers = 2;
   double megabits = 1000;
   double round_trip_ms = 0.2;
-  double density = 0.02;  // The hook's default.
-  int grain = 1;
-  std::string wire = "bf16";
+  std::optional<double> density;
+  std::optional<int> grain;
+  std::optional<std::string> wire;
   std::optional<double> compression;  // In place of those three.
   std::string send = "gradients";
   std::optional<int> every;  // These two are for updates.

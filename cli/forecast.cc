@@ -7,6 +7,7 @@
 #include "common/job/limits.h"
 #include "common/status.h"
 #include "thresher/options.h"
+#include "thresher/recipe.h"
 #include "worker/compression.h"
 #include "worker/replica/options.h"
 
@@ -30,12 +31,6 @@ absl::Status SetTiming(const PlanSettings& settings, Scenario& job) {
   return absl::OkStatus();
 }
 
-std::optional<double> CompressionOf(const PlanSettings& settings, const Scenario& job) {
-  const auto format = [](const PlanSettings& s) { return std::tie(s.density, s.grain, s.wire); };
-  const bool given = settings.compression || format(settings) != format(PlanSettings());
-  return given || !job.sends_updates ? settings.compression : ReplicaOptions().compression;
-}
-
 // A replica's weights hold its latest steps whole, and a share of older ones that it has not sent.
 double StepsAhead(const Scenario& job) {
   if (!job.sends_updates) return 0;
@@ -57,32 +52,35 @@ absl::StatusOr<Scenario> ScenarioOf(const PlanSettings& settings) {
            {"megabits", settings.megabits, 1e-3, 1e9},
            {"shard-megabits", shard_megabits, 1e-3, 1e9},
            {"round-trip-ms", settings.round_trip_ms, 0, 1e9},
-           {"density", settings.density, 1e-12, 1},
+           {"density", settings.density.value_or(1), 1e-12, 1},
            {"memory-gbps", settings.memory_gbps, 1e-3, 1e9}}) {
     if (value >= least && value <= most) continue;
     return Invalid("--%s is %g; expected %g to %g", flag, value, least, most);
   }
-  THRESHER_ASSIGN_OR_RETURN(const WireType wire, ParseWireType(settings.wire));
-  THRESHER_RETURN_IF_ERROR(ValidateGrain(settings.grain));
+  THRESHER_ASSIGN_OR_RETURN(const WireType wire, ParseWireType(settings.wire.value_or("bf16")));
+  THRESHER_RETURN_IF_ERROR(ValidateGrain(settings.grain.value_or(1)));
   Scenario job = {.parameters = settings.parameters,
                   .compute_seconds = settings.compute_ms.value_or(0) / 1e3,
                   .workers = settings.workers,
-                  .density = settings.density,
-                  .grain = static_cast<uint32_t>(settings.grain),
+                  .density = settings.density.value_or(1),
+                  .grain = static_cast<uint32_t>(settings.grain.value_or(1)),
                   .wire = wire,
                   .link_rate = settings.megabits * 1e6 / 8,
                   .shard_link_rate = shard_megabits * 1e6 / 8,
                   .round_trip_seconds = settings.round_trip_ms / 1e3,
                   .memory_rate = settings.memory_gbps * 1e9};
   THRESHER_RETURN_IF_ERROR(SetTiming(settings, job));
-  if (const std::optional<double> compression = CompressionOf(settings, job)) {
-    const uint32_t shards = settings.shards == kEmbedded ? job.workers : settings.shards;
-    const wire::JobSpec spec = SpecFor(static_cast<uint64_t>(job.parameters), job.workers,
-                                       std::min(shards, kMaxShards), *compression / job.every);
-    job.density = spec.density();
-    job.grain = std::max(1U, spec.grain());
-    job.wire = FromWire(spec.wire()).value();
-  }
+  if (settings.density) return job;
+  const double compression = settings.compression.value_or(
+      job.sends_updates ? ReplicaOptions().compression : kHookCompression);
+  const uint32_t shards = settings.shards == kEmbedded ? job.workers : settings.shards;
+  const wire::JobSpec spec = SpecFor(static_cast<uint64_t>(job.parameters), job.workers,
+                                     std::min(shards, kMaxShards), compression / job.every);
+  job.density = spec.density();
+  // A grain or a wire type alone changes how the values travel, and not how many do.
+  if (settings.grain || settings.wire) return job;
+  job.grain = std::max(1U, spec.grain());
+  job.wire = FromWire(spec.wire()).value();
   return job;
 }
 

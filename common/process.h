@@ -25,6 +25,9 @@ inline bool IsOutOfDescriptors() {
   return false;
 }
 
+// Set on threads that thresher has started. Nothing of the program's runs there.
+inline thread_local bool on_own_thread = false;
+
 // Threads and ZeroMQ contexts do not survive fork(). A child may neither use nor destroy them.
 class OwningProcess {
  public:

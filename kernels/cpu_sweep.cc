@@ -37,7 +37,7 @@ template <typename W>
 HWY_FLATTEN Findings<float> SweepAs(Sweep sweep, const Sharing sharing, float* residual,
                                     const Piece& block) {
   if (sweep == Sweep::kSurvey) return Loop<W>(Sweep::kSurvey, sharing, residual, block);
-  if (sweep != Sweep::kAbsorb && sweep != Sweep::kRebase) {
+  if (sweep != Sweep::kAbsorb && (sweep != Sweep::kRebase || sharing.holds_weights)) {
     return Loop<W>(sweep, sharing, residual, block);
   }
   if (sweep == Sweep::kRebase && sharing.momentum != nullptr) {

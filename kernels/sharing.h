@@ -24,13 +24,14 @@ struct Sharing {
   float* base = nullptr;
   float look_ahead = 0;
   OuterStep step = {};
-  float kept = 1;  // The share of e that kRebase keeps.
+  float kept = 1;              // The share of e that kRebase keeps.
+  bool holds_weights = false;  // Whether kRebase leaves w and the base as they are.
 };
 
 // A pass over the weights.
 enum class Sweep : uint8_t {
   kSurvey,  // Takes the fingerprint of w, and needs no arrays.
-  kAdopt,   // θ = w, and e = 0. Takes the fingerprint.
+  kAdopt,   // θ = w, and e and the momentum are 0. Takes the fingerprint.
   kAbsorb,  // Moves the change of w into e.
   kRebase,  // Steps θ by the momentum, decays e, and sets w from both. Takes θ's fingerprint.
   kRevert,  // w = θ, and e = 0.
@@ -107,6 +108,7 @@ THRESHER_PORTABLE Findings<float> Rebase(const Sharing& sharing, float* e, uint6
   if (sharing.momentum != nullptr) StepByMomentum(sharing, i);
   if (sharing.kept != 1) e[i] = Decayed(e[i], sharing.kept);
   const float shared = sharing.shared[i];
+  if (sharing.holds_weights) return {FingerprintOf(i, shared)};
   const float ahead = LookAhead(shared, e[i], sharing.look_ahead);
   if (sharing.base != nullptr) {
     // The base takes the rounding of the new weight, which so never counts as change.
@@ -128,6 +130,7 @@ THRESHER_PORTABLE Findings<float> SweepValue(Sweep sweep, const Sharing& sharing
   if (sweep == Sweep::kRevert || sweep == Sweep::kShow) weight = AsWeight<W>(sharing.shared[i]);
   const float w = ToFloat(weight);
   if (sweep == Sweep::kAdopt) sharing.shared[i] = w;
+  if (sweep == Sweep::kAdopt && sharing.momentum != nullptr) sharing.momentum[i] = 0;
   if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert) {
     e[i] = 0;
     if (sharing.base != nullptr) sharing.base[i] = w;

@@ -3,7 +3,7 @@ thresher_library(worker
   elastic/attendance.cc elastic/donor.cc elastic/download.cc elastic/errands.cc elastic/record.cc
   elastic/staging.cc
   io/asides.cc io/background.cc io/catch_up.cc io/client.cc io/driver.cc io/heartbeat.cc
-  io/joiner.cc io/replica.cc io/replica_loop.cc io/transport.cc
+  io/joiner.cc io/replica.cc io/replica_loop.cc io/replica_sync.cc io/transport.cc
   mesh/ring_sum.cc mesh/route.cc
   methods/deft.cc methods/deft_plan.cc methods/importance.cc methods/method.cc methods/options.cc
   methods/spardl.cc methods/spardl_mesh.cc methods/spardl_server.cc methods/threshold.cc

@@ -95,10 +95,10 @@ absl::Status DescribeElasticity(const ClientOptions& options, wire::JobSpec& spe
 
 std::vector<ShardNeed> NeedsOf(const wire::JobSpec& spec) {
   constexpr uint32_t kGrainsAndNarrowValues = 2;
-  constexpr uint32_t kReplicas = 3;
   constexpr uint32_t kRosters = 4;
-  if (spec.has_elasticity()) return {{"elastic", kRosters}};
+  constexpr uint32_t kReplicas = 5;
   if (spec.has_replication()) return {{"replicas", kReplicas}};
+  if (spec.has_elasticity()) return {{"elastic", kRosters}};
   const WireType wire = FromWire(spec.wire()).value();
   if (spec.compression() != 0) return {{"compression", kGrainsAndNarrowValues}};
   if (spec.grain() > 1) return {{"grain", kGrainsAndNarrowValues}};

@@ -24,11 +24,10 @@ from transformer import CONTEXT, Transformer
 SPIKE = 10_000
 SETTLING_STEPS = COUNTED_STEPS = 10
 BALANCED_STEPS = 10
-# How a run's second half goes: the factor on one gradient, and where gradients are clipped.
+# How a run's second half goes: the factor on one gradient, and the limit on the norm.
 ENDINGS = {
-    "undisturbed": (1, "before"),
-    "max_grad_norm": (SPIKE, "before"),
-    "clipped afterwards": (SPIKE, "after"),
+    "undisturbed": (1, 1.0),
+    "max_grad_norm": (SPIKE, 1.0),
     "not clipped": (SPIKE, None),
 }
 
@@ -164,15 +163,13 @@ def spike(rank: int, text: bytes, steps: int, batch_size: int, endings: list[str
         first.backward(step)
         first.optimizer.step()
     losses = []
-    for factor, clipping in (ENDINGS[name] for name in endings):
-        run = Training(text, batch_size, 0.03, max_grad_norm=1.0 if clipping == "before" else None)
+    for factor, limit in (ENDINGS[name] for name in endings):
+        run = Training(text, batch_size, 0.03, max_grad_norm=limit)
         run.model.load_state_dict(first.model.state_dict())
         run.optimizer.load_state_dict(copy.deepcopy(first.optimizer.state_dict()))
         run.hook.load_state_dict(first.hook.state_dict())
         for step in range(steps // 2, steps):
             run.backward(step, factor if (rank, step) == (0, steps // 2) else 1)
-            if clipping == "after":
-                nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
             run.optimizer.step()
         run.hook.close()
         losses.append(run.validation_loss() if rank == 0 else 0)

@@ -14,6 +14,7 @@ class Registered(Method):
             ddp,
             compression=_compression(setup),
             max_grad_norm=MAX_GRAD_NORM,
+            adapt_optimizer=False,  # The search sets its momentum and rate.
             by_node=False,
             **setup.access,
         )
@@ -44,7 +45,7 @@ class Attached(Method):
         return self.replica.stats.density / self.period if self.replica.stats else None
 
     def finish(self, steps: int) -> None:
-        self.replica.finish()
+        self.replica.finish(exact=False)  # The budget has no room for a whole model.
         self.replica.close()
 
 

@@ -78,9 +78,7 @@ class Thresher(Method):
 
     def __init__(self, *args: Any, adapt: bool = False, **options: Any) -> None:
         super().__init__(*args)
-        if adapt:
-            options |= {"optimizer": self.optimizer, "adapt_optimizer": True}
-        self.hook = thresher.torch.register(self.wrap(), **options)
+        self.hook = thresher.torch.register(self.wrap(), adapt_optimizer=adapt, **options)
 
     def close(self) -> None:
         self.hook.close()

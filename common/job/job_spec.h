@@ -71,6 +71,12 @@ class JobShape {
   // Whether the lead shard runs a controller, which sets each step's plan.
   bool steered() const { return steered_; }
   wire::Scheme::Summing summing() const { return summing_; }
+  // Only a sum of values at the shards leaves idle ranks out of its divisor. This factor makes up
+  // for the other sums, given how many ranks were not idle.
+  float GainOfMean(int workers) const {
+    if (summing_ == wire::Scheme::SUMMING_VALUES || workers == 0) return 1;
+    return static_cast<float>(world_size()) / static_cast<float>(workers);
+  }
 
   // How many of the vector's grains the shard serves.
   uint64_t ShardSize(uint32_t shard) const;

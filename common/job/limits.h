@@ -64,8 +64,9 @@ inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 // model.
 inline constexpr uint64_t kAsideBytes = uint64_t{4} << 20;
 
-// A replica's settings travel in a header, beside a bit for each tensor.
-inline constexpr size_t kMaxSettingsBytes = size_t{64} << 10;
+// A replica's settings and its note travel in a header, beside a bit for each tensor.
+inline constexpr size_t kMaxSettingsBytes = size_t{32} << 10;
+inline constexpr size_t kMaxNoteBytes = size_t{64} << 10;
 
 // A roster travels in one header.
 inline constexpr uint32_t kMaxElasticWorkers = 1024;

@@ -115,6 +115,9 @@ struct UniformCodec : NarrowBlock<kBits> {
 
 // int2: a sign, and one of two levels. Gradients have heavy tails, which evenly spaced levels fit
 // badly, so the header holds both: the outer in 12 bits, and the inner in sixteenths of that.
+//
+// In a block that holds a zero, the inner level is zero. So a weight that no worker changes, such
+// as a pruned one, never moves.
 struct TwoLevelCodec : NarrowBlock<2> {
   THRESHER_PORTABLE static void Encode(const float* __restrict values, uint8_t* __restrict block) {
     const float largest = LargestOf(values);
@@ -126,12 +129,16 @@ struct TwoLevelCodec : NarrowBlock<2> {
     int32_t sum = 0;
     int32_t squares = 0;
     uint32_t signs = 0;
+    uint32_t zeros = 0;
     for (uint32_t i = 0; i < kBlockValues; ++i) {
       const int32_t units = Nearest(Magnitude(values[i]) * to_units);
       sum += units;
       squares += units * units;
       signs |= BitsOf(values[i]) >> 31 << i;
+      zeros |= BitsOf(values[i]) << 1 == 0 ? 1U : 0U;
     }
+    memcpy(block + 2, &signs, sizeof(signs));
+    if (zeros != 0) return EncodeBesideZero(values, to_units, squares, block);
     // Outer values reach the block's RMS, and 0.4 of its largest.
     const int32_t mean_square = (squares + 31) / 32;
     const int32_t least_square = mean_square > kLeastOuter ? mean_square : kLeastOuter;
@@ -154,10 +161,7 @@ struct TwoLevelCodec : NarrowBlock<2> {
     // would shorten the block by a tenth, and nothing gives a mean's loss back.
     const float level = 16 * static_cast<float>(squares) /
                         (static_cast<float>(16 * outer_sum + ratio * inner_sum) * to_units);
-    const uint32_t rounded = (BitsOf(Saturate(level, kMostDecoded)) + (1U << 18)) >> 19;
-    SetHeader(rounded << 4 | static_cast<uint32_t>(ratio), block);
-    memcpy(block + 2, &signs, sizeof(signs));
-    memcpy(block + 6, &outers, sizeof(outers));
+    SetLevels(level, static_cast<uint32_t>(ratio), outers, block);
   }
 
   THRESHER_PORTABLE static float At(const uint8_t* block, uint32_t row, uint32_t column) {
@@ -177,6 +181,43 @@ struct TwoLevelCodec : NarrowBlock<2> {
  private:
   static constexpr float kUnits = 1024;  // In the largest value.
   static constexpr int32_t kLeastOuter = 410 * 410;
+
+  THRESHER_PORTABLE static void SetLevels(float outer, uint32_t sixteenths, uint32_t outers,
+                                          uint8_t* block) {
+    const uint32_t rounded = (BitsOf(Saturate(outer, kMostDecoded)) + (1U << 18)) >> 19;
+    SetHeader(rounded << 4 | sixteenths, block);
+    memcpy(block + 6, &outers, sizeof(outers));
+  }
+
+  // The outer values are those from an eighth, a quarter or a half of the largest, whichever fits
+  // best. `squares` is the block's sum of them, in units.
+  THRESHER_PORTABLE static void EncodeBesideZero(const float* __restrict values, float to_units,
+                                                 int32_t squares, uint8_t* __restrict block) {
+    int32_t best_sum = 0;
+    int32_t best_count = 1;
+    uint32_t best_outers = 0;
+    for (int32_t least = 128; least <= 512; least *= 2) {
+      int32_t sum = 0;
+      int32_t count = 0;
+      uint32_t outers = 0;
+      for (uint32_t i = 0; i < kBlockValues; ++i) {
+        const int32_t units = Nearest(Magnitude(values[i]) * to_units);
+        const int32_t outer = units >= least ? 1 : 0;
+        sum += units & -outer;
+        count += outer;
+        outers |= static_cast<uint32_t>(outer) << i;
+      }
+      if (int64_t{sum} * sum * best_count <= int64_t{best_sum} * best_sum * count) continue;
+      best_sum = sum;
+      best_count = count;
+      best_outers = outers;
+    }
+    // The level that keeps the block's length, unless that is so far above the outer values' mean
+    // that the error would near the size of the block.
+    const float whole = static_cast<float>(squares) / static_cast<float>(best_sum);
+    const float most = static_cast<float>(4 * best_sum) / static_cast<float>(3 * best_count);
+    SetLevels((whole < most ? whole : most) / to_units, 0, best_outers, block);
+  }
 };
 
 // Value number `position` of a run of blocks.

@@ -12,7 +12,7 @@ namespace thresher {
 
 inline constexpr uint32_t kProtocolVersion = 1;
 // Within a version, this rises whenever a shard learns a field that it must not ignore.
-inline constexpr uint32_t kShardRevision = 4;
+inline constexpr uint32_t kShardRevision = 5;
 
 struct Message {
   Message() { header.set_version(kProtocolVersion); }

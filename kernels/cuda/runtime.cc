@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime.h"
 
+#include "common/process.h"
 #include "common/status.h"
 
 namespace thresher::gpu {
@@ -21,12 +22,17 @@ DeviceScope::DeviceScope(int device) {
   cudaError_t error = cudaGetDevice(&current);
   if (error == cudaSuccess && current != device) {
     error = cudaSetDevice(device);
-    if (error == cudaSuccess) previous_ = current;
+    // A new thread starts on device 0, and going back there would open a context on it.
+    if (error == cudaSuccess && !on_own_thread) previous_ = current;
   }
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  if (error == cudaSuccess) error = cudaThreadExchangeStreamCaptureMode(&mode);
+  if (error == cudaSuccess) previous_mode_ = mode;
   if (error != cudaSuccess) status_ = ToStatus(error, absl::StrCat("opening device ", device));
 }
 
 DeviceScope::~DeviceScope() {
+  if (previous_mode_) cudaThreadExchangeStreamCaptureMode(&*previous_mode_);
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 

@@ -15,10 +15,12 @@ absl::Status Scanner::Begin(const ScanRule& rule, uint64_t tie_end) {
   Workspace& workspace = device_.workspace();
   counters_ = workspace.Output<ScanCounters>(1);
   finds_ = workspace.Output<TileFinds>(device_.room().tiles);
+  // The finds of tiles that are not searched come down with the others, so they are cleared too.
+  const size_t cleared_bytes = workspace.used_bytes();
   offsets_ = workspace.Output<uint16_t>(device_.room().slots);
   magnitudes_ = workspace.Output<float>(device_.room().slots);
   size_bytes_ = workspace.used_bytes();
-  return device_.stream().Zero(counters_.device, sizeof(ScanCounters));
+  return device_.stream().Zero(counters_.device, cleared_bytes);
 }
 
 absl::Status Scanner::Scan(const Gradient& part) {

@@ -125,6 +125,17 @@ void BindClient(nb::module_& module) {
           [](PyClient& self, const std::string& name) {
             return ToNumPy(Unwrap(self.Interruptibly([&](Client& c) { return c.Residual(name); })));
           })
+      .def("leave",
+           [](PyClient& self) {
+             self.Interruptibly([](Client& c) {
+               c.Close();
+               return true;
+             });
+           })
+      .def("save_progress",
+           [](PyClient& self) {
+             return Unwrap(self.With([](Client& c) { return c.SaveProgress(); }));
+           })
       .def("save_state",
            [](PyClient& self) {
              return Unwrap(self.Interruptibly([](Client& c) { return c.SaveState(); }));

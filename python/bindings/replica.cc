@@ -7,8 +7,8 @@
 
 #include "common/job/job_spec.h"
 #include "python/bindings/arrays.h"
+#include "python/bindings/callbacks.h"
 #include "python/bindings/guarded.h"
-#include "python/bindings/handover.h"
 #include "thresher/replica.h"
 #include "worker/replica/checkpoint.h"
 
@@ -34,21 +34,22 @@ struct Borrowed {
 class PyReplica : public Guarded<Replica> {
  public:
   PyReplica(ReplicaOptions options, const std::vector<std::string>& names,
-            const std::vector<Exported>& exported, nb::object handover)
-      : Guarded("replica"), weights_(exported), handover_(std::move(handover)) {
+            const std::vector<Exported>& exported, nb::object handover, nb::object notes)
+      : Guarded("replica"), weights_(exported), callbacks_(std::move(handover), std::move(notes)) {
     std::vector<Weights> weights;
     weights.reserve(names.size());
     for (const std::string& name : names)
       weights.push_back({name, weights_.buffers.at(weights.size())});
     options.interrupted = Interrupter();
-    options.handover = handover_.Bind();
+    options.handover = callbacks_.BindHandover();
+    options.notes = callbacks_.BindNotes();
     held_.emplace(Checked(Watching([&] { return Replica::Create(options, weights); })));
   }
   ~PyReplica() override { held_.reset(); }
 
-  // Unwraps the result of a call that may have reached the handover.
+  // Unwraps the result of a call that may have reached a callback.
   void Checked(const absl::Status& status) {
-    handover_.Rethrow(status);
+    callbacks_.Rethrow(status);
     Check(status);
   }
   template <typename T>
@@ -73,7 +74,7 @@ class PyReplica : public Guarded<Replica> {
   void Release() override { weights_ = {}; }
 
   Borrowed weights_;
-  HandoverCalls handover_;
+  Callbacks callbacks_;
 };
 
 // As a method of PyReplica, one of Replica's that returns a status or a value with one.
@@ -102,6 +103,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("trend", &ReplicaOptions::trend)
       .def_rw("decay", &ReplicaOptions::decay)
       .def_rw("scale_outer_lr", &ReplicaOptions::scale_outer_lr)
+      .def_rw("starts_later", &ReplicaOptions::starts_later)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);
   nb::class_<GradientNotes>(module, "GradientNotes")
@@ -165,6 +167,10 @@ void BindReplica(nb::module_& module) {
       .value("STARTED", Replica::Outcome::kStarted)
       .value("MOVED", Replica::Outcome::kMoved)
       .value("REVERTED", Replica::Outcome::kReverted);
+  nb::enum_<MergeRule>(module, "Merge")
+      .value("SPARSE", MergeRule::kSparse)
+      .value("FIRST", MergeRule::kFirst)
+      .value("MEAN", MergeRule::kMean);
   nb::enum_<Handover::Part>(module, "Part")
       .value("BULK", Handover::Part::kBulk)
       .value("STEP", Handover::Part::kStep)
@@ -173,12 +179,22 @@ void BindReplica(nb::module_& module) {
   using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
   nb::class_<PyReplica>(module, "Replica")
       .def(nb::init<ReplicaOptions, const std::vector<std::string>&, const std::vector<Exported>&,
-                    nb::object>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+                    nb::object, nb::object>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("rebind", &PyReplica::Rebind)
       .def("before_step", &PyReplica::BeforeStep)
       .def("after_step", Blocking(&Replica::AfterStep))
-      .def("finish", Blocking(&Replica::Finish))
+      .def("begin_sync",
+           [](PyReplica& self, MergeRule merge, bool last, bool asks_to_stop) {
+             Blocking (&Replica::BeginSync)(self, {merge, last, asks_to_stop});
+           })
+      .def("end_sync", Blocking(&Replica::EndSync))
+      .def("save_progress", Blocking(&Replica::SaveProgress))
+      .def("save_array",
+           [](PyReplica& self, size_t tensor, size_t kind) {
+             return ToNumPy(
+                 Blocking(&Replica::SaveArray)(self, tensor, kReplicaArrays.at(kind).second));
+           })
       .def("restart", Blocking(&Replica::Restart))
       .def("show_shared_weights", Blocking(&Replica::ShowSharedWeights))
       .def("show_own_weights", Blocking(&Replica::ShowOwnWeights))
@@ -202,7 +218,7 @@ void BindReplica(nb::module_& module) {
            [](PyReplica& self) {
              return self.With([](Replica& r) {
                return std::tuple(r.step(), r.stats(), r.sent_bytes(), r.received_bytes(),
-                                 r.workers(), r.member());
+                                 r.workers(), r.member(), r.stop_requested(), r.left_out());
              });
            })
       .def("format",

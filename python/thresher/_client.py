@@ -101,6 +101,7 @@ class Client:
         self._native = _core.Client(options, _sizes(tensors))
         self._places = {name: place for place, name in enumerate(tensors)}
         self._needs_weights = self._native.needs_weights()
+        self._has_pushed = False
         self._density, self._grain, self._wire = self._native.format()
         weakref.finalize(self, _close, self._native)
 
@@ -212,7 +213,22 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _progress(self) -> dict[str, Any]:
+        """`state_dict` without the residuals."""
+        return _state.to_dict(self._native.save_progress())
+
+    def _leave(self) -> None:
+        """`close`, but the state can still be saved."""
+        self._native.leave()
+
+    def _make_room(self) -> None:
+        """The first push takes the residual's memory."""
+        if not self._has_pushed:
+            self._has_pushed = True
+            _dlpack.free_cached_memory()
+
     def _push_step(self, gradients: Any, weights: Any, stream: int | None) -> None:
+        self._make_room()
         pushes = []
         if self._needs_weights:
             if weights is None:
@@ -250,6 +266,7 @@ class Client:
     def _push(
         self, names: str | Sequence[str], array: Any, stream: int | None, *, weights: bool
     ) -> None:
+        self._make_room()
         names = [names] if isinstance(names, str) else names
         places = [self._place(name) for name in names]
         what = f"weights: {_describe(names)}" if weights else _describe(names)

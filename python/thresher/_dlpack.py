@@ -47,6 +47,13 @@ def export_all(arrays: list[Any], stream: int | None) -> tuple[list[object], int
     return capsules, torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else 0
 
 
+def free_cached_memory() -> None:
+    """Call it before allocating on a GPU, where CUDA cannot use what PyTorch keeps in its cache."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 def _capsule(array: Any, **options: int) -> object:
     try:
         # Only a versioned capsule can say that it is read-only.

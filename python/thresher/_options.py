@@ -21,6 +21,28 @@ def fill(options: _core.Options, given: Mapping[str, Any]) -> None:
     _fields.assign(options, {name: _native(name, value) for name, value in given.items()})
 
 
+def with_format(given: Mapping[str, Any], usual: float, every: int = 1) -> dict[str, Any]:
+    """Settles the format for a front end whose default `compression` is `usual`.
+
+    `compression=None` turns compression off. A grain or a wire type alone changes how the values
+    travel, and not how many do. `every` is the number of steps that share an exchange.
+    """
+    defaults = _core.Options()
+    settled = {"compression": None, **given}
+    other_method = any(
+        given.get(name, getattr(defaults, name)) != getattr(defaults, name)
+        for name in ("method", "topology")
+    )
+    if other_method or "density" in given or given.get("compression") is not None:
+        return settled
+    if "compression" in given:
+        return {"density": 1, "wire": "fp32"} | settled
+    if not given.keys() & {"grain", "wire"}:
+        return settled | {"compression": usual}
+    defaults.compression, defaults.world_size = max(1, usual / max(1, every)), 2
+    return settled | {"density": _core.density_of(defaults)}
+
+
 def from_environment(*names: str) -> dict[str, str]:
     """Those of the options for which a variable such as THRESHER_SERVERS is set."""
     found = {name: os.environ.get(f"THRESHER_{name.upper()}") for name in names}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
-from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state
+from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state, _state
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,8 +17,15 @@ if TYPE_CHECKING:
 # An array for each name, a list of arrays, or one array.
 Arrays = Mapping[str, Any] | Sequence[Any] | Any
 
-# With any of these, `compression` is not the default.
-_FORMAT_OPTIONS = {"compression", "density", "grain", "wire"}
+_FORMAT_OPTIONS = {"compression", "density", "grain", "wire", "method", "topology"}
+
+
+class Notes(Protocol):
+    """What `attach` sends beside the exchanges. <thresher/notes.h> has the contract."""
+
+    def write(self, exchange: int) -> tuple[int, NDArray[np.float32], bytes] | None: ...
+    def read(self, topic: int, values: NDArray[np.float32], data: bytes) -> None: ...
+    def hash_batches(self) -> int: ...
 
 
 class Replica:
@@ -65,7 +73,9 @@ class Replica:
             self._handover = None if "_handover" in options else Handover(state)
             handover = weakref.proxy(options.pop("_handover", self._handover))
             handover.check()
+        notes: Notes | None = weakref.proxy(options.pop("_notes")) if "_notes" in options else None
         own = {
+            "starts_later": options.pop("_starts_later", False),
             "send": send,
             "every": every,
             "delay": delay,
@@ -85,7 +95,9 @@ class Replica:
         named = _by_name(weights)
         self._names = list(named)
         exported = self._export("weights", named, stream)
-        self._native = _core.Replica(native, self._names, exported, handover)
+        _dlpack.free_cached_memory()
+        self._native = _core.Replica(native, self._names, exported, handover, notes)
+        self._finished = False
         self._format = self._native.format()
         self._progress = self._native.progress()
         weakref.finalize(self, _close, self._native)
@@ -161,12 +173,21 @@ class Replica:
         notes.loss_scale, notes.norm = loss_scale, norm
         return self._before_step(gradients, notes, stream)
 
-    def finish(self) -> None:
-        """Ends training, and leaves the job. Every worker that calls it then has the same weights.
+    def sync(self) -> None:
+        """Every worker calls it, and all then hold the exact mean of their own weights.
 
-        One that comes early serves the others until they are done.
+        One that comes early serves the others meanwhile, and is left out of the mean if they train
+        on for long.
         """
-        self._finish()
+        self._sync(_core.Merge.MEAN)
+
+    def finish(self, *, exact: bool = True) -> None:
+        """Does `sync`, and leaves the job.
+
+        `exact=False` spares the transfer of the whole model. It sends a few more sparse exchanges,
+        and drops what is unsent after them.
+        """
+        self._sync(_core.Merge.MEAN if exact else _core.Merge.SPARSE, last=True)
         self._leave()
 
     @contextlib.contextmanager
@@ -223,9 +244,43 @@ class Replica:
         with self._progressing():
             self._native.restart()
 
-    def _finish(self) -> None:
-        with self._progressing():
-            self._native.finish()
+    def _sync(
+        self,
+        merge: _core.Merge,
+        *,
+        last: bool = False,
+        asks_to_stop: bool = False,
+        merge_rest: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`merge_rest` may broadcast and average. It runs again if a worker dies meanwhile."""
+        done = last and self._finished
+        while not done:
+            with self._progressing():
+                self._native.begin_sync(merge, last, asks_to_stop)
+            merge_rest()
+            with self._progressing():
+                done = self._native.end_sync()
+        self._finished = last
+
+    @property
+    def _stop_requested(self) -> bool:
+        return self._progress[6]
+
+    @property
+    def _left_out(self) -> bool:
+        return self._progress[7]
+
+    def _unread_state(self) -> dict[str, Any]:
+        """`state_dict` without the copy. It is valid until the next step."""
+        state = _replica_state.to_dict(self._native.save_progress())
+        for number, kind in enumerate(_core.REPLICA_ARRAYS):
+            reads = {
+                name: functools.partial(self._native.save_array, place, number)
+                for place, name in enumerate(self._names)
+            }
+            if any(len(read()) for read in reads.values()):
+                state[kind] = {name: _state.Unread(read) for name, read in reads.items()}
+        return state
 
     def _leave(self) -> None:
         self._native.leave()
@@ -263,7 +318,7 @@ class Replica:
 
 def compression_of_an_exchange(given: Mapping[str, Any]) -> float:
     """For a replica with these options, or 0 if they fix its format."""
-    chosen = given.keys() & {*_FORMAT_OPTIONS, "method", "topology"}
+    chosen = given.keys() & _FORMAT_OPTIONS
     options = _native_options({"every": given.get("every")}, {name: given[name] for name in chosen})
     return options.compression / max(1, options.every)
 
@@ -271,14 +326,9 @@ def compression_of_an_exchange(given: Mapping[str, Any]) -> float:
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:
     """`own` has a replica's own options, with None for a default, and `given` a client's."""
     options = _core.ReplicaOptions()
-    other_method = any(
-        given.get(name, default) != default
-        for name, default in (("method", options.method), ("topology", options.topology))
-    )
-    if other_method or given.keys() & _FORMAT_OPTIONS:
-        options.compression = 0
-    _options.fill(options, given)
     _fields.assign(options, {name: value for name, value in own.items() if value is not None})
+    every = options.every if options.send == "updates" else 1
+    _options.fill(options, _options.with_format(given, options.compression, every))
     if options.send == "gradients":
         # C++ cannot tell these from its defaults.
         for name, neutral in (("every", 1), ("look_ahead", 0), ("outer_lr", 1)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from thresher import _core, _fields
@@ -14,6 +14,18 @@ if TYPE_CHECKING:
 _VERSION = 1
 _FIELDS = ("rank", "world_size", "method", "step", "threshold", "partition_begin", "partition_end")
 _OPTIONAL_FIELDS = ("method_state", "slice", "num_slices", "grain")
+
+
+class Unread:
+    """Stands for an array of a state, and reads it only when NumPy asks for its values."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    def __array__(self, *_: object, **__: object) -> NDArray[np.float32]:
+        import numpy as np
+
+        return np.asarray(self._read())
 
 
 def progress_to_dict(state: _core.State) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 #include "server/round/replicas.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <vector>
 
 #include "common/faults.h"
 #include "common/job/limits.h"
 #include "common/status.h"
-#include "server/round/sums.h"
+#include "common/values.h"
 
 namespace thresher {
 namespace {
@@ -18,7 +19,7 @@ std::string Describe(const wire::Aside& aside) {
     case wire::Aside::PURPOSE_COPY:
       return absl::StrFormat("copying %d bytes from rank %d", aside.size_bytes(), aside.source());
     case wire::Aside::PURPOSE_MEAN:
-      return absl::StrFormat("averaging %d bytes", aside.size_bytes());
+      return absl::StrFormat("averaging %d bytes of type %d", aside.size_bytes(), aside.dtype());
     default: return "";
   }
 }
@@ -51,6 +52,80 @@ void NameStrays(const std::map<uint64_t, std::vector<uint32_t>>& camps, wire::St
   all.mutable_strays()->Add(strays.begin(), strays.end());
 }
 
+// It sums in double, so values that are equal keep their bits, and a bound that all keep holds for
+// the mean too.
+template <typename Value>
+Message ExactMean(std::span<const Payload> payloads) {
+  constexpr size_t kBatch = 2048;
+  const size_t count = payloads[0].size() / sizeof(Value);
+  std::vector<uint8_t> bytes(payloads[0].size());
+  auto* const means = reinterpret_cast<Value*>(bytes.data());
+  for (size_t begin = 0; begin < count; begin += kBatch) {
+    const size_t size = std::min(kBatch, count - begin);
+    std::array<double, kBatch> sums;
+    sums.fill(-0.0);
+    for (const Payload& payload : payloads) {
+      const Value* const values = reinterpret_cast<const Value*>(payload.bytes().data()) + begin;
+      for (size_t i = 0; i < size; ++i) sums[i] += ToFloat(values[i]);
+    }
+    for (size_t i = 0; i < size; ++i) {
+      means[begin + i] =
+          RoundTo<Value>(static_cast<float>(sums[i] / static_cast<double>(payloads.size())));
+    }
+  }
+  Message result;
+  result.SetPayload(Payload(std::move(bytes)));
+  return result;
+}
+
+// The first note, with the mean of the values of all that are on its topic.
+void JoinNotes(std::span<const Message> parts, wire::Standing& all) {
+  std::vector<double> sums;
+  int count = 0;
+  for (const Message& part : parts) {
+    const wire::Standing& own = *StandingOf(part);
+    const wire::Note& note = own.note();
+    if (!own.has_note() || part.header.idle() || note.ByteSizeLong() > kMaxNoteBytes + 64) continue;
+    if (count == 0) {
+      *all.mutable_note() = note;
+      sums.resize(static_cast<size_t>(note.values_size()));
+    }
+    if (note.topic() != all.note().topic() || note.values_size() != std::ssize(sums)) continue;
+    std::ranges::transform(sums, note.values(), sums.begin(), std::plus<>());
+    ++count;
+  }
+  for (int i = 0; const double sum : sums) {
+    all.mutable_note()->set_values(i++, static_cast<float>(sum / count));
+  }
+}
+
+void NameTwins(std::span<const Message> parts, wire::Standing& all) {
+  std::map<uint64_t, uint32_t> first_with;
+  for (uint32_t rank = 0; rank < parts.size(); ++rank) {
+    const wire::Standing& own = *StandingOf(parts[rank]);
+    for (const uint64_t hash : {own.change_hash(), own.batch_hash()}) {
+      const uint32_t first = hash == 0 ? rank : first_with.emplace(hash, rank).first->second;
+      if (first == rank) continue;
+      all.add_twins(first);
+      return all.add_twins(rank);
+    }
+  }
+}
+
+void JoinSyncs(std::span<const Message> parts, wire::Standing& all) {
+  all.set_stale(true);
+  for (uint32_t rank = 0; rank < parts.size(); ++rank) {
+    const wire::Standing& own = *StandingOf(parts[rank]);
+    all.set_merge(std::max(all.merge(), own.merge()));
+    all.set_trains_on(all.trains_on() || own.trains_on());
+    all.set_asks_to_stop(all.asks_to_stop() || own.asks_to_stop());
+    all.set_num_stale(all.num_stale() + (own.stale() ? 1 : 0));
+    if (own.stale() || !all.stale()) continue;
+    all.set_stale(false);
+    all.set_first(rank);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides) {
@@ -58,7 +133,9 @@ absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides) {
   const std::string purpose = Describe(first);
   const bool mean = first.purpose() == wire::Aside::PURPOSE_MEAN;
   const bool copy = first.purpose() == wire::Aside::PURPOSE_COPY;
-  if (purpose.empty() || first.source() >= asides.size() || (mean && first.size_bytes() % 4 != 0)) {
+  const auto dtype = static_cast<DType>(first.dtype());
+  if (purpose.empty() || first.source() >= asides.size() ||
+      (mean && (first.dtype() > 2 || first.size_bytes() % SizeOf(dtype) != 0))) {
     return BlameSender(Invalid("rank 0 sent an aside that makes no sense"), 0);
   }
   std::vector<Payload> payloads;
@@ -67,14 +144,19 @@ absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides) {
       return BlameRank(Precondition("rank 0 is %s while rank %d is %s", purpose, rank, own),
                        Cause::kMismatch, rank);
     }
-    const uint64_t due = mean || (copy && rank == first.source()) ? first.size_bytes() : 0;
-    if (const size_t size = payloads.emplace_back(asides[rank].payload).size(); size != due) {
+    const bool gives =
+        mean ? !asides[rank].header.aside().abstains() : copy && rank == first.source();
+    const uint64_t due = gives ? first.size_bytes() : 0;
+    if (const size_t size = asides[rank].payload.size(); size != due) {
       return BlameSender(Invalid("rank %d sent %d bytes, where %d are due", rank, size, due), rank);
     }
+    if (gives) payloads.push_back(asides[rank].payload);
   }
-  if (mean) return SumValues(WireType::kFloat32, payloads, first.size_bytes() / sizeof(float));
+  if (mean && payloads.empty()) return BlameSender(Invalid("no rank sent values to average"), 0);
+  if (mean)
+    return Dispatch(dtype, [&]<typename Value>(Value) { return ExactMean<Value>(payloads); });
   Message result;
-  result.SetPayload(payloads[first.source()]);
+  if (copy) result.SetPayload(payloads[0]);
   return result;
 }
 
@@ -89,10 +171,7 @@ void JoinStandings(std::span<const Message> parts, wire::Result& result) {
     if (own.fingerprint_if_any_case() == wire::Standing::kFingerprint) {
       camps[own.fingerprint()].push_back(rank);
     }
-    if (own.steps() > all.steps()) {
-      all.set_steps(own.steps());
-      all.set_furthest(rank);
-    }
+    all.set_steps(std::max(all.steps(), own.steps()));
     if (own.finished()) continue;
     const bool idle = parts[rank].header.idle();
     // An idle rank's settings may be from long ago.
@@ -106,6 +185,9 @@ void JoinStandings(std::span<const Message> parts, wire::Result& result) {
     KeepCommonBits(own.unused(), *all.mutable_unused());
   }
   NameStrays(camps, all);
+  NameTwins(parts, all);
+  JoinNotes(parts, all);
+  JoinSyncs(parts, all);
 }
 
 }  // namespace thresher

@@ -45,6 +45,23 @@ TYPED_TEST(NarrowTest, ZerosStayZero) {
   EXPECT_THAT(Decoded<TypeParam>(Encoded<TypeParam>({})), testing::Each(0));
 }
 
+TYPED_TEST(NarrowTest, ZerosStayZeroAmongOtherValues) {
+  std::mt19937_64 random(4);
+  double along = 0;
+  double size = 0;
+  for (int trial = 0; trial < 5000; ++trial) {
+    Block values = RandomBlock(random);
+    for (int zero = 0; zero <= trial % 40; ++zero) values[random() % 32] = zero % 2 ? -0.0F : 0.0F;
+    const Block decoded = Decoded<TypeParam>(Encoded<TypeParam>(values));
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_TRUE(values[i] != 0 || decoded[i] == 0) << "trial " << trial;
+      along += double{decoded[i]} * values[i];
+      size += double{values[i]} * values[i];
+    }
+  }
+  EXPECT_NEAR(along / size, 1, 0.02);
+}
+
 // Or error feedback could make a residual grow.
 TYPED_TEST(NarrowTest, ErrorIsSmallerThanTheBlockAtEveryScale) {
   std::mt19937_64 random(1);

@@ -66,6 +66,21 @@ TEST_F(Emulated, PassesGiveTheSameBitsInEveryOrderOfThreads) {
   }
 }
 
+TEST_F(Emulated, TheBackgroundOpensNoOtherDeviceAndWorksWhileAGraphIsCaptured) {
+  const Cluster cluster(1, 1);
+  DeviceRank device(5003, /*device=*/1);
+  const Buffer buffer = device.Write(Noise(5003, 0));
+  CheckCuda(cudaSetDevice(1));
+  runtime_.opened_devices = 0;
+  runtime_.capturing = true;
+  {
+    Replica replica = JoinAs(0, ReplicaOptionsFor(cluster), buffer);
+    while (replica.step() < 13) ASSERT_OK(replica.AfterStep());
+  }
+  EXPECT_EQ(runtime_.opened_devices, 0b10U);
+  CheckCuda(cudaSetDevice(0));
+}
+
 TEST_F(Emulated, RemovingAnyBarrierOfThePassesIsCaught) {
   ASSERT_TRUE(PassesMatchReference(1));
   const std::set<emulator::Site> barriers = runtime_.schedule.barriers;

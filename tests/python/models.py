@@ -57,7 +57,7 @@ def noise(seed, size=200):
 
 def hooked(module, ddp_options=None, **options):
     model = DistributedDataParallel(module, **BUCKETS | (ddp_options or {}))
-    options = {"density": 0.01, "wire": "fp32", "timeout": 60, **options}
+    options = {"density": 0.01, "wire": "fp32", "timeout": 60, "adapt_optimizer": False, **options}
     return model, thresher.torch.register(model, **options)
 
 

@@ -30,7 +30,7 @@ def matches_diloco(rank, steps, outer):
     replica = attach(model, optimizer, **EXACT, **options)
     assert (replica.workers, replica.member, replica.step, replica.stats) == (3, rank, 0, None)
     train(model, optimizer, rank, steps)
-    replica.finish()
+    replica.finish(exact=False)  # DiLoCo ends with an outer step.
     assert replica.step == steps
     assert_same_on_all_ranks(weights(model))
     assert_near(weights(model), diloco(3, steps, 3, *outer))
@@ -195,13 +195,13 @@ class Adapted(nn.Module):
         return self.last(hidden).square().mean()
 
 
-def trains_adapted(rank, send):
+def trains_adapted(rank, send, more):
     model = Adapted(seed=rank)
     optimizer = adamw(model)
     replica = attach(model, optimizer, send=send, density=0.3)
     start = weights(Adapted(seed=0))
     assert_same_bits(weights(model), start)
-    train(model, optimizer, rank, 10 + 3 * rank)
+    train(model, optimizer, rank, 10 + more * rank)
     own = model.norm.running_var.clone()
     assert set(replica.state_dict()["residuals"]) == {
         name for name, each in model.named_parameters() if each.requires_grad
@@ -209,15 +209,17 @@ def trains_adapted(rank, send):
     replica.finish()
     end = weights(model)
     assert_same_on_all_ranks(end)
-    assert_near(end["norm.running_var"], sum(gather(own)) / 2)
+    first, second = gather(own)
+    assert_near(end["norm.running_var"], second if more else (first + second) / 2)
     still = {name for name in start if torch.equal(start[name], end[name])}
     assert {"frozen.weight", "frozen.bias", "mask"} <= still
     assert not still & {"filters.weight", "down.weight", "last.weight"}
 
 
+@pytest.mark.parametrize("more", [0, 3])
 @pytest.mark.parametrize("send", SENDS)
-def test_tied_frozen_and_narrow_weights_buffers_and_unequal_steps(send):
-    ranks.run(trains_adapted, 2, send)
+def test_tied_frozen_and_narrow_weights_buffers_and_unequal_steps(send, more):
+    ranks.run(trains_adapted, 2, send, more)
 
 
 def sends_only_what_differs(rank):

@@ -75,8 +75,8 @@ def test_python_snippet_runs(code, tmp_path):
         assert nonzero > 0
         assert selected == 20
     else:
-        # 2% of the layer, or what 150 times fewer bytes can hold at 2.5 bits each way.
-        assert 0 < nonzero <= (860 if "compression=150" in code else 202)
+        # 1% of the layer, or what 150 times fewer bytes can hold at 2.5 bits each way.
+        assert 0 < nonzero <= (101 if "density=0.01" in code else 860)
 
 
 @pytest.mark.parametrize("session", snippets("console"))

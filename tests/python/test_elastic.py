@@ -334,8 +334,7 @@ def test_a_worker_that_has_finished_makes_no_other_late(job):
             replica.finish()
         return weights[0]
 
-    # The first has a last word in the second round, and is not in the mean of the third.
-    assert in_threads(run, 2) == [2.5, 2.5]
+    assert in_threads(run, 2) == [3, 3]
 
 
 def test_members_outwait_a_slow_transfer_of_gradients_state(job):

@@ -188,7 +188,7 @@ def attached(rank):
             torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()) if ON_CUDA else contextlib.nullcontext():
             replicas.train(model, optimizer, replica.member, range(4, 8))
-            replica.finish()
+            replica.finish(exact=False)
             last = {name: each.cpu() for name, each in replicas.weights(model).items()}
         expected = replicas.diloco(replica.workers, 8, 3, 0.7, 0.9)
         torch.testing.assert_close(last, expected, rtol=1e-3, atol=1e-4)

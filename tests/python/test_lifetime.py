@@ -84,7 +84,7 @@ def trained_copies(rank):
     assert warnings_of_a_step(model) == []
 
     served = copy.deepcopy(model)
-    hook = thresher.torch.register(served)
+    hook = thresher.torch.register(served, 0.02)
     assert warnings_of_a_step(served) == []
     assert hook.stats.selected == 101
     assert warnings_of_a_step(copy.deepcopy(model).module) == []

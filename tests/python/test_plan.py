@@ -30,9 +30,10 @@ def test_a_sparse_step_takes_two_round_trips_and_a_dense_one_takes_one():
         assert far["step_ms"] - near["step_ms"] == pytest.approx(30 * trips, abs=0.01)
 
 
-def test_the_default_density_is_the_hooks():
-    density = inspect.signature(thresher.torch.register).parameters["density"].default
-    assert forecast(**JOB) == forecast(**JOB, density=density)
+def test_the_default_format_is_the_hooks():
+    compression = inspect.signature(thresher.torch.register).parameters["compression"].default
+    assert forecast(**JOB) == forecast(**JOB, compression=compression)
+    assert forecast(**JOB, wire="fp32")["density"] == forecast(**JOB)["density"]
 
 
 @pytest.mark.parametrize(("values", "chunk_bytes"), [(1 << 18, 64 << 10), (1 << 24, 256 << 10)])

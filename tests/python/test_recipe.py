@@ -280,8 +280,8 @@ def test_rank_0_says_once_what_was_changed():
 
 
 def refusals(rank):
-    with pytest.raises(ValueError, match="adapt_optimizer needs optimizer="):
-        hooked(Net(), adapt_optimizer=True)
+    with pytest.raises(TypeError, match="the optimizer is a RMSprop"):
+        Adapted(RMSprop, wrap=lambda _: None).run()
     with pytest.raises(TypeError, match="the optimizer is a RMSprop"):
         Adapted(RMSprop)
     with pytest.raises(TypeError, match="the optimizer is a RMSprop"):

@@ -47,9 +47,9 @@ def refusals(rank):
         interface="nonesuch0",
     )
     refused(model, "for embedded shards", servers="127.0.0.1:1", port=5)
-    hook = thresher.torch.register(model)
+    hook = thresher.torch.register(model, 0.02)
     model(batch(rank, 0)).backward()
-    assert hook.stats.selected == 101  # The default density, of 5060 values.
+    assert hook.stats.selected == 101  # Of 5060 values.
     refused(model, "already registered")
 
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):

@@ -68,7 +68,7 @@ def trains_as_site(rank, kind, site, shard, options):
     twin.load_state_dict(shared)
     assert_near(loss, twin(batch(9, 0)))
     train(model, optimizer, site, range(10, 11), rows)
-    replica.finish()
+    replica.finish(exact=False)  # DiLoCo ends with an outer step.
     assert_same_on_all_ranks(weights(model))
     return shared, weights(model)
 
@@ -113,7 +113,7 @@ def embeds(rank):
     replica = attach(model, optimizer, **DILOCO)
     assert (replica.workers, replica.member, bool(replica.server)) == (2, rank // 2, rank == 0)
     train(model, optimizer, replica.member, 7, slice(rank % 2, None, 2))
-    replica.finish()
+    replica.finish(exact=False)
     assert_near(weights(model), diloco(2, 7, 3, 0.7, 0.9))
 
 

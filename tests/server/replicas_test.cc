@@ -43,7 +43,6 @@ TEST(Standings, OnlyUnfinishedRanksGiveSettingsAndUnusedTensors) {
   EXPECT_EQ(all.settings(), "first");
   EXPECT_EQ(all.unused(), "\x05");
   EXPECT_EQ(all.steps(), 9U);
-  EXPECT_EQ(all.furthest(), 1U);
   EXPECT_TRUE(Joined(std::span(parts).first(1)).finished());
 }
 
@@ -62,7 +61,49 @@ TEST(Asides, ThoseThatMakeNoSenseAreRefused) {
   EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_COPY, 1, 0, 0), {"makes no sense"}));
   EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_MEAN, 0, 3, 3), {"makes no sense"}));
   EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_MEAN, 0, 8, 4), {"4 bytes, where 8 are due"}));
-  EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_MEAN, 0, 4, 4), {"Inf or NaN"}));
+}
+
+TEST(Asides, AMeanKeepsEqualValuesAndLeavesOutThoseWhoAbstain) {
+  const auto giving = [](std::vector<float> values) {
+    Message message;
+    wire::Aside& aside = *message.header.mutable_aside();
+    aside.set_purpose(wire::Aside::PURPOSE_MEAN);
+    aside.set_size_bytes(12);
+    aside.set_abstains(values.empty());
+    const auto* const bytes = reinterpret_cast<const uint8_t*>(values.data());
+    message.SetPayload(Payload(std::vector(bytes, bytes + sizeof(float) * values.size())));
+    return message;
+  };
+  std::vector<Message> asides = {giving({})};
+  EXPECT_TRUE(FailsWith(AnswerAsides(asides), {"no rank sent values"}));
+  for (const float own : {1.0F, 2.0F, 6.0F}) asides.push_back(giving({own, 1e-4F, 3e38F}));
+  const Payload mean = AnswerAsides(asides).value().payload;
+  EXPECT_THAT(std::span(reinterpret_cast<const float*>(mean.bytes().data()), 3),
+              ElementsAre(3, 1e-4F, 3e38F));
+}
+
+TEST(Standings, ANoteIsTheFirstWithTheMeanOfThoseOnItsTopic) {
+  std::vector<Message> parts(4);
+  StandingIn(parts[0]);
+  for (const uint32_t rank : {1U, 2U, 3U}) {
+    wire::Note& note = *StandingIn(parts[rank]).mutable_note();
+    note.set_topic(rank % 2);
+    note.add_values(static_cast<float>(rank * rank));
+    note.set_data(std::to_string(rank));
+  }
+  const wire::Note note = Joined(parts).note();
+  EXPECT_EQ(note.topic(), 1U);
+  EXPECT_THAT(note.values(), ElementsAre(5));
+  EXPECT_EQ(note.data(), "1");
+}
+
+TEST(Standings, TwoRanksWithTheSameHashAreNamed) {
+  std::vector<Message> parts(4);
+  for (Message& part : parts) StandingIn(part);
+  StandingIn(parts[1]).set_batch_hash(7);
+  EXPECT_THAT(Joined(parts).twins(), ElementsAre());
+  StandingIn(parts[3]).set_batch_hash(7);
+  EXPECT_THAT(Joined(parts).twins(), ElementsAre(1, 3));
 }
 
 }  // namespace

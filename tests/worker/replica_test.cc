@@ -91,7 +91,8 @@ TEST_F(Replicas, BroadcastAndAverageServeTheRestOfAModelOnlyAtRest) {
     // More than one round takes.
     std::vector<float> values(1'200'001);
     std::iota(values.begin(), values.end(), static_cast<float>(2 * rank));
-    EXPECT_TRUE(FailsWith(replica.Average(values), {"before the first step, or after"}));
+    EXPECT_TRUE(
+        FailsWith(replica.Average(values), {"before the first step, within a sync, or after"}));
     EXPECT_TRUE(FailsWith(replica.Restart(), {"before its first step"}));
     EXPECT_OK(replica.Finish());
     EXPECT_OK(replica.Average(values));
@@ -99,9 +100,32 @@ TEST_F(Replicas, BroadcastAndAverageServeTheRestOfAModelOnlyAtRest) {
     std::iota(means.begin(), means.end(), 1.0F);
     EXPECT_EQ(values, means);
     const absl::Status uneven = replica.Average(std::span(values).first(rank == 0 ? 2 : 4));
-    EXPECT_TRUE(FailsWith(uneven, {"averaging 4 bytes while rank 1 is averaging 8"}));
+    EXPECT_TRUE(FailsWith(uneven, {"averaging 4 bytes of type 0 while rank 1 is averaging 8"}));
     return 0;
   });
+}
+
+TEST_F(Replicas, SyncAndFinishGiveTheExactMeanOfTheOwnWeights) {
+  const auto seen = OnRanks(2, [&](int rank) {
+    std::vector<float> weights(kSize);
+    Replica replica = Join(rank, weights);
+    std::vector<std::vector<float>> stages;
+    for (const uint64_t until : {9U, 18U}) {  // An exchange is under way at the first.
+      Train(replica, weights, until);
+      stages.push_back(weights);
+      EXPECT_OK(until == 9 ? replica.Sync() : replica.Finish());
+      stages.push_back(weights);
+    }
+    return stages;
+  });
+  for (const size_t stage : {0U, 2U}) {
+    std::vector<float> mean(kSize);
+    std::ranges::transform(seen[0][stage], seen[1][stage], mean.begin(),
+                           [](double a, double b) { return static_cast<float>((a + b) / 2); });
+    EXPECT_NE(seen[0][stage], seen[1][stage]);
+    EXPECT_EQ(seen[0][stage + 1], mean);
+    EXPECT_EQ(seen[1][stage + 1], mean);
+  }
 }
 
 TEST_F(Replicas, RankThatStartsAfreshBesideOneThatTrainsIsNamed) {

@@ -32,8 +32,8 @@ absl::Status Stream(Driver& driver, wire::Aside aside, uint64_t part_bytes,
   const Config& config = driver.worker().config();
   const uint32_t shards = config.shape.num_shards();
   const bool mean = aside.purpose() == wire::Aside::PURPOSE_MEAN;
-  const bool gives = mean || aside.source() == PlaceOf(driver).rank;
-  const uint64_t unit = mean ? sizeof(float) : 1;
+  const bool gives = mean ? !aside.abstains() : aside.source() == PlaceOf(driver).rank;
+  const uint64_t unit = mean ? SizeOf(static_cast<DType>(aside.dtype())) : 1;
   for (uint64_t begin = 0; begin < bytes.size_bytes; begin += shards * part_bytes) {
     const uint64_t units = std::min(shards * part_bytes, bytes.size_bytes - begin) / unit;
     std::vector<Message> messages(shards);
@@ -60,21 +60,6 @@ absl::Status Stream(Driver& driver, wire::Aside aside, uint64_t part_bytes,
   return absl::OkStatus();
 }
 
-absl::Status StreamInPlace(Driver& driver, wire::Aside::Purpose purpose, uint64_t part_bytes,
-                           std::span<std::byte> bytes) {
-  const auto read = [&](uint64_t offset, std::span<std::byte> out) {
-    std::ranges::copy(bytes.subspan(offset, out.size()), out.begin());
-    return absl::OkStatus();
-  };
-  const auto write = [&](uint64_t offset, std::span<const std::byte> part) {
-    std::ranges::copy(part, bytes.subspan(offset).begin());
-    return absl::OkStatus();
-  };
-  wire::Aside aside;
-  aside.set_purpose(purpose);
-  return Stream(driver, aside, part_bytes, {bytes.size(), read, write});
-}
-
 }  // namespace
 
 absl::StatusOr<wire::Standing> Meet(Driver& driver, const wire::Standing& own) {
@@ -84,7 +69,7 @@ absl::StatusOr<wire::Standing> Meet(Driver& driver, const wire::Standing& own) {
   for (Message& message : messages) *message.header.mutable_aside()->mutable_standing() = own;
   THRESHER_ASSIGN_OR_RETURN(const auto results, driver.ExchangeAsides(std::move(messages)));
   const wire::Result& result = results[shape.lead_shard()].header.result();
-  if (!result.has_standing() || result.standing().furthest() >= world_size) {
+  if (!result.has_standing() || result.standing().first() >= world_size) {
     return BadResult(shape.lead_shard(), "does not say how the ranks stand");
   }
   return result.standing();
@@ -97,15 +82,26 @@ absl::Status CopyFrom(Driver& driver, uint32_t source, const ByteStream& bytes) 
   return Stream(driver, aside, kAsideBytes, bytes);
 }
 
-absl::Status BroadcastBytes(Driver& driver, std::span<std::byte> bytes) {
-  return StreamInPlace(driver, wire::Aside::PURPOSE_COPY, kAsideBytes, bytes);
+absl::Status AverageStream(Driver& driver, DType dtype, bool abstains, const ByteStream& bytes) {
+  wire::Aside aside;
+  aside.set_purpose(wire::Aside::PURPOSE_MEAN);
+  aside.set_dtype(static_cast<uint32_t>(dtype));
+  aside.set_abstains(abstains);
+  // A shard holds a part from every rank.
+  const uint64_t part_words = kAsideBytes / sizeof(float) / PlaceOf(driver).world_size;
+  return Stream(driver, aside, part_words * sizeof(float), bytes);
 }
 
-absl::Status AverageValues(Driver& driver, std::span<float> values) {
-  // A shard holds a part from every rank.
-  const uint64_t part_values = kAsideBytes / sizeof(float) / PlaceOf(driver).world_size;
-  return StreamInPlace(driver, wire::Aside::PURPOSE_MEAN, part_values * sizeof(float),
-                       std::as_writable_bytes(values));
+ByteStream InPlace(std::span<std::byte> bytes) {
+  const auto read = [bytes](uint64_t offset, std::span<std::byte> out) {
+    std::ranges::copy(bytes.subspan(offset, out.size()), out.begin());
+    return absl::OkStatus();
+  };
+  const auto write = [bytes](uint64_t offset, std::span<const std::byte> part) {
+    std::ranges::copy(part, bytes.subspan(offset).begin());
+    return absl::OkStatus();
+  };
+  return {bytes.size(), read, write};
 }
 
 }  // namespace thresher

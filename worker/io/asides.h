@@ -3,9 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "worker/io/driver.h"
 
@@ -17,14 +17,17 @@ absl::StatusOr<wire::Standing> Meet(Driver& driver, const wire::Standing& own);
 // Bytes that are moved a part at a time, from the left. Each function takes the part's offset.
 struct ByteStream {
   uint64_t size_bytes;
-  absl::FunctionRef<absl::Status(uint64_t, std::span<std::byte>)> read;
-  absl::FunctionRef<absl::Status(uint64_t, std::span<const std::byte>)> write;
+  std::function<absl::Status(uint64_t, std::span<std::byte>)> read;
+  std::function<absl::Status(uint64_t, std::span<const std::byte>)> write;
 };
 
 // Reads at `source`, and writes at all the others.
 absl::Status CopyFrom(Driver& driver, uint32_t source, const ByteStream& bytes);
 
-absl::Status BroadcastBytes(Driver& driver, std::span<std::byte> bytes);
-absl::Status AverageValues(Driver& driver, std::span<float> values);
+// Writes the mean of what the ranks read, but for those that abstain.
+absl::Status AverageStream(Driver& driver, DType dtype, bool abstains, const ByteStream& bytes);
+
+// Reads and writes those bytes, which outlive it.
+ByteStream InPlace(std::span<std::byte> bytes);
 
 }  // namespace thresher

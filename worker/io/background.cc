@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/net/sockets.h"
+#include "common/process.h"
 
 namespace thresher {
 namespace {
@@ -43,6 +44,7 @@ void Background::Run(std::function<void()> task) {
   recalled_ = interrupted_ = false;
   task_ = std::async(std::launch::async, [this, run = std::move(task)] {
     BlockSignals();
+    on_own_thread = true;
     task_interrupted = &interrupted_;
     run();
   });

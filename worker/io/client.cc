@@ -166,6 +166,16 @@ absl::Status Client::LoadState(const ClientState& state) {
   return impl_->WithWorker([&](Worker& worker) { return worker.LoadState(state); });
 }
 
+absl::StatusOr<ClientState> Client::SaveProgress() {
+  return impl_->WithWorker([](Worker& worker) -> absl::StatusOr<ClientState> {
+    return worker.carried().SaveProgress();
+  });
+}
+
+void Client::Close() {
+  if (const absl::StatusOr<Driver*> driver = impl_->driver(); driver.ok()) (*driver)->Close();
+}
+
 const std::vector<Tensor>& Client::tensors() const { return impl_->layout().tensors(); }
 
 double Client::density() const { return impl_->config().spec.density(); }

@@ -5,6 +5,7 @@
 #include "common/job/limits.h"
 #include "common/net/clock.h"
 #include "common/net/sockets.h"
+#include "common/process.h"
 #include "common/status.h"
 
 namespace thresher {
@@ -39,6 +40,7 @@ Driver::Driver(std::unique_ptr<Worker> worker)
   Receive();  // Connects to the names that have been looked up, and says Hello.
   watch_ = std::thread([this] {
     BlockSignals();
+    on_own_thread = true;
     try {
       KeepWatch();
     } catch (const zmq::error_t& error) {

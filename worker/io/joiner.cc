@@ -281,10 +281,36 @@ absl::Status Joiner::CheckAllIsLoaded(uint64_t step) {
       step, sends_gradients() ? "the weights are" : "the schedule and other state are");
 }
 
-absl::StatusOr<bool> Joiner::HaveAllFinished(wire::Standing& all) const {
+absl::Status Joiner::Reconcile(wire::Standing& all) const {
   THRESHER_ASSIGN_OR_RETURN(const uint64_t steps, site_.Max(all.steps()));
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t merge, site_.Max(all.merge()));
+  THRESHER_ASSIGN_OR_RETURN(const auto sums,
+                            site_.Sum(absl::OkStatus(), !all.finished(), all.trains_on()));
   all.set_steps(steps);
-  return Holds(all.finished());
+  all.set_merge(static_cast<uint32_t>(merge));
+  all.set_finished(sums[0] == 0);
+  all.set_trains_on(sums[1] > 0);
+  return absl::OkStatus();
+}
+
+void Joiner::Announce(bool waits, bool all_wait) {
+  driver_.With([&](Worker& worker) {
+    worker.attendance()->Amend().set_finishing(waits);
+    worker.attendance()->Amend().set_over(all_wait);
+    return true;
+  });
+}
+
+absl::Status Joiner::AdoptSynced() {
+  Announce(/*waits=*/false, /*all_wait=*/false);
+  return driver_.With([&](Worker& worker) {
+    THRESHER_RETURN_IF_ERROR(weights_.Adopt());
+    Attendance& attendance = *worker.attendance();
+    const Position before = attendance.journal().committed();
+    worker.Reposition(before.After(/*roster=*/0, /*skipped=*/false));
+    attendance.AskForSeat(Attendance::Terms::kNear);
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<bool> Joiner::Holds(bool here) const {

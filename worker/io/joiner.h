@@ -36,8 +36,14 @@ class Joiner {
   absl::Status ServeIfAlone(const LoopMark& mark);
 
   // A roster can change between two slices' rounds, so that their results differ in who has
-  // finished. This goes by all of them, and gives `all` the most steps of any.
-  absl::StatusOr<bool> HaveAllFinished(wire::Standing& all) const;
+  // waits for a sync. This makes `all` the same on every slice.
+  absl::Status Reconcile(wire::Standing& all) const;
+  // Tells the lead shard whether this worker waits for a sync, and whether all members do. While
+  // they do, it seats no newcomer.
+  void Announce(bool waits, bool all_wait);
+  // After a sync, which no record holds: makes the weights the shared ones, at a position that
+  // those who have missed the sync can reach only by fetching them.
+  absl::Status AdoptSynced();
   // Whether something holds on every slice.
   absl::StatusOr<bool> Holds(bool here) const;
 

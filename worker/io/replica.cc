@@ -5,7 +5,6 @@
 
 #include "common/process.h"
 #include "common/status.h"
-#include "worker/io/asides.h"
 #include "worker/io/replica_loop.h"
 #include "worker/replica/options.h"
 
@@ -82,10 +81,29 @@ absl::StatusOr<StepStats> Replica::BeforeStep(std::span<const Buffer> gradients,
   return impl_->BeforeStep(gradients, notes != nullptr ? *notes : none);
 }
 
-absl::Status Replica::Finish() {
+absl::Status Replica::Sync() {
   THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->Finish();
+  return impl_->Sync({});
 }
+
+absl::Status Replica::Finish(bool exact) {
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  if (impl_->finished()) return absl::OkStatus();
+  return impl_->Sync({.merge = exact ? MergeRule::kMean : MergeRule::kSparse, .last = true});
+}
+
+absl::Status Replica::BeginSync(const SyncOptions& options) {
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  return impl_->BeginSync(options);
+}
+
+absl::StatusOr<bool> Replica::EndSync() {
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  return impl_->EndSync();
+}
+
+bool Replica::left_out() const { return impl_->left_out(); }
+bool Replica::stop_requested() const { return impl_->stop_requested(); }
 
 void Replica::Close() {
   if (impl_->CheckProcess().ok()) impl_->Close();
@@ -112,25 +130,32 @@ absl::Status Replica::Restart() {
 
 absl::Status Replica::Broadcast(std::span<std::byte> bytes) {
   THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  THRESHER_RETURN_IF_ERROR(impl_->CheckAtRest());
-  return impl_->Excuse(BroadcastBytes(impl_->driver(), bytes));
+  return impl_->Broadcast(bytes);
 }
 
 absl::Status Replica::Average(std::span<float> values) {
   THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  THRESHER_RETURN_IF_ERROR(impl_->CheckAtRest());
-  if (!std::ranges::all_of(values, IsFinite)) return Invalid("the values hold Inf or NaN");
-  return impl_->Excuse(AverageValues(impl_->driver(), values));
+  return impl_->Average(values);
 }
 
 absl::StatusOr<ReplicaState> Replica::SaveState() {
   THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveState(/*portable=*/false);
+  return impl_->SaveState(Checkpoint::Kind::kExact);
 }
 
 absl::StatusOr<ReplicaState> Replica::SavePortableState() {
   THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveState(/*portable=*/true);
+  return impl_->SaveState(Checkpoint::Kind::kPortable);
+}
+
+absl::StatusOr<ReplicaState> Replica::SaveProgress() {
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  return impl_->SaveState(Checkpoint::Kind::kProgress);
+}
+
+absl::StatusOr<std::vector<float>> Replica::SaveArray(size_t tensor, ReplicaState::Array array) {
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  return impl_->SaveArray(tensor, array);
 }
 
 absl::Status Replica::LoadState(const ReplicaState& state) {

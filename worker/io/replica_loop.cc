@@ -4,14 +4,11 @@
 #include "common/faults.h"
 #include "common/job/limits.h"
 #include "common/status.h"
-#include "worker/io/asides.h"
-#include "worker/replica/checkpoint.h"
 
 namespace thresher {
 namespace {
 
 constexpr uint64_t kStepsBetweenChecks = 99;
-constexpr absl::Duration kProgressInterval = absl::Seconds(5);
 
 std::string NameStrays(const wire::Standing& all) {
   const auto unlisted = static_cast<int>(all.num_strays()) - all.strays_size();
@@ -73,6 +70,8 @@ ReplicaLoop::ReplicaLoop(std::unique_ptr<Worker> worker, std::unique_ptr<SharedW
                          const ReplicaOptions& options, Log log)
     : log_(std::move(log)),
       check_replicas_(options.check_replicas),
+      starts_later_(options.starts_later),
+      notes_(options.notes),
       weights_(std::move(weights)),
       driver_(std::move(worker)) {
   if (options.elastic) joiner_.emplace(driver_, *weights_, options.handover, log_);
@@ -87,20 +86,11 @@ int ReplicaLoop::member() const {
 }
 
 absl::Status ReplicaLoop::Enter() {
-  if (!joiner_) return Restart();
+  if (!joiner_ && !starts_later_) return Restart();
+  if (!joiner_) return Check(WithWeights([](SharedWeights& weights) { return weights.Adopt(); }));
   const Joiner::Jump jump = joiner_->Enter();
   if (jump.ok() && *jump) Jump(**jump);
   return Check(jump.status());
-}
-
-absl::Status ReplicaLoop::Restart() {
-  THRESHER_RETURN_IF_ERROR(CheckTraining());
-  if (!at_rest_ || (step_ > 0 && !joiner_)) {
-    return Precondition("a replica can restart only before its first step");
-  }
-  if (joiner_) return Check(joiner_->Settle());
-  THRESHER_RETURN_IF_ERROR(Check(Equalize()));
-  return Check(WithWeights([](SharedWeights& weights) { return weights.Adopt(); }));
 }
 
 absl::StatusOr<StepStats> ReplicaLoop::BeforeStep(std::span<const Buffer> gradients,
@@ -113,9 +103,10 @@ absl::StatusOr<StepStats> ReplicaLoop::BeforeStep(std::span<const Buffer> gradie
                    kMaxSettingsBytes);
   }
   if (joiner_ && joiner_->unsettled()) THRESHER_RETURN_IF_ERROR(Check(joiner_->Settle()));
+  wire::Standing own;
+  THRESHER_RETURN_IF_ERROR(AddNotes(own));
   const auto seal = [&](Worker& worker) -> absl::Status {
     THRESHER_RETURN_IF_ERROR(CheckDevice(gradients, worker.carried().device()));
-    wire::Standing own;
     own.set_steps(step_);
     own.set_unused(PackBits(notes.unused));
     own.set_settings(notes.settings);
@@ -141,6 +132,7 @@ absl::StatusOr<StepStats> ReplicaLoop::BeforeStep(std::span<const Buffer> gradie
   while (started_) THRESHER_RETURN_IF_ERROR(Check(AwaitExchange()));
   // The others can have ended the job in this round, while this worker was dropped.
   if (all_.finished()) return *stats_;
+  THRESHER_RETURN_IF_ERROR(Check(ReadNotes()));
   UnpackBits(all_.unused(), notes.unused);
   notes.settings = all_.settings();
   return *stats_;
@@ -169,51 +161,25 @@ absl::StatusOr<Replica::Outcome> ReplicaLoop::AfterStep() {
   return outcome;
 }
 
-absl::Status ReplicaLoop::Finish() {
-  if (finished_) return absl::OkStatus();
-  THRESHER_RETURN_IF_ERROR(CheckTraining());
-  if (joiner_ && joiner_->unsettled()) THRESHER_RETURN_IF_ERROR(Check(joiner_->Settle()));
-  BeginTraining();
-  THRESHER_RETURN_IF_ERROR(Check(ServeUntilAllFinish()));
-  const auto revert = [](SharedWeights& weights) { return weights.Revert(); };
-  THRESHER_RETURN_IF_ERROR(
-      Check(options().sends_gradients() ? EqualizeAtEnd() : WithWeights(revert)));
-  step_ = all_.steps();
-  at_rest_ = finished_ = true;
-  return absl::OkStatus();
-}
-
 void ReplicaLoop::Close() {
   driver_.Close();
   failure_.Update(Precondition("the replica is closed"));
 }
 
-absl::Status ReplicaLoop::CheckAtRest() const {
-  if (joiner_ && !finished_ && failure_.ok()) {
-    return Precondition("in an elastic job this is for after the replica has finished");
-  }
-  if (at_rest_ || !failure_.ok()) return failure_;
-  return Precondition("this is for before the first step, or after the replica has finished");
-}
-
-absl::Status ReplicaLoop::Excuse(const absl::Status& status) {
-  if (!IsInterruptedAside(status)) return status;
-  if (!std::exchange(excused_, true)) {
-    log_.Warn(absl::StrFormat(
-        "job %s: a worker came or went at the very end, so what is not trained, such as batch "
-        "norm's statistics, may differ between the workers",
-        Quote(config().job)));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<ReplicaState> ReplicaLoop::SaveState(bool portable) {
+absl::StatusOr<ReplicaState> ReplicaLoop::SaveState(Checkpoint::Kind kind) {
   THRESHER_ASSIGN_OR_RETURN(ReplicaState state, driver_.With([&](Worker& worker) {
-    return Checkpoint{config(), worker.carried(), *weights_}.Save(portable);
+    return Checkpoint{config(), worker.carried(), *weights_}.Save(kind);
   }));
   state.step = step_;
-  state.due = portable ? 0 : due_;
+  state.due = kind == Checkpoint::Kind::kPortable ? 0 : due_;
   return state;
+}
+
+absl::StatusOr<std::vector<float>> ReplicaLoop::SaveArray(size_t tensor,
+                                                          ReplicaState::Array array) {
+  return driver_.With([&](Worker& worker) {
+    return Checkpoint{config(), worker.carried(), *weights_}.SaveArray(tensor, array);
+  });
 }
 
 absl::Status ReplicaLoop::LoadState(const ReplicaState& state) {
@@ -253,6 +219,7 @@ absl::Status ReplicaLoop::LoadState(const ReplicaState& state) {
 absl::Status ReplicaLoop::CheckTraining() const {
   if (finished_) return Precondition("the replica has finished; to train on, make a new one");
   THRESHER_RETURN_IF_ERROR(failure_);
+  if (syncing_ && syncing_->begun) return Precondition("a sync has been begun; end it first");
   if (weights_->shown()) return Precondition("the shared weights are being shown");
   return absl::OkStatus();
 }
@@ -260,65 +227,6 @@ absl::Status ReplicaLoop::CheckTraining() const {
 absl::Status ReplicaLoop::Check(const absl::Status& status) {
   if (status.ok() || !failure_.ok()) return failure_;
   return failure_ = driver_.With([&](Worker& worker) { return worker.Check(status); });
-}
-
-absl::Status ReplicaLoop::Equalize() {
-  wire::Standing own;
-  own.set_steps(step_);
-  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, WithWeights([](SharedWeights& weights) {
-                              return weights.FingerprintOfWeights();
-                            }));
-  own.set_fingerprint(fingerprint);
-  THRESHER_ASSIGN_OR_RETURN(all_, Meet(driver_, own));
-  if (all_.num_strays() == 0) return absl::OkStatus();
-
-  const uint64_t size_bytes = weights_->size_bytes();
-  const uint32_t rank = driver_.With([](Worker& worker) { return worker.place().rank; });
-  absl::Time next_report = absl::InfinitePast();
-  const auto report = [&](uint64_t done_bytes) {
-    if (done_bytes < size_bytes && MonotonicNow() < next_report) return;
-    next_report = MonotonicNow() + kProgressInterval;
-    log_.Info(absl::StrFormat(
-        "job %s: the weights differ, so rank %d is %s rank %d's: %.1f of %.1f MB",
-        Quote(config().job), rank, rank == all_.furthest() ? "sending" : "getting", all_.furthest(),
-        1e-6 * static_cast<double>(done_bytes), 1e-6 * static_cast<double>(size_bytes)));
-  };
-  const auto read = [&](uint64_t offset, std::span<std::byte> out) {
-    report(std::min(offset, size_bytes - 1));
-    return WithWeights([&](SharedWeights& weights) { return weights.Read(offset, out); });
-  };
-  const auto write = [&](uint64_t offset, std::span<const std::byte> bytes) {
-    report(std::min(offset, size_bytes - 1));
-    return WithWeights([&](SharedWeights& weights) { return weights.Write(offset, bytes); });
-  };
-  report(0);
-  THRESHER_RETURN_IF_ERROR(CopyFrom(driver_, all_.furthest(), {size_bytes, read, write}));
-  report(size_bytes);
-  return absl::OkStatus();
-}
-
-absl::Status ReplicaLoop::EqualizeAtEnd() {
-  if (!joiner_) return Equalize();
-  const uint64_t most_steps = all_.steps();
-  // Asides need the roster of the last round, so after a change those who are left take another.
-  while (true) {
-    const absl::Status status = Equalize();
-    if (!IsInterruptedAside(status)) THRESHER_RETURN_IF_ERROR(status);
-    THRESHER_ASSIGN_OR_RETURN(const bool equal, joiner_->Holds(status.ok()));
-    if (equal) return absl::OkStatus();
-    THRESHER_RETURN_IF_ERROR(ServeUntilAllFinish());
-    if (all_.steps() < most_steps) {
-      return Blame(
-          absl::AbortedError("the worker that took the most steps has died before it could "
-                             "give this one its weights"),
-          {Cause::kRankLost});
-    }
-  }
-}
-
-bool ReplicaLoop::IsInterruptedAside(const absl::Status& status) {
-  return joiner_ && absl::IsAborted(status) &&
-         driver_.With([](Worker& worker) { return !worker.ended(); });
 }
 
 void ReplicaLoop::BeginTraining() {
@@ -332,15 +240,17 @@ absl::StatusOr<Replica::Outcome> ReplicaLoop::Advance() {
   THRESHER_RETURN_IF_ERROR(ResumeExchange());
   if (due_ != 0 && step_ >= due_) {
     THRESHER_RETURN_IF_ERROR(AwaitExchange());
+    THRESHER_RETURN_IF_ERROR(ReadNotes());
     outcome = kMoved;
   }
   if (step_ == mark_.step || due_ != 0 || step_ % options().every() != 0) return outcome;
   THRESHER_ASSIGN_OR_RETURN(const bool finite, Absorb());
-  THRESHER_RETURN_IF_ERROR(StartExchange(/*finished=*/false, /*idle=*/jumped_));
+  THRESHER_RETURN_IF_ERROR(StartExchangeOfSteps());
   due_ = step_ + options().delay();
   outcome = std::max(outcome, kStarted);
   if (due_ == step_) {
     THRESHER_RETURN_IF_ERROR(AwaitExchange());
+    THRESHER_RETURN_IF_ERROR(ReadNotes());
     outcome = kMoved;
   }
   return finite ? outcome : kReverted;
@@ -349,46 +259,7 @@ absl::StatusOr<Replica::Outcome> ReplicaLoop::Advance() {
 absl::Status ReplicaLoop::ResumeExchange() {
   if (due_ == 0 || started_) return absl::OkStatus();
   if (!weights_->absorbed()) THRESHER_RETURN_IF_ERROR(Absorb().status());
-  return StartExchange(/*finished=*/false, /*idle=*/jumped_);
-}
-
-absl::Status ReplicaLoop::ServeUntilAllFinish() {
-  const auto announce = [&](bool is_over) {
-    return joiner_ && driver_.With([&](Worker& worker) {
-      worker.attendance()->Amend().set_finishing(true);
-      worker.attendance()->Amend().set_over(is_over);
-      return true;
-    });
-  };
-  // With gradients, the others take a step with each round.
-  bool passed = false;
-  const auto await = [&] {
-    mark_ = {step_, due_,
-             std::exchange(passed, options().sends_gradients()) || step_ < all_.steps()};
-    return AwaitExchange();
-  };
-  announce(/*is_over=*/false);
-  while (due_ != 0) {
-    THRESHER_RETURN_IF_ERROR(ResumeExchange());
-    THRESHER_RETURN_IF_ERROR(await());
-  }
-  bool has_new_steps = false;
-  if (!options().sends_gradients()) {
-    THRESHER_RETURN_IF_ERROR(Absorb().status());
-    has_new_steps = step_ % options().every() != 0 && !jumped_;
-  }
-  // In an elastic job, one that has nothing more to send does not thin the others' mean.
-  bool flushed = options().sends_gradients();
-  for (bool over = false; !over;) {
-    const bool finished = !std::exchange(has_new_steps, false);
-    all_.set_finished(false);
-    THRESHER_RETURN_IF_ERROR(StartExchange(finished, joiner_ && (flushed || jumped_)));
-    flushed |= finished;
-    THRESHER_RETURN_IF_ERROR(await());
-    THRESHER_ASSIGN_OR_RETURN(over, joiner_ ? joiner_->HaveAllFinished(all_) : all_.finished());
-  }
-  announce(/*is_over=*/true);
-  return absl::OkStatus();
+  return StartExchangeOfSteps();
 }
 
 absl::StatusOr<bool> ReplicaLoop::Absorb() {
@@ -403,10 +274,57 @@ absl::StatusOr<bool> ReplicaLoop::Absorb() {
   return finite;
 }
 
-absl::Status ReplicaLoop::StartExchange(bool finished, bool idle) {
+absl::Status ReplicaLoop::AddNotes(wire::Standing& own) {
+  if (hashes_left_ > 0 && notes_.hash_batches) {
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, notes_.hash_batches());
+    own.set_batch_hash(hash);
+  }
+  if (hashes_left_ > 0 && !options().sends_gradients()) {
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, WithWeights([](SharedWeights& weights) {
+                                return weights.FingerprintOfWeights();
+                              }));
+    own.set_change_hash(hash == weights_->fingerprint() ? 0 : hash);
+  }
+  if (!notes_.write) return absl::OkStatus();
+  THRESHER_ASSIGN_OR_RETURN(
+      const std::optional<Note> note,
+      notes_.write(driver_.With([](Worker& worker) { return worker.carried().progress().step; })));
+  if (!note) return absl::OkStatus();
+  if (const size_t size = sizeof(float) * note->values.size() + note->data.size();
+      size > kMaxNoteBytes) {
+    return Invalid("a note has %d bytes; the limit is %d", size, kMaxNoteBytes);
+  }
+  wire::Note& sent = *own.mutable_note();
+  sent.set_topic(note->topic);
+  sent.mutable_values()->Add(note->values.begin(), note->values.end());
+  sent.set_data(note->data);
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaLoop::ReadNotes() {
+  if (hashes_left_ > 0 && all_.twins_size() == 2) {
+    hashes_left_ = 0;
+    if (config().slice == 0) {
+      log_.Warn(absl::StrFormat(
+          "job %s: workers %d and %d train on the same batches, so the second adds nothing; give "
+          "each its own data or seed, by the replica's `member`",
+          Quote(config().job), all_.twins(0), all_.twins(1)));
+    }
+  }
+  hashes_left_ = std::max(0, hashes_left_ - 1);
+  if (!notes_.read || !all_.has_note()) return absl::OkStatus();
+  const wire::Note& note = all_.note();
+  return notes_.read({note.topic(), {note.values().begin(), note.values().end()}, note.data()});
+}
+
+absl::Status ReplicaLoop::StartExchangeOfSteps() {
   wire::Standing own;
+  if (!jumped_) THRESHER_RETURN_IF_ERROR(AddNotes(own));
+  return StartExchange(std::move(own), /*idle=*/jumped_);
+}
+
+absl::Status ReplicaLoop::StartExchange(wire::Standing own, bool idle) {
   own.set_steps(step_);
-  own.set_finished(finished);
   if (!options().sends_gradients()) own.set_fingerprint(weights_->fingerprint());
   started_ = true;
   return driver_.With([&](Worker& worker) {
@@ -426,14 +344,18 @@ absl::Status ReplicaLoop::AwaitExchange() {
       return absl::OkStatus();
     }
   }
-  THRESHER_ASSIGN_OR_RETURN(stats_, driver_.Wait());
+  THRESHER_ASSIGN_OR_RETURN(const StepStats stats, driver_.Wait());
   started_ = false;
   due_ = 0;
   all_ = driver_.With([](Worker& worker) { return worker.heard_standing(); });
+  stop_requested_ |= all_.asks_to_stop();
+  // A round in which no rank sends anything says nothing about training.
+  if (stats.workers > 0 || !stats_) stats_ = stats;
   return CheckEqual(all_, options().sends_gradients());
 }
 
 void ReplicaLoop::Jump(const LoopMark& mark) {
+  all_.Clear();
   mark_ = mark;
   step_ = mark.step;
   due_ = mark.due;

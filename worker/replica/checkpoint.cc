@@ -9,6 +9,8 @@ namespace {
 
 using Arrays = ReplicaState::Arrays;
 
+constexpr size_t kPartValues = size_t{1} << 20;
+
 Send SendOf(const Config& config) {
   return config.spec.replication().sends_gradients() ? Send::kGradients : Send::kUpdates;
 }
@@ -41,18 +43,38 @@ struct Place {
   }
 
   template <typename W>
-  absl::Status SaveWeights(Arrays& arrays) const {
-    std::vector<W> own(range().size());
-    THRESHER_RETURN_IF_ERROR(
-        of.weights.Read(of.weights.offset_bytes(tensor), std::as_writable_bytes(std::span(own))));
-    arrays.weights.resize(own.size());
-    std::ranges::transform(own, arrays.weights.begin(), [](W each) { return ToFloat(each); });
-    if (const float* base = of.weights.sharing().base) return Read(base, arrays.base);
-    arrays.base = arrays.weights;
-    for (size_t i = 0; i < own.size() && !of.weights.absorbed(); ++i) {
-      arrays.base[i] = Settled<W>(arrays, i);
+  absl::Status ReadWeights(std::vector<float>& out) const {
+    out.resize(range().size());
+    std::vector<W> part;
+    for (size_t begin = 0; begin < out.size(); begin += part.size()) {
+      part.resize(std::min(kPartValues, out.size() - begin));
+      THRESHER_RETURN_IF_ERROR(of.weights.Read(of.weights.offset_bytes(tensor) + begin * sizeof(W),
+                                               std::as_writable_bytes(std::span(part))));
+      std::ranges::transform(part, &out[begin], [](W each) { return ToFloat(each); });
     }
     return absl::OkStatus();
+  }
+
+  template <typename W>
+  absl::Status ReadBase(std::vector<float>& out) const {
+    if (const float* base = of.weights.sharing().base) return Read(base, out);
+    if (of.weights.absorbed()) return ReadWeights<W>(out);
+    Arrays arrays;
+    THRESHER_RETURN_IF_ERROR(Read(of.weights.sharing().shared, arrays.shared));
+    THRESHER_RETURN_IF_ERROR(Read(of.carried.backend().residual(), arrays.residual));
+    for (size_t i = 0; i < arrays.shared.size(); ++i) arrays.shared[i] = Settled<W>(arrays, i);
+    out = std::move(arrays.shared);
+    return absl::OkStatus();
+  }
+
+  absl::Status Save(ReplicaState::Array array, std::vector<float>& out) const {
+    const Sharing& sharing = of.weights.sharing();
+    if (array == &Arrays::residual) return Read(of.carried.backend().residual(), out);
+    if (array == &Arrays::momentum) return Read(sharing.momentum, out);
+    if (array == &Arrays::shared || sharing.shared == nullptr) return Read(sharing.shared, out);
+    return Dispatch(of.weights.buffer(tensor).dtype, [&]<typename W>(W) {
+      return array == &Arrays::base ? ReadBase<W>(out) : ReadWeights<W>(out);
+    });
   }
 
   // Keeps the change that is not yet in the residual, whatever options it was saved under.
@@ -130,24 +152,32 @@ absl::StatusOr<uint32_t> ArraysIn(const ReplicaState& state) {
   return present;
 }
 
-absl::StatusOr<ReplicaState> Checkpoint::Save(bool portable) const {
+absl::StatusOr<ReplicaState> Checkpoint::Save(Kind kind) const {
   ReplicaState state;
   state.send = SendOf(config);
   state.exchange = carried.SaveProgress();
-  if (portable) state.exchange = WithoutOwner(std::move(state.exchange));
-  const Sharing& sharing = weights.sharing();
+  if (kind == Kind::kPortable) state.exchange = WithoutOwner(std::move(state.exchange));
   for (const Tensor& tensor : config.layout.tensors()) {
     const Place place = {*this, state.tensors.size()};
     Arrays& arrays = state.tensors.emplace_back(Arrays{tensor.name});
-    THRESHER_RETURN_IF_ERROR(place.Read(sharing.shared, arrays.shared));
-    THRESHER_RETURN_IF_ERROR(place.Read(sharing.momentum, arrays.momentum));
-    if (portable) continue;
-    THRESHER_RETURN_IF_ERROR(place.Read(carried.backend().residual(), arrays.residual));
-    if (sharing.shared == nullptr) continue;
-    THRESHER_RETURN_IF_ERROR(Dispatch(weights.buffer(place.tensor).dtype,
-                                      [&]<typename W>(W) { return place.SaveWeights<W>(arrays); }));
+    for (const auto& [name, array] : kReplicaArrays) {
+      const bool portable = array == &Arrays::shared || array == &Arrays::momentum;
+      if (kind == Kind::kExact || (kind == Kind::kPortable && portable)) {
+        THRESHER_RETURN_IF_ERROR(place.Save(array, arrays.*array));
+      }
+    }
   }
   return state;
+}
+
+absl::StatusOr<std::vector<float>> Checkpoint::SaveArray(size_t tensor,
+                                                         ReplicaState::Array array) const {
+  if (const size_t count = config.layout.tensors().size(); tensor >= count) {
+    return Invalid("there is no tensor %d; the replica has %d", tensor, count);
+  }
+  std::vector<float> values;
+  THRESHER_RETURN_IF_ERROR((Place{*this, tensor}.Save(array, values)));
+  return values;
 }
 
 absl::Status Checkpoint::Check(const ReplicaState& state) const {

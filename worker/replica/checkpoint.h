@@ -12,12 +12,12 @@
 namespace thresher {
 
 // In the order of a file.
-inline constexpr std::array<std::pair<const char*, std::vector<float> ReplicaState::Arrays::*>, 5>
-    kReplicaArrays = {{{"shared", &ReplicaState::Arrays::shared},
-                       {"momentum", &ReplicaState::Arrays::momentum},
-                       {"residuals", &ReplicaState::Arrays::residual},
-                       {"weights", &ReplicaState::Arrays::weights},
-                       {"base", &ReplicaState::Arrays::base}}};
+inline constexpr std::array<std::pair<const char*, ReplicaState::Array>, 5> kReplicaArrays = {
+    {{"shared", &ReplicaState::Arrays::shared},
+     {"momentum", &ReplicaState::Arrays::momentum},
+     {"residuals", &ReplicaState::Arrays::residual},
+     {"weights", &ReplicaState::Arrays::weights},
+     {"base", &ReplicaState::Arrays::base}}};
 
 // Bit i is set if the state has array i. Fails unless all of a tensor's are equally long.
 absl::StatusOr<uint32_t> ArraysIn(const ReplicaState& state);
@@ -25,7 +25,10 @@ uint64_t SizeOf(const ReplicaState::Arrays& tensor);
 
 // All but a state's `step` and `due`, which the caller keeps.
 struct Checkpoint {
-  absl::StatusOr<ReplicaState> Save(bool portable) const;
+  enum class Kind : uint8_t { kExact, kPortable, kProgress };  // The last has no values.
+
+  absl::StatusOr<ReplicaState> Save(Kind kind) const;
+  absl::StatusOr<std::vector<float>> SaveArray(size_t tensor, ReplicaState::Array array) const;
   absl::Status Check(const ReplicaState& state) const;
   // For a state that has passed Check. `absorbed` is SharedWeights::absorbed from now on.
   absl::Status Load(const ReplicaState& state, bool absorbed) const;

@@ -103,13 +103,16 @@ Worker::Unsent SharedWeights::unsent(const wire::Standing& all) {
     if (sharing_.shared == nullptr) return absl::OkStatus();
     Sharing sharing = sharing_;
     sharing.step = OuterStepOf(config_.spec.replication(), stats.workers);
+    const float gain = config_.shape.GainOfMean(stats.workers);
+    sharing.step.rate *= gain;
+    sharing.step.momentum_rate *= gain;
     sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
     if (all.finished()) sharing.momentum = nullptr;
     THRESHER_ASSIGN_OR_RETURN(const Survey survey, Borrowing([&] {
                                 return backend_.Share(weights_, sharing, updates, wire);
                               }));
     fingerprint_ = survey.fingerprint;
-    absorbed_ = false;
+    absorbed_ &= held();
     const double distance = std::sqrt(survey.gap_squares / survey.shared_squares);
     stats.distance = std::isfinite(distance) ? distance : 0;
     return absl::OkStatus();
@@ -131,6 +134,18 @@ absl::Status SharedWeights::Hide() {
   THRESHER_RETURN_IF_ERROR(Write(0, *own_weights_));
   own_weights_.reset();
   return absl::OkStatus();
+}
+
+std::vector<std::pair<DType, Range>> SharedWeights::RunsOfOneType() const {
+  std::vector<std::pair<DType, Range>> runs;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (buffers_[i].size == 0) continue;
+    if (runs.empty() || runs.back().first != buffers_[i].dtype) {
+      runs.emplace_back(buffers_[i].dtype, Range{offsets_[i], offsets_[i]});
+    }
+    runs.back().second.end = offsets_[i + 1];
+  }
+  return runs;
 }
 
 absl::Status SharedWeights::Read(uint64_t offset, std::span<std::byte> out) {

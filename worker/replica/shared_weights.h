@@ -33,12 +33,15 @@ class SharedWeights {
   uint64_t fingerprint() const { return fingerprint_; }
 
   absl::StatusOr<uint64_t> FingerprintOfWeights();
-  // Makes the weights the shared ones, with nothing unsent.
+  // Makes the weights the shared ones, with nothing unsent and no momentum.
   absl::Status Adopt();
   // Moves the weights' change into the residual. If it is not finite, reverts and returns false.
   absl::StatusOr<bool> Absorb();
   // Whether that has been done, and no result has been applied since.
   bool absorbed() const { return absorbed_; }
+  // While this is on, results move the shared weights alone.
+  void Hold(bool on) { sharing_.holds_weights = on; }
+  bool held() const { return sharing_.holds_weights; }
   // Drops all that is unsent.
   absl::Status Revert();
   // For a step that sends the residual and applies the result. Without arrays it sends nothing.
@@ -53,6 +56,8 @@ class SharedWeights {
   // this worker's own.
   uint64_t size_bytes() const { return offsets_.back(); }
   uint64_t offset_bytes(size_t tensor) const { return offsets_[tensor]; }
+  // The longest ranges of them that have one type, in order.
+  std::vector<std::pair<DType, Range>> RunsOfOneType() const;
   absl::Status Read(uint64_t offset, std::span<std::byte> out);
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
 

@@ -55,6 +55,7 @@ absl::StatusOr<StepStats> Exchange::Commit(Progress& progress) {
     if (!step_.apply) THRESHER_RETURN_IF_ERROR(step_.backend->FillWithNan(step_.gradient));
     return stats;
   }
+  step_.gradient.scaling.out *= step_.shape.GainOfMean(stats.workers);
   THRESHER_ASSIGN_OR_RETURN(const uint64_t grains, method_->Commit(step_));
   stats.selected = step_.shape.ValuesIn(grains);
   stats.density =

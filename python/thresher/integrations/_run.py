@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -14,15 +16,19 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 
 import thresher.torch
+from thresher import _core
+from thresher.integrations import _data
 from thresher.torch import Hook, Replica, _optimizer, _tensors
 
 # With any of these, the ranks of the process group are one site among several.
 _OF_A_SITE = {"rank", "world_size", "elastic"}
 _OF_A_REPLICA = _OF_A_SITE | {
     *("send", "every", "delay", "look_ahead", "outer_lr", "outer_momentum", "scale_outer_lr"),
-    *("trend", "decay", "offload", "state", "min_workers", "grace"),
+    *("trend", "decay", "offload", "state", "min_workers", "grace", "will_train"),
 }
 _OF_A_HOOK = {"by_node", "check_replicas"}
+
+T = TypeVar("T")
 
 log = logging.getLogger("thresher")
 
@@ -33,8 +39,13 @@ def uses_hook(model: nn.Module, options: Mapping[str, Any]) -> bool:
     )
 
 
+def ddp_averages(model: nn.Module, options: Mapping[str, Any]) -> bool:
+    """Whether the gradients go through the trainer's DDP, with the hook or within a site."""
+    return uses_hook(model, options) or (ddp_of(model) is not None and _is_site(options))
+
+
 class Run:
-    """Has a hook or a replica, until `end`."""
+    """Has a hook or a replica. With a hook, the ranks' weights are always equal."""
 
     def __init__(
         self,
@@ -43,14 +54,20 @@ class Run:
         schedulers: Sequence[Any],
         scaler: torch.amp.GradScaler | None,
         options: Mapping[str, Any],
+        *,
+        resumes: bool = False,
     ) -> None:
-        """`model` is what the trainer has wrapped."""
+        """`model` is what the trainer has wrapped. If it `resumes`, `load` comes next."""
+        options = dict(options)
         self.elastic = bool(options.get("elastic"))
         self.is_site = _is_site(options)
+        self.divides_data = options.pop("divide_data", True) and self.is_site
         self._optimizers = _optimizer.as_list(optimizers)
         self._module = _tensors.unwrap(model)
-        self._last: dict[str, Any] | None = None
-        self._last_figures: dict[str, float] = {}
+        self.has_ended = False
+        self._synced_at: int | None = None
+        self._ended_at: int | None = None  # The step at which a replica has finished.
+        self._shown = contextlib.ExitStack()
         self._unsynced = False  # Whether each rank is a replica of its own.
         self.exchange: Hook | Replica
         if uses_hook(model, options):
@@ -73,16 +90,68 @@ class Run:
         if self.elastic:
             state = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
             options["state"] = state | dict(options.get("state") or {})
-        self.exchange = thresher.torch.attach(model, self._optimizers, **options)
+        self.exchange = thresher.torch.attach(model, self._optimizers, _resumes=resumes, **options)
 
     @property
-    def has_ended(self) -> bool:
-        return self._last is not None
+    def replica(self) -> Replica | None:
+        """If it has one that is still in its job."""
+        is_live = isinstance(self.exchange, Replica) and not self.has_ended
+        return cast(Replica, self.exchange) if is_live else None
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether another site has stopped early."""
+        return isinstance(self.exchange, Replica) and self.exchange._stop_requested
+
+    def divided(self, loader: Any, undo: contextlib.ExitStack) -> Any:
+        """The loader that this site trains from. The trainer divides the data within a site."""
+        if not self.divides_data or (replica := self.replica) is None:
+            return loader
+
+        def turn() -> _data.Turn:
+            sites = max(replica.workers, replica.member + 1)
+            return _data.Turn(replica.member, sites, unaligned=self.elastic)
+
+        return _data.divided(loader, turn, undo)
+
+    def with_shared_weights(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        with self._showing():
+            return call(*args, **kwargs)
+
+    def wind_down(self, *, early: bool, exact: bool = True) -> None:
+        """After what seems to be the last step: gives all the final weights, to score and save.
+
+        If this site stops `early`, the others stop too.
+        """
+        if (replica := self.replica) is None or self._synced_at == replica.step:
+            return
+        self._shown.close()
+        replica._sync(_core.Merge.MEAN if exact else _core.Merge.SPARSE, asks_to_stop=early)
+        self._synced_at = replica.step
+
+    def end(self, *, takes_first: bool = False) -> int:
+        """After all other callbacks: makes the weights equal if one of those has changed them.
+
+        All get their mean, or the first site's. Returns by how many steps the job was ahead.
+        """
+        ahead = 0
+        if (replica := self.replica) is not None:
+            before = replica.step
+            replica._finish(_core.Merge.FIRST if takes_first else _core.Merge.MEAN)
+            ahead = replica.step - before
+            replica.close()
+            self._ended_at = replica.step
+        self.leave()
+        return ahead
+
+    def leave(self) -> None:
+        """Leaves the job, and keeps what `saved` needs."""
+        if not self.has_ended and self._ended_at is None:
+            self.exchange._leave()
+        self.has_ended = True
 
     def figures(self) -> dict[str, float]:
-        """Of the last exchange that has finished, but not those of `end`, which are empty."""
-        if self.has_ended:
-            return self._last_figures
+        """Of the last exchange that has finished."""
         if (stats := self.exchange.stats) is None:
             return {}
         figures = {
@@ -95,19 +164,21 @@ class Run:
         return {f"thresher/{name}": float(value) for name, value in figures.items()}
 
     def saved(self) -> dict[str, Any]:
-        """What this rank has beyond the trainer's checkpoint. After `end`, as it was before."""
-        if self._last is not None:
-            return self._last
-        saved: dict[str, Any] = {"kind": self._kind(), "state": self.exchange.state_dict()}
+        """What this rank has beyond the trainer's checkpoint. Write it before the next step."""
+        if self._ended_at is not None:  # The weights say it all.
+            return {"kind": self._kind(), "ended_at": self._ended_at}
+        saved: dict[str, Any] = {"kind": self._kind(), "state": self.exchange._unread_state()}
         if self._unsynced:  # The trainer saves only rank 0's.
             saved["optimizers"] = [each.state_dict() for each in self._optimizers]
-        if isinstance(self.exchange, Replica) and not self.elastic:  # Attaching gives rank 0's.
-            saved["buffers"] = {name: each.clone() for name, each in self._buffers().items()}
+        if isinstance(self.exchange, Replica) and not self.elastic:  # It saves the shared ones.
+            saved["buffers"] = self.exchange._buffers.own(self._buffers())
         return saved
 
     def load(self, own: Mapping[str, Any] | None, everyone: Sequence[Mapping[str, Any]]) -> None:
         """Takes what this rank saved, what all did, or both."""
         first = own or everyone[0]
+        if "ended_at" in first:
+            return self._go_on_from(first["ended_at"])
         if first["kind"] != self._kind():
             raise ValueError(
                 f"the checkpoint was saved with a {first['kind']}, and these options give a "
@@ -128,25 +199,29 @@ class Run:
                 f"the checkpoint is from a site of {len(everyone)} ranks, and this one has another "
                 "number; resume with as many, or start from its weights alone"
             )
+        return None
 
     def start_fresh(self, checkpoint: object) -> None:
         log.warning("thresher: %s was saved without thresher, which starts afresh", checkpoint)
         if isinstance(self.exchange, Hook):
             self.exchange.start_fresh()
 
-    def keep_last(self) -> None:
-        """Lets `saved` and `figures` go on once the exchange is closed."""
-        self._last_figures, self._last = self.figures(), self.saved()
-
-    def end(self) -> None:
-        """Leaves the job. Replicas then hold the same weights."""
-        if self._last is not None:
+    @contextlib.contextmanager
+    def _showing(self) -> Iterator[None]:
+        replica = self.replica
+        if replica is None or replica._showing or self._synced_at == replica.step:
+            yield
             return
-        self.keep_last()
-        if isinstance(self.exchange, Replica):
-            self.exchange.finish()
+        with self._shown:
+            self._shown.enter_context(replica.shared_weights())
+            yield
+
+    def _go_on_from(self, step: int) -> None:
+        """For a checkpoint from after the end, when nothing was held back."""
+        if isinstance(self.exchange, Hook):
+            self.exchange.start_fresh()
         else:
-            self.exchange.close()
+            self.exchange.load_state_dict(self.exchange.portable.state_dict() | {"step": step})
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         persistent = self._module.state_dict().keys()
@@ -154,6 +229,16 @@ class Run:
 
     def _kind(self) -> str:
         return "hook" if isinstance(self.exchange, Hook) else "replica"
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    """Until `undo` is closed, calls of the method go to wrapper(method, *arguments)."""
+    method = getattr(owner, name)
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, method)
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, functools.partial(wrapper, method))
 
 
 def _given(options: Mapping[str, Any], names: set[str]) -> bool:

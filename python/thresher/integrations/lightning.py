@@ -16,8 +16,12 @@ from thresher.torch import Hook, Replica
 # The library has two names, and a trainer takes only callbacks from its own.
 if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback, LightningModule, Trainer
+    from pytorch_lightning.callbacks import BaseFinetuning
+    from pytorch_lightning.strategies import DeepSpeedStrategy
 else:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import BaseFinetuning
+    from lightning.pytorch.strategies import DeepSpeedStrategy
 
 
 class ThresherCallback(Callback):
@@ -26,12 +30,15 @@ class ThresherCallback(Callback):
     Args:
         **options: Those of `thresher.torch.register` or of `thresher.torch.attach`, but for the
             model, the optimizers and the scaler. docs/trainers.md says which of the two is used.
+            With `divide_data=False`, a site reads its data in the order that its loader gives.
     """
 
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._run: _run.Run | None = None
         self._resume: Callable[[_run.Run], None] | None = None
+        self._resumes = False  # Whether the checkpoint has thresher's state.
+        self._loaders: object = None  # Those that have been divided.
         self._removed: list[str] = []  # By rank 0, since the last checkpoint.
         self._undo = contextlib.ExitStack()
 
@@ -41,6 +48,8 @@ class ThresherCallback(Callback):
         return self._run.exchange if self._run else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise ValueError("DeepSpeed keeps weights where thresher cannot follow them; use FSDP2")
         # Only the strategy learns a checkpoint's path on every rank.
         strategy: Any = trainer.strategy
         if getattr(strategy.save_checkpoint, "func", None) != self._save:
@@ -52,7 +61,7 @@ class ThresherCallback(Callback):
             )
             # It comes after the callbacks that save on an exception.
             strategy.on_exception = functools.partial(self._fail, strategy.on_exception)
-        self._resume = None
+        self._resume, self._resumes = None, False
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -66,20 +75,30 @@ class ThresherCallback(Callback):
                 run.load(None, [{"kind": "hook", "state": each} for each in gathered])
             elif note is None:
                 run.start_fresh(path)
-            elif note["version"] != _files.VERSION:
+            elif note["version"] > _files.VERSION:
                 raise ValueError(f"{path} is from a later thresher, of version {note['version']}")
+            elif "ended_at" in note:
+                run.load(note, [])
             elif "portable" in note:
                 run.exchange.load_state_dict(note["portable"])
             else:
                 run.load(*_files.read(_beside(Path(str(path)).resolve()) / note["folder"]))
 
-        self._resume = resume
+        self._resume, self._resumes = resume, note is not None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, options = trainer.strategy.model, dict(self._options)
         assert model is not None
         if options.get("elastic") and trainer.max_steps < 0:
             raise ValueError("an elastic job ends by its steps; give the trainer max_steps")
+        if thawing := [each for each in trainer.callbacks if isinstance(each, BaseFinetuning)]:  # type: ignore[attr-defined]
+            if trainer.world_size > 1 and _run.ddp_averages(model, options):
+                raise ValueError(
+                    f"{type(thawing[0]).__name__} thaws layers later, whose gradients DDP does not "
+                    'average; pass send="updates", and make each rank a worker of its own'
+                )
+            if not _run.uses_hook(model, options):
+                options.setdefault("will_train", list(pl_module.parameters()))
         if _run.uses_hook(model, options) and trainer.gradient_clip_val:
             if trainer.gradient_clip_algorithm == "value":
                 raise ValueError(
@@ -92,30 +111,71 @@ class ThresherCallback(Callback):
             trainer.gradient_clip_val = None
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._run = _run.Run(model, trainer.optimizers, schedulers, scaler, options)
-        self._undo.callback(self._run.exchange.close)
-        resume, self._resume = self._resume, None
+        if self._run is not None:
+            self._run.exchange.close()
+        run = self._run = _run.Run(
+            model, trainer.optimizers, schedulers, scaler, options, resumes=self._resumes
+        )
+        self._undo.callback(run.leave)
+        # It must act before or after all of the callbacks, whatever their order.
+        loop = trainer.fit_loop
+        shared = functools.partial(self._with_shared_weights, trainer)
+        _run.wrap(loop.epoch_loop.val_loop, "run", shared, self._undo)
+        _run.wrap(trainer, "save_checkpoint", shared, self._undo)
+        _run.wrap(loop, "on_run_end", functools.partial(self._end, trainer), self._undo)
+        resume, self._resume, self._resumes = self._resume, None, False
         if resume is not None:
-            resume(self._run)
+            resume(run)
+        self._divide_data(trainer)
+        self._follow_job(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._divide_data(trainer)  # The trainer may have made new loaders.
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         assert self._run is not None
         if figures := self._run.figures():
             pl_module.log_dict(figures, on_step=True, on_epoch=False)
-        # The trainer counts only this worker's own steps.
-        if self._run.elastic and isinstance(replica := self._run.exchange, Replica):
-            trainer.should_stop |= replica.step * len(trainer.optimizers) >= trainer.max_steps
+        self._follow_job(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _divide_data(self, trainer: Trainer) -> None:
         assert self._run is not None
-        self._run.end()
+        loaders, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
+        if not self._run.divides_data or loaders is None or fetcher is None:
+            return
+        if loaders is not self._loaders:
+            self._loaders = loaders
+            self._undo.callback(setattr, self, "_loaders", None)
+            self._undo.callback(setattr, loaders, "flattened", list(loaders.flattened))
+            loaders.flattened = [self._run.divided(each, self._undo) for each in loaders.flattened]
+            iter(fetcher)  # It has begun to read.
+
+    def _follow_job(self, trainer: Trainer) -> None:
+        """In an elastic job, a worker's steps jump ahead when it joins or catches up."""
+        assert self._run is not None
+        trainer.should_stop |= self._run.stop_requested
+        if self._run.elastic and (replica := self._run.replica) is not None:
+            _skip_steps(trainer, replica.step - trainer.global_step // len(trainer.optimizers))
+
+    def _with_shared_weights(
+        self, trainer: Trainer, call: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        assert self._run is not None
+        if not trainer.interrupted and (_stops_early(trainer) or _is_at_limit(trainer)):
+            self._run.wind_down(early=_stops_early(trainer))
+        return self._run.with_shared_weights(call, *args, **kwargs)
+
+    def _end(self, trainer: Trainer, tell_callbacks: Callable[[], None]) -> None:
+        assert self._run is not None
+        self._run.wind_down(early=_stops_early(trainer))
+        tell_callbacks()
+        ahead = self._run.end()
+        if self._run.stop_requested:
+            _skip_steps(trainer, ahead)
         self._undo.close()
 
     def _fail(self, tell_strategy: Callable[[BaseException], None], error: BaseException) -> None:
         """Leaves now. Left to the garbage collector, that could wait for a rank that waits here."""
-        if self._run is not None:
-            with contextlib.suppress(Exception):  # The failure may have been within a step.
-                self._run.keep_last()
         self._undo.close()
         tell_strategy(error)
 
@@ -133,11 +193,12 @@ class ThresherCallback(Callback):
             return save(checkpoint, filepath, *args, **kwargs)
         note: dict[str, Any] = {"version": _files.VERSION}
         if "://" in str(filepath):
-            if self._run.has_ended:
-                _run.log.warning("thresher: training has ended, so %s lacks its state", filepath)
+            if "ended_at" in (saved := self._run.saved()):
+                checkpoint["thresher"] = note | saved
             else:
-                note["portable"] = self._run.exchange.portable.state_dict()
-                checkpoint["thresher"] = note
+                checkpoint["thresher"] = note | {
+                    "portable": self._run.exchange.portable.state_dict()
+                }
             return save(checkpoint, filepath, *args, **kwargs)
         # A name may hold a rank's own metrics, and then only rank 0's counts.
         path, removed = trainer.strategy.broadcast((str(filepath), self._removed))
@@ -161,6 +222,32 @@ class ThresherCallback(Callback):
         if trainer.is_global_zero and "://" not in str(filepath):
             shutil.rmtree(_beside(Path(filepath)), ignore_errors=True)
             self._removed.append(str(filepath))
+
+
+def _is_at_limit(trainer: Trainer) -> bool:
+    """Whether the step that has just been taken is the last one."""
+    epochs = trainer.max_epochs if trainer.max_epochs is not None else -1
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    ends_epoch = progress.is_last_batch or progress.current.ready >= trainer.num_training_batches
+    in_last_epoch = 0 <= epochs <= trainer.current_epoch + 1
+    return 0 <= trainer.max_steps <= trainer.global_step or (ends_epoch and in_last_epoch)
+
+
+def _stops_early(trainer: Trainer) -> bool:
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
+def _skip_steps(trainer: Trainer, count: int) -> None:
+    """Moves `global_step` on, which counts the steps of each optimizer, and the loggers' step."""
+    if count <= 0:
+        return
+    loop = trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped += count
+    automatic = loop.automatic_optimization.optim_progress.optimizer.step
+    manual = loop.manual_optimization.optim_step_progress
+    progress = automatic if trainer.lightning_module.automatic_optimization else manual
+    progress.total.ready += count * len(trainer.optimizers)
+    progress.total.completed += count * len(trainer.optimizers)
 
 
 def _beside(checkpoint: Path) -> Path:

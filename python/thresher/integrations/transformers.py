@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import traceback
 import weakref
@@ -24,13 +23,13 @@ class ThresherCallback(TrainerCallback):
     Args:
         **options: Those of `thresher.torch.register` or of `thresher.torch.attach`, but for the
             model, the optimizer and the scaler. docs/trainers.md says which of the two is used.
+            With `divide_data=False`, a site reads its data in the order that the Trainer gives.
     """
 
     def __init__(self, **options: Any) -> None:
         self._options = options
         self._run: _run.Run | None = None
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # DDP never lets go of a hook.
-        self._trainer: Trainer | None = None
         self._undo = contextlib.ExitStack()
 
     @property
@@ -39,7 +38,12 @@ class ThresherCallback(TrainerCallback):
         return self._run.exchange if self._run else None
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        train_dataloader: Any = None,
+        **_: Any,
     ) -> None:
         trainer, checkpoint, trial = _find_training()
         if trainer.is_deepspeed_enabled:
@@ -47,7 +51,6 @@ class ThresherCallback(TrainerCallback):
         self._undo.close()  # If the last run failed, it has had no end.
         if trainer.model_wrapped in self._hooked:
             raise ValueError("this Trainer's last run failed with thresher; make a new Trainer")
-        self._trainer = trainer
         options = dict(self._options)
         if _run.uses_hook(trainer.model_wrapped, options):
             options.setdefault("max_grad_norm", args.max_grad_norm or None)
@@ -55,114 +58,131 @@ class ThresherCallback(TrainerCallback):
             self._undo.callback(setattr, args, "max_grad_norm", args.max_grad_norm)
             args.max_grad_norm = 0
         assert trainer.optimizer is not None
+        folders = []
+        if checkpoint is not None:
+            folders = [Path(checkpoint) / "thresher", _staging(Path(checkpoint).parent, state)]
+        resumes = any(each.exists() for each in folders)
         run = self._run = _run.Run(
             trainer.model_wrapped,
             [trainer.optimizer],
             [trainer.lr_scheduler],
             trainer.accelerator.scaler,
             options,
+            resumes=resumes,
         )
         self._undo.callback(run.exchange.close)
         if not run.is_site and _run.ddp_of(trainer.model_wrapped) is not None:
             self._hooked.add(trainer.model_wrapped)
-        if run.is_site and args.data_seed is None:
-            _run.log.warning(
-                "thresher: sites with the same data set and seed train on the same batches; "
-                "give each a data_seed of its own"
+        if run.divided(train_dataloader, self._undo) is not train_dataloader:
+            raise TypeError(
+                f"the training data is in a {type(train_dataloader).__name__}, which thresher "
+                "cannot divide among the sites; divide it yourself, and pass divide_data=False"
             )
-        # The events of a callback come too late for these, or not at all.
-        self._wrap(trainer, "log", _log)
-        self._wrap(trainer, "_load_best_model", _load_best_model)
-        if not args.save_only_model:
-            directory = Path(trainer._get_output_dir(trial))
-            self._wrap(trainer, "_save_checkpoint", functools.partial(_save, trainer, directory))
-        if checkpoint is not None:
-            folders = Path(checkpoint) / "thresher", _staging(Path(checkpoint).parent, state)
-            if any(each.exists() for each in folders):
-                run.load(*_files.read(*folders))
-            else:
-                run.start_fresh(checkpoint)
+        training = _Training(trainer, run, Path(trainer._get_output_dir(trial)), self._undo)
+        _run.wrap(trainer.callback_handler, "on_train_end", self._end(training), self._undo)
+        if resumes:
+            run.load(*_files.read(*folders))
+        elif checkpoint is not None:
+            run.start_fresh(checkpoint)
         elif isinstance(run.exchange, Hook):  # The optimizer may be that of an earlier train().
             run.exchange.start_fresh()
-        self._follow_job(state, control)
+        training.follow_job()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    def _end(self, training: _Training) -> Callable[..., Any]:
+        def end(tell_callbacks: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+            training.wind_down()
+            control = tell_callbacks(*arguments, **more)
+            training.end()
+            trainer = training.trainer
+            if trainer.model_wrapped in self._hooked:
+                assert trainer.model is not None
+                trainer.model_wrapped = trainer.model
+            self._undo.close()
+            return control
+
+        return end
+
+
+class _Training:
+    """Wraps methods of the Trainer, since it must act before or after all of the callbacks."""
+
+    def __init__(
+        self, trainer: Trainer, run: _run.Run, directory: Path, undo: contextlib.ExitStack
     ) -> None:
-        self._follow_job(state, control)
-        self.on_epoch_end(args, state, control)
+        self.trainer = trainer
+        self._run = run
+        self._directory = directory
+        self._preempted = False
+        for name in ("evaluate", "predict", "save_model"):
+            _run.wrap(trainer, name, run.with_shared_weights, undo)
+        _run.wrap(trainer.callback_handler, "on_save", run.with_shared_weights, undo)
+        _run.wrap(trainer, "log", self._log, undo)
+        _run.wrap(trainer, "_maybe_log_save_evaluate", self._after_callbacks, undo)
+        _run.wrap(trainer, "_save_checkpoint", self._save, undo)
+        _run.wrap(trainer, "_load_best_model", self._load_best_model, undo)
 
-    def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        assert self._run is not None
-        # Before the Trainer scores or saves the weights for the last time.
-        if control.should_training_stop:
-            _end_replica(self._run)
-
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        if self._run is not None:
-            _end_replica(self._run)
-        if self._trainer is not None and self._trainer.model_wrapped in self._hooked:
-            assert self._trainer.model is not None
-            self._trainer.model_wrapped = self._trainer.model
-        self._trainer = None
-        self._undo.close()
-
-    def _follow_job(self, state: TrainerState, control: TrainerControl) -> None:
+    def follow_job(self) -> None:
         """In an elastic job, a worker's steps jump ahead when it joins or catches up."""
-        if self._run is not None and self._run.elastic:
-            assert isinstance(self._run.exchange, Replica)
-            state.global_step = max(state.global_step, self._run.exchange.step)
-            control.should_training_stop |= state.global_step >= state.max_steps
+        trainer, replica = self.trainer, self._run.replica
+        if self._run.elastic and replica is not None:
+            self._skip_steps(max(0, replica.step - trainer.state.global_step))
+        is_over = trainer.state.global_step >= trainer.state.max_steps
+        if self._run.stop_requested or (self._run.elastic and is_over):
+            trainer.control.should_training_stop = True
 
-    def _wrap(self, trainer: Trainer, name: str, wrapper: Callable[..., None]) -> None:
-        """Until training ends, the method's calls go to `wrapper`, after the run and the method."""
-        method = getattr(trainer, name)
-        self._undo.callback(setattr, trainer, name, method)
-        setattr(trainer, name, functools.partial(wrapper, self._run, method))
+    def wind_down(self, *, exact: bool = True) -> None:
+        state = self.trainer.state
+        if self._preempted and self._run.elastic:  # The job goes on without this worker.
+            self._run.leave()
+        early = self.trainer.control.should_training_stop and state.global_step < state.max_steps
+        self._run.wind_down(early=early, exact=exact)
 
+    def end(self) -> None:
+        # Sites with other validation data can each have found another best checkpoint.
+        ahead = self._run.end(takes_first=self.trainer.args.load_best_model_at_end)
+        if self._run.stop_requested:
+            self._skip_steps(ahead)
 
-def _log(
-    run: _run.Run, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
-) -> None:
-    if "loss" in logs:
-        logs.update(run.figures())
-    log(logs, *args, **kwargs)
+    def _skip_steps(self, count: int) -> None:
+        """The Trainer divides its summed loss by steps, among which these must not count."""
+        self.trainer.state.global_step += count
+        for name in ("_globalstep_last_logged", "_initial_global_step"):
+            setattr(self.trainer, name, getattr(self.trainer, name, 0) + count)
 
+    def _log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kw: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._run.figures())
+        log(logs, *args, **kw)
 
-def _end_replica(run: _run.Run) -> None:
-    """A hook has no weights to agree on, and stays until training ends."""
-    if isinstance(run.exchange, Replica):
-        run.end()
+    def _after_callbacks(self, go_on: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """After each step and each epoch."""
+        self.follow_job()
+        control = self.trainer.control
+        if control.should_training_stop and (control.should_evaluate or control.should_save):
+            self.wind_down()
+        go_on(*args, **kwargs)
 
+    def _load_best_model(self, load: Callable[[], None]) -> None:
+        self.wind_down(exact=False)
+        load()
 
-def _load_best_model(run: _run.Run, load: Callable[[], None]) -> None:
-    _end_replica(run)
-    load()
-
-
-def _save(
-    trainer: Trainer,
-    directory: Path,
-    run: _run.Run,
-    save: Callable[..., None],
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    """Saves before the Trainer does, which then removes older checkpoints."""
-    staging = _staging(directory, trainer.state)
-    _files.write(staging, run.saved())
-    if trainer.control.should_save:  # Or else it is for a signal, which not all ranks may have had.
-        _files.barrier()
-    save(*args, **kwargs)
-    folder = directory / f"checkpoint-{trainer.state.global_step}" / "thresher"
-    folder.mkdir(parents=True, exist_ok=True)
-    (staging / _files.own_name()).replace(folder / _files.own_name())
-    with contextlib.suppress(OSError):  # The last rank succeeds.
-        staging.rmdir()
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Saves before the Trainer does, which then removes older checkpoints."""
+        trainer = self.trainer
+        # Otherwise it is for a signal, which not all ranks may have had.
+        scheduled = trainer.control.should_save
+        self._preempted |= not scheduled and trainer.control.should_training_stop
+        if trainer.args.save_only_model:
+            return self._run.with_shared_weights(save, *args, **kwargs)
+        staging = _staging(self._directory, trainer.state)
+        _files.write(staging, self._run.saved())
+        if scheduled:
+            _files.barrier()
+        self._run.with_shared_weights(save, *args, **kwargs)
+        _files.move(staging, self._directory / f"checkpoint-{trainer.state.global_step}/thresher")
+        with contextlib.suppress(OSError):  # The last rank succeeds.
+            staging.rmdir()
+        return None
 
 
 def _staging(directory: Path, state: TrainerState) -> Path:

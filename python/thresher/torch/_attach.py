@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,22 @@ from torch.optim import LBFGS, Optimizer
 
 import thresher
 from thresher import _options
-from thresher.torch import _embedded, _job_name, _optimizer, _outer_step, _recipe, _site, _tensors
+from thresher.torch import (
+    _embedded,
+    _job_name,
+    _optimizer,
+    _outer_step,
+    _passes,
+    _recipe,
+    _site,
+    _tensors,
+    _undoing,
+)
+from thresher.torch._buffers import SharedBuffers
 from thresher.torch._gradients import Averager, Clipper, Gradients
 from thresher.torch._group import Group
 from thresher.torch._handover import Handover
+from thresher.torch._notes import Notes
 from thresher.torch._replica import Replica
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
@@ -35,8 +47,9 @@ def attach(
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     send: str = "updates",
-    adapt_optimizer: bool = False,
+    adapt_optimizer: bool | None = None,
     max_grad_norm: float | None = None,
+    will_train: Iterable[torch.Tensor] = (),
     interface: str | None = None,
     advertise: str | None = None,
     port: int = 0,
@@ -58,6 +71,7 @@ def attach(
             optimizer alone. "gradients" averages those just before each step.
         adapt_optimizer: For gradients, as in `register`.
         max_grad_norm: Clips each worker's gradient to this L2 norm, just before the step.
+        will_train: Parameters that are frozen or in no optimizer now, and are trained later.
         interface: For embedded shards, as in `register`. So are the next three.
         advertise: See `interface`.
         port: See `interface`.
@@ -73,11 +87,17 @@ def attach(
     module = _tensors.unwrap(model)
     optimizers = _optimizer.as_list(optimizer)
     _check_arguments(optimizers, send, adapt_optimizer, max_grad_norm, options)
-    adapted = _recipe.adaptable(optimizers) if adapt_optimizer else []
+    adapted = _recipe.adaptable(optimizers, adapt_optimizer) if send == "gradients" else []
+    if send == "updates":
+        _undoing.refuse_those_with_modes(optimizers)
     first = next(iter(_tensors.parameters_of(optimizers)))
-    site = Site(model, _site.local(first).device)
-    trained = Trained(module, optimizers, site)
+    site = Site(model, _site.local(first).device, _site.patience(options))
+    trained = Trained(module, optimizers, site, will_train)
+    _passes.refuse_captured(optimizers, trained.device)
     rest = Rest(module, trained, site)
+    notes = Notes(SharedBuffers(module, site, trained.device), trained.device)
+    # A worker that resumes is about to load its state, so its weights need not be made equal.
+    resumes = options.pop("_resumes", False) or any(each.state for each in optimizers)
     given = {
         name: value for name, value in options.items() if value is not None or name == "compression"
     }
@@ -97,23 +117,23 @@ def attach(
             )
         else:
             access, server = _find_job(module, site, trained.device, given, placement, job)
-        core = _join(
-            site,
-            trained,
-            undo,
-            send=send,
-            layout=[site.description, *trained.describe(), *rest.describe()],
-            **access | given,
-        )
+        shapes = (f"{name} of shape {tuple(each)}" for name, each in trained.shapes().items())
+        layout = [site.description, *shapes, *trained.describe(), *rest.describe()]
+        given |= {"send": send, "layout": layout, "_notes": notes}
+        if elastic:
+            core = _connect(site, trained, undo, access | given)
+        else:
+            core = _join(site, trained, rest, undo, access | given, resumes=resumes)
         site.share(trained.parameters.values())
-        if not elastic:
-            rest.copy_first(core)
+        notes.buffers.size_pieces(core.density * sum(map(len, trained.parts().values())))
+        notes.buffers.reset()
 
         gradients: Gradients | None = None
         if send == "gradients":
             gradients = Averager(trained, site, core, optimizers)
             if core.density < 1:
-                _optimizer.warn_of_momentum(optimizers, core.density, adapting=adapt_optimizer)
+                others = [each for each in optimizers if each not in adapted]
+                _optimizer.warn_of_momentum(others, core.density)
         elif max_grad_norm:
             gradients = Clipper(trained, site, max_grad_norm)
         hooks = undo.enter_context(contextlib.ExitStack())
@@ -125,6 +145,7 @@ def attach(
             rest,
             core,
             gradients,
+            notes,
             handover,
             server,
             hooks,
@@ -147,7 +168,7 @@ def attach(
 def _check_arguments(
     optimizers: list[Optimizer],
     send: str,
-    adapt_optimizer: bool,
+    adapt_optimizer: bool | None,
     max_grad_norm: float | None,
     options: dict[str, Any],
 ) -> None:
@@ -255,22 +276,36 @@ def _given_place(given: dict[str, Any], site: Site, world: Group | None) -> dict
     return place
 
 
-def _join(
-    site: Site, trained: Trained, cleanup: contextlib.ExitStack, **options: Any
+def _connect(
+    site: Site, trained: Trained, cleanup: contextlib.ExitStack, options: dict[str, Any]
 ) -> thresher.Replica:
+    """In an elastic job, the slices agree on each step of joining, failures included."""
+    place: dict[str, Any] = {"slice": site.slice, "num_slices": len(site.ranks)}
+    return cleanup.enter_context(thresher.Replica(trained.parts(), **place, **options))
+
+
+def _join(
+    site: Site,
+    trained: Trained,
+    rest: Rest,
+    cleanup: contextlib.ExitStack,
+    options: dict[str, Any],
+    *,
+    resumes: bool,
+) -> thresher.Replica:
+    """Joins a job that is not elastic. Unless any worker resumes, all get rank 0's weights."""
     made: list[thresher.Replica] = []
+    resuming = torch.tensor([float(resumes)])
 
     def connect(now: bool) -> None:
         if now:
-            place: dict[str, Any] = {"slice": site.slice, "num_slices": len(site.ranks)}
-            made.append(
-                cleanup.enter_context(thresher.Replica(trained.parts(), **place, **options))
-            )
+            made.append(_connect(site, trained, cleanup, options | {"_starts_later": True}))
+            made[0]._average(resuming.numpy())
 
-    if options.get("elastic"):
-        connect(True)  # The slices agree on each step of joining, failures included.
-        return made[0]
     # Every site has a slice 0, so there a difference in layout shows at once.
     site.gather(lambda: connect(site.slice == 0), "of this site could not join")
     site.gather(lambda: connect(site.slice > 0), "of this site could not join")
+    if not (resumes := site.sum(resuming).item() > 0):
+        site.gather(made[0]._restart, "of this site could not join")
+    rest.copy_first(made[0], frozen_only=resumes)
     return made[0]

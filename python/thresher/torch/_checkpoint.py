@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import pad
 
@@ -42,10 +44,17 @@ class Checkpoints:
 
     def exact(self) -> dict[str, Any]:
         state = self._client.state_dict()
-        flats = {name: torch.from_numpy(flat) for name, flat in state["residuals"].items()}
-        if self._layout.num_slices > 1:
-            return {**state, "residuals": flats, "strides": self._strides()}
-        return {**state, "residuals": {name: self._shape(name, flats[name]) for name in flats}}
+        residuals = {name: self._saved(name, flat) for name, flat in state["residuals"].items()}
+        return state | {"residuals": residuals} | self._beside_residuals()
+
+    def unread(self) -> dict[str, Any]:
+        """`exact` without the copy. It is valid until the next step."""
+
+        def unread(name: str) -> _state.Unread:
+            return _state.Unread(lambda: self._saved(name, self._client.residual(name)).numpy())
+
+        state = self._client._progress() | self._beside_residuals()
+        return state | {"residuals": {name: unread(name) for name in self._parameters}}
 
     def portable(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
@@ -154,6 +163,13 @@ class Checkpoints:
                 raise ValueError(f"the states are of a model in which {name!r} has another shape")
             residuals[name] = flat.as_strided(parameter.shape, strides)
         return {**first, "slice": 0, "num_slices": 1, "residuals": residuals}
+
+    def _saved(self, name: str, flat: NDArray[np.float32]) -> torch.Tensor:
+        values = torch.from_numpy(flat)
+        return values if self._layout.num_slices > 1 else self._shape(name, values)
+
+    def _beside_residuals(self) -> dict[str, Any]:
+        return {"strides": self._strides()} if self._layout.num_slices > 1 else {}
 
     def _strides(self) -> dict[str, list[int]]:
         return {name: list(_model.bucket_strides(p)) for name, p in self._parameters.items()}

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
+import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +28,20 @@ class LeftOutOfCopies:
             stacklevel=2,
         )
         return type(None), ()
+
+
+class ModuleHook:
+    """In a copied or pickled model, it does nothing and needs no thresher."""
+
+    def __init__(self, call: Callable[..., None]) -> None:
+        self._call = call
+
+    def __call__(self, *arguments: object) -> None:
+        self._call(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The standard library's one function that takes any arguments and has no effect.
+        return functools.partial, (sys.audit, "thresher.detached")
 
 
 def watch(ddp: DistributedDataParallel) -> None:

@@ -58,8 +58,8 @@ class Gradients:
     def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
         """Of the whole site's."""
         norms = [
-            torch.linalg.vector_norm(self._site.part(each), dtype=torch.float32).double()
-            for each in gradients.values()
+            torch.linalg.vector_norm(part, dtype=torch.float32).double()
+            for part in (self._trained.parts(gradients) if gradients else {}).values()
         ]
         squares = (
             torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=torch.float64)
@@ -123,7 +123,9 @@ class Averager(Gradients):
             notes.norm = self._norm(present)  # Which spreads an Inf or NaN to all slices.
         self.spoilt = self._replica._before_step(parts, notes).skipped
         used = [name for name, unused in zip(parameters, notes.unused, strict=False) if not unused]
-        self._site.share(gradients[name] for name in used)
+        self._site.share(
+            gradients[name] for name in used if not self._site.is_own(parameters[name])
+        )
         for name in used:
             parameters[name].grad = gradients[name]
         self._agree(settings, own, notes.settings)

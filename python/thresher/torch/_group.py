@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,10 +23,10 @@ class Group:
         self.rank: int = dist.get_rank(process_group)
         self.size: int = dist.get_world_size(process_group)
 
-    def subgroup(self, ranks: Sequence[int], name: str) -> Group:
+    def subgroup(self, ranks: Sequence[int], name: str, least_seconds: float = 0) -> Group:
         """Call it on each of `ranks`, and only there, with a name that no other group has had.
 
-        It has this group's back end and timeout.
+        It has this group's back end, and its timeout if that is longer.
         """
         members = [dist.get_global_rank(self.process_group, rank) for rank in ranks]
         backend = dist.Backend(dist.get_backend(self.process_group))
@@ -42,7 +43,7 @@ class Group:
                 backend,
                 c10d._get_default_store(),
                 cast(Any, name),
-                timeout=timeout,
+                timeout=max(timeout, timedelta(seconds=least_seconds)),
             )
         assert isinstance(made, dist.ProcessGroup)  # This rank is a member.
         c10d._world.pg_group_ranks[made] = {member: rank for rank, member in enumerate(members)}

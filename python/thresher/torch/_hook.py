@@ -12,7 +12,6 @@ import torch
 from torch._C._distributed_c10d import GradBucket  # torch.distributed has it without a type.
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 import thresher
 from thresher.torch import _model
@@ -22,7 +21,7 @@ from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._drift import DriftWatch
 from thresher.torch._group import Group
 from thresher.torch._layout import RankLayout
-from thresher.torch._resume import ResumeWatch, SaveWatch
+from thresher.torch._serving import Optimizers
 
 
 class Hook(LeftOutOfCopies):
@@ -41,8 +40,7 @@ class Hook(LeftOutOfCopies):
         layout: RankLayout,
         averager: Averager,
         server: thresher.Server | None,
-        optimizers: Sequence[Optimizer],
-        scaler: torch.amp.GradScaler | None,
+        optimizers: Optimizers,
         drift_watch: DriftWatch | None,
         node: Group | None,
         cleanup: contextlib.ExitStack,
@@ -55,16 +53,12 @@ class Hook(LeftOutOfCopies):
         self._node = node
         self._pid = os.getpid()
         self._client = client = averager.client
-        self._scaler = scaler
-        self._resume_watch = ResumeWatch(optimizers)
-        cleanup.callback(self._resume_watch.stop)
-        self._save_watch = SaveWatch(optimizers)
-        cleanup.callback(self._save_watch.stop)
+        self._optimizers = optimizers
         self._drift_watch = drift_watch
         group = Group(ddp.process_group, ddp.device)
         self._checkpoints = Checkpoints(client, parameters, layout, group)
         self.portable = Portable(
-            self._checkpoints, self._save_watch.note_hook_saved, self._resume_watch.stop
+            self._checkpoints, optimizers.saves.note_hook_saved, optimizers.resumes.stop
         )
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
@@ -83,7 +77,7 @@ class Hook(LeftOutOfCopies):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's own state, from which the same layout resumes bit for bit."""
-        self._save_watch.note_hook_saved()
+        self._optimizers.saves.note_hook_saved()
         return self._checkpoints.exact()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -99,7 +93,7 @@ class Hook(LeftOutOfCopies):
 
     def start_fresh(self) -> None:
         """Says that a resumed run is meant to start without saved hook state."""
-        self._resume_watch.stop()
+        self._optimizers.resumes.stop()
 
     def close(self) -> None:
         """Leaves the job, stops the embedded shard, and gives the optimizer back as it was.
@@ -112,6 +106,21 @@ class Hook(LeftOutOfCopies):
         # Only here: with NCCL this can wait for other ranks, which a finalizer must not.
         if node is not None and os.getpid() == self._pid:
             node.destroy()
+
+    # The next two are for the trainers' callbacks.
+
+    def _unread_state(self) -> dict[str, Any]:
+        self._optimizers.saves.note_hook_saved()
+        return self._checkpoints.unread()
+
+    def _leave(self) -> None:
+        """`close`, but the state can still be saved."""
+        self._optimizers.close()
+        if self._drift_watch is not None:
+            self._drift_watch.close()
+        self._client._leave()
+        if self.server is not None:
+            self.server.close()
 
     def _on_bucket(self, bucket: GradBucket) -> Future[torch.Tensor]:
         """Scans a bucket. The one that completes the gradient finishes the step for them all."""
@@ -127,6 +136,7 @@ class Hook(LeftOutOfCopies):
         sizes = {self._names[id(each)]: each.numel() for each in bucket.parameters()}
         unused = set() if self._used is None else self._find_unused(bucket, self._used)
         averager.push(sizes, buffer, unused)
+        self._optimizers.results.note_bucket(sizes, buffer)
         future: Future[torch.Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         self._held.append((future, buffer))
         self._num_pushed += len(sizes)
@@ -135,20 +145,10 @@ class Hook(LeftOutOfCopies):
         return future
 
     def _begin_step(self, averager: Averager) -> None:
-        if self._resume_watch.resumed():
-            raise thresher.Error(
-                "the optimizer has been resumed but the hook has not, so the gradients that it "
-                "held back would be lost; call hook.load_state_dict() with this rank's saved "
-                "state, or hook.start_fresh() if there is none, as after dense training",
-                cause="misuse",
-            )
-        self._resume_watch.stop()
-        self._save_watch.before_step()
         if self._held:  # The last backward pass was abandoned.
             averager.cancel()
         self._held, self._kept, self._num_pushed = [], [], 0
-        if self._scaler is not None:
-            self._client.set_loss_scale(self._scaler.get_scale())
+        self._optimizers.begin_exchange()
 
     def _find_unused(self, bucket: GradBucket, used: set[int]) -> set[str]:
         # DDP drops the result for a parameter that no rank used. No residual may be spent on it.
@@ -170,6 +170,8 @@ class Hook(LeftOutOfCopies):
                 weights = self._layout.part_of(_model.in_bucket_order(parameter))
                 self._client.push_weights(name, weights)
         self.stats = averager.wait()
+        if not self.stats.skipped:
+            self._optimizers.results.note_results()
         if self._drift_watch is not None:
             self._drift_watch.after_exchange(self.stats.step)
         with torch.no_grad():

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
-from thresher.torch._drift import Fingerprinter
+from thresher.torch._copies import ModuleHook
+from thresher.torch._fingerprints import Fingerprinter
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
 
@@ -31,18 +29,19 @@ class LoadWatch:
         for each in module.modules():
             if any(parameter in trained for parameter in each.parameters(recurse=False)):
                 # PyTorch 2.4 has only the private name.
-                cleanup.callback(each._register_load_state_dict_pre_hook(_Hook(self._note)).remove)
+                handle = each._register_load_state_dict_pre_hook(ModuleHook(self._note))
+                cleanup.callback(handle.remove)
 
     def watch(self, before_training: Callable[[], None]) -> None:
         """Notes the weights, and until `forget` calls that before a forward pass that trains."""
         self.forget()
         self._note()
 
-        def before_forward() -> None:
+        def before_forward(*_: object) -> None:
             if torch.is_grad_enabled():
                 before_training()
 
-        hook = _Hook(torch.compiler.disable(before_forward))
+        hook = ModuleHook(torch.compiler.disable(before_forward))
         handle = self._module.register_forward_pre_hook(hook, prepend=True)
         self._forward_hook.callback(handle.remove)
 
@@ -50,29 +49,20 @@ class LoadWatch:
         self._before = None
         self._forward_hook.close()
 
+    @property
+    def watching(self) -> bool:
+        """Whether there has been a load, or a call of `watch`, since `forget`."""
+        return self._before is not None
+
     def changed(self) -> bool:
         """Whether the weights differ from those at `watch`, or before a load since `forget`."""
         if self._before is None:
             return False
         return bool(self._site.sum((self._before != self._fingerprints()).sum().view(1)).item())
 
-    def _note(self) -> None:
+    def _note(self, *_: object) -> None:
         if self._before is None:
             self._before = self._fingerprints()
 
     def _fingerprints(self) -> torch.Tensor:
         return self._fingerprinter.of_each(self._trained.parts().values())
-
-
-class _Hook:
-    """In a copied or pickled model, it does nothing and needs no thresher."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
-
-    def __call__(self, *_: object) -> None:
-        self._call()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The standard library's one function that takes any arguments and has no effect.
-        return functools.partial, (sys.audit, "thresher.detached")

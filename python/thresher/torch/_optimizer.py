@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thresher.torch import _recipe
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # The arguments of `step`.
 
 
 class MomentumWarning(UserWarning):
@@ -26,18 +32,75 @@ def as_list(given: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
                 f"optimizer {'is' if each is given else 'holds'} a {type(each).__name__}; "
                 "expected an Optimizer, or a list of them"
             )
-        optimizers.append(getattr(each, "optimizer", each))
+        inner = getattr(each, "optimizer", each)
+        optimizers += [inner] if isinstance(inner, Optimizer) else within(inner) or [inner]
     return optimizers
 
 
-def warn_of_momentum(optimizers: Sequence[Optimizer], density: float, *, adapting: bool) -> None:
+def within(wrapper: object) -> list[Optimizer]:
+    """The optimizers that it holds, at any depth."""
+    found: dict[object, None] = {wrapper: None}
+
+    def visit(holder: object) -> Iterator[Optimizer]:
+        for value in getattr(holder, "__dict__", {}).values():
+            several = value.values() if isinstance(value, Mapping) else value
+            for each in several if isinstance(value, Mapping | list | tuple) else [value]:
+                if isinstance(each, Optimizer) and each not in found:
+                    found[each] = None
+                    yield each
+                    yield from visit(each)
+
+    return list(visit(wrapper))
+
+
+def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """In the arguments that a hook of `step` is given."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Callable[[], Any]) -> Call:
+    if len(args) > 1:
+        return (args[0], closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure}
+
+
+def once_gradients_are_known(
+    args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], None]
+) -> Call:
+    """For a hook that comes before a step: acts now, or else after each call of the closure."""
+    if (closure := closure_of(args, kwargs)) is None:
+        action()
+        return args, kwargs
+
+    def closure_and_action() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return with_closure(args, kwargs, closure_and_action)
+
+
+def before_every_step(method: Callable[..., Call | None], cleanup: contextlib.ExitStack) -> None:
+    """Makes it a hook of all optimizers, which does not keep its object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*arguments: Any) -> Any:
+        return alive(*arguments) if (alive := reference()) is not None else None
+
+    handle = register_optimizer_step_pre_hook(torch.compiler.disable(hook))
+    cleanup.callback(weakref.finalize(method.__self__, handle.remove))  # type: ignore[attr-defined]
+
+
+def warn_of_momentum(optimizers: Sequence[Optimizer], density: float) -> None:
+    """For those that are not adapted."""
     for optimizer in optimizers:
         if _recipe.needs_momentum(optimizer):
             harm = (
                 f"{type(optimizer).__name__} cannot do without momentum, and so trains badly on "
                 f"the late gradients of density {density:g}; use AdamW or SGD, or density=1"
             )
-        elif adapting or not (harm := _harm_of_momentum(optimizer, density)):
+        elif not (harm := _harm_of_momentum(optimizer, density)):
             continue
         warnings.warn(harm, MomentumWarning, stacklevel=3)
 
@@ -50,6 +113,6 @@ def _harm_of_momentum(optimizer: Optimizer, density: float) -> str:
             return (
                 f"at density {density:g}, what thresher holds back already acts as momentum, and "
                 f"{'beta1' if 'betas' in group else 'momentum'}={momentum:g} on top of it harms "
-                f"training; pass adapt_optimizer=True, or set {change}"
+                f"training; set {change}, or use attach()"
             )
     return ""

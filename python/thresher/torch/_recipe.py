@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Optimizer
 
 from thresher import _core
 
@@ -73,21 +73,38 @@ def needs_momentum(optimizer: Optimizer) -> bool:
     return any("Muon" in name or "Lion" in name for name in names)
 
 
-def adaptable(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    """Those that the recipe applies to. Raises unless it can do all that could be done."""
-    if not optimizers:
-        raise ValueError("adapt_optimizer needs optimizer=")
+def adaptable(optimizers: Sequence[Optimizer], wish: bool | None) -> list[Optimizer]:
+    """Those that the recipe is applied to, given `adapt_optimizer`.
+
+    If that is True, raises unless it can do all that could be done.
+    """
+    if wish is None:
+        return [each for each in optimizers if _is_known(each) and not needs_momentum(each)]
+    if not wish:
+        return []
     chosen = [each for each in optimizers if not needs_momentum(each)]
     for optimizer in chosen or optimizers:
-        if not chosen or not isinstance(optimizer, SGD | Adam | AdamW):
+        if not chosen or not _is_known(optimizer):
             advice = "lower its momentum and raise its rate yourself"
             raise TypeError(
-                f"adapt_optimizer knows SGD, Adam and AdamW, and the optimizer is a "
+                f"adapt_optimizer knows SGD and the kinds of Adam, and the optimizer is a "
                 f"{type(optimizer).__name__}; {advice if chosen else 'no recipe suits that'}"
             )
         if (momentum := max(map(momentum_of, optimizer.param_groups))) >= 1:
             raise ValueError(f"the optimizer's momentum is {momentum:g}; expected less than 1")
     return chosen
+
+
+def _is_known(optimizer: Optimizer) -> bool:
+    """An Adam of another package counts, unless it averages its weights in place of momentum."""
+    is_adam = any("Adam" in base.__name__ for base in type(optimizer).__mro__)
+    has_betas = all("betas" in group for group in optimizer.param_groups)
+    return isinstance(optimizer, SGD) or (is_adam and has_betas and not has_modes(optimizer))
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether it puts other weights into the model for scoring, as schedule-free ones do."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 class Adapter:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import thresher
-from thresher import _fields, _options
+from thresher import _core, _fields, _options
 from thresher.torch import _embedded, _job_name, _model, _network, _optimizer, _recipe
 from thresher.torch._averager import Averager
 from thresher.torch._drift import DriftWatch
@@ -21,8 +21,10 @@ from thresher.torch._group import Group
 from thresher.torch._hook import Hook
 from thresher.torch._layout import RankLayout
 from thresher.torch._node import NodeAverager
+from thresher.torch._serving import Optimizers
 
-_DENSITY = _fields.DefaultFloat(0.02)
+_COMPRESSION = _fields.DefaultFloat(_core.HOOK_COMPRESSION)
+_DENSITY_OF_OTHER_METHODS = 0.02
 
 
 # What a rank tells the others before anything starts. It travels as a plain tuple, which ranks of
@@ -32,16 +34,16 @@ class _Greeting(NamedTuple):
     run: str  # Rank 0's holds for all.
     node: str
     by_node: bool | None
-    adapt_optimizer: bool
+    adapt_optimizer: bool | None
 
 
 def register(
     model: nn.Module,
-    density: float = _DENSITY,
+    density: float | None = None,
     *,
-    compression: float | None = None,
+    compression: float | None = _COMPRESSION,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
-    adapt_optimizer: bool = False,
+    adapt_optimizer: bool | None = None,
     scaler: torch.amp.GradScaler | None = None,
     max_grad_norm: float | None = None,
     check_replicas: bool = True,
@@ -60,16 +62,16 @@ def register(
 
     Args:
         model: The DistributedDataParallel model, compiled or not.
-        density: The fraction of the gradient that is sent in a step.
-        compression: In place of `density`, `grain` and `wire`: picks them so that a worker's bytes
-            are this many times fewer than a dense exchange's in fp32.
-        optimizer: One, or a list. Lets the hook warn of harmful momentum and notice a resumed run.
-        adapt_optimizer: Makes `optimizer`, an SGD, Adam or AdamW set up for dense training, step
-            with the momentum and rate that suit `density`. Schedulers and checkpoints keep seeing
-            the original settings. It ends with `hook.close()`. A dense exchange changes nothing.
-        scaler: The GradScaler, if there is one. Without it a change of scale corrupts training.
+        density: In place of `compression`: the fraction of the gradient that is sent in a step.
+        compression: Picks the density, grain and wire type, so that a worker's bytes are this many
+            times fewer than a dense exchange's in fp32. None sends everything.
+        optimizer: One, or a list. Without it, the hook finds them at their first step.
+        adapt_optimizer: Whether an SGD or an Adam that is set up for dense training steps with the
+            momentum and rate that suit the density. By default it does, and True also refuses other
+            optimizers. Schedulers and checkpoints keep seeing the original settings.
+        scaler: What scales the loss. The hook finds a GradScaler by itself.
         max_grad_norm: Clips each worker's gradient to this L2 norm before it joins the residual.
-            Use it in place of clipping after `backward`.
+            Clipping after `backward` is refused.
         check_replicas: Whether to stop the job, within 100 steps, if the ranks' weights differ.
         by_node: Whether the ranks of a node act as one worker. By default they do if there are
             several nodes.
@@ -87,7 +89,6 @@ def register(
     group = Group(ddp.process_group, ddp.device)
     parameters: dict[str, nn.Parameter] = {}
     optimizers: list[Optimizer] = []
-    adapted: list[Optimizer] = []
     placement = _embedded.Placement(interface, advertise, port, metrics_port)
     if options.get("elastic"):
         raise ValueError(
@@ -102,8 +103,7 @@ def register(
     def greet() -> _Greeting:
         parameters.update(_model.averaged_parameters(ddp))
         optimizers.extend(_optimizer.as_list(optimizer))
-        if adapt_optimizer:
-            adapted.extend(_recipe.adaptable(optimizers))
+        _recipe.adaptable(optimizers, adapt_optimizer)  # For its refusals.
         _check_arguments(scaler, options)
         _embedded.check_shards(servers is not None, placement, options)
         run = _job_name.new_run(ddp.module, torch.distributed.get_rank())
@@ -122,9 +122,7 @@ def register(
             access = {"servers": servers, **_options.from_environment(*_options.KEYS)}
         clients: list[thresher.Client] = []
         sizes = {name: layout.part_size(each.numel()) for name, each in parameters.items()}
-
-        picked = compression is not None and _fields.is_default(density)
-        given_density = {} if picked else {"density": density}
+        chosen = _with_format(options, density, compression)
 
         def connect() -> bool:
             client = thresher.Client(
@@ -135,8 +133,7 @@ def register(
                 slice=layout.slice,
                 num_slices=layout.num_slices,
                 max_grad_norm=max_grad_norm,
-                compression=compression,
-                **{"run": run, **access, **given_density, **options},
+                **{"run": run, **access, **chosen},
             )
             clients.append(cleanup.enter_context(client))
             _place_residual(client, sizes, ddp.device)
@@ -146,17 +143,19 @@ def register(
         if _agree_to_check(group.gather(connect)) and group.size > 1:
             drift_watch = DriftWatch(ddp, parameters, group, name)
             cleanup.callback(drift_watch.close)
-        density = clients[0].density
-        sparse = density < 1
         if group.size > 1:
             total = sum(each.numel() for each in parameters.values())
-            _model.warn_of_buffers(ddp, density * total, clients[0].wire)
-        if sparse:
-            _optimizer.warn_of_momentum(optimizers, density, adapting=adapt_optimizer)
-        _recipe.Adapter.close_those_for(parameters.values())
-        for each in adapted if sparse else ():
-            adapter = _recipe.Adapter(each, parameters.values(), density, announce=group.rank == 0)
-            cleanup.callback(adapter.close)
+            _model.warn_of_buffers(ddp, clients[0].density * total, clients[0].wire)
+        served = Optimizers(
+            optimizers,
+            parameters,
+            clients[0],
+            adapt=adapt_optimizer,
+            scaler=scaler,
+            rank=group.rank,
+            world_size=group.size,
+            cleanup=cleanup,
+        )
         averager, node = Averager(clients[0]), None
         if layout.num_slices > 1:
             node = group.subgroup(layout.members, f"thresher-{run}-{layout.worker}")
@@ -167,12 +166,22 @@ def register(
             layout,
             averager,
             server,
-            optimizers,
-            scaler,
+            served,
             drift_watch,
             node,
             cleanup,
         )
+
+
+def _with_format(
+    options: dict[str, Any], density: float | None, compression: float | None
+) -> dict[str, Any]:
+    given = options | ({} if density is None else {"density": density})
+    given |= {} if _fields.is_default(compression) else {"compression": compression}
+    chosen = _options.with_format(given, float(_COMPRESSION))
+    if chosen["compression"] is None:
+        chosen.setdefault("density", _DENSITY_OF_OTHER_METHODS)
+    return chosen
 
 
 def _check_agreement(ranks: list[_Greeting]) -> None:

@@ -15,14 +15,17 @@ import thresher
 from thresher import _core
 from thresher.torch import _site
 from thresher.torch._copies import LeftOutOfCopies
-from thresher.torch._gradients import Gradients
+from thresher.torch._gradients import Averager, Gradients
 from thresher.torch._handover import Handover
 from thresher.torch._loads import LoadWatch
+from thresher.torch._notes import Notes
+from thresher.torch._passes import PassWatch
 from thresher.torch._replica_state import PortableState, States
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._steps import StepWatch
 from thresher.torch._tensors import Trained
+from thresher.torch._undoing import CollectiveWatch, UndoWatch
 
 
 class Replica(LeftOutOfCopies):
@@ -44,6 +47,7 @@ class Replica(LeftOutOfCopies):
         rest: Rest,
         core: thresher.Replica,
         gradients: Gradients | None,
+        notes: Notes,
         handover: Handover | None,
         server: thresher.Server | None,
         hooks: contextlib.ExitStack,
@@ -56,18 +60,36 @@ class Replica(LeftOutOfCopies):
         self._trained = trained
         self._rest = rest
         self._core = core
-        self._handover = handover  # In an elastic job. `core` does not keep it alive.
-        self._states = States(core, trained, site)
+        # `core` keeps neither of these two alive. Only an elastic job has the first.
+        self._handover = handover
+        self._notes = notes
+        self._buffers = notes.buffers
+        self._states = States(core, trained, site, self._buffers)
         self.portable = PortableState(self._states.portable, self.load_state_dict)
-        self._steps = StepWatch(
-            optimizers, site, trained, gradients, self._begin_step, self._end_step
+        # With gradients all workers take the same step, whatever the optimizer keeps.
+        self._undo_watch = None if isinstance(gradients, Averager) else UndoWatch(trained)
+        checks = (
+            [self._undo_watch, CollectiveWatch(site, len(optimizers))] if self._undo_watch else []
         )
-        self._loads = LoadWatch(module, trained, site, hooks)
+        self._steps = StepWatch(
+            optimizers, site, trained, gradients, checks, self._begin_step, self._end_step
+        )
+        self._loads = loads = LoadWatch(module, trained, site, hooks)
+        self._passes = PassWatch(
+            module,
+            trained,
+            " and ".join(type(each).__name__ for each in optimizers),
+            on_inputs=notes.note_inputs,
+            is_excused=lambda: loads.watching,
+            cleanup=hooks,
+        )
         self._hooks = hooks
         self._loaded: Mapping[str, Any] | None = None  # Until training goes on.
         self._begun = False
         self._settled = False
         self._finished = False
+        self._showing = False
+        self._stop_requested = False  # By another worker's `_sync`.
         self._stop_shard = job.close
         weakref.finalize(self, _close, core, job)
         if handover is not None:
@@ -104,22 +126,24 @@ class Replica(LeftOutOfCopies):
 
     @contextlib.contextmanager
     def shared_weights(self) -> Iterator[None]:
-        """Meanwhile the model holds the shared weights, to be scored or saved.
+        """Meanwhile the model holds the shared weights and buffers, to be scored or saved.
 
         Needs no other worker. Before the first step and after `finish`, it holds them anyway.
         """
-        if self._finished or not self._begun:
+        if self._finished or self._showing or not self._begun:
             yield
             return
         self._follow_weights()
+        self._showing = True
         try:
-            with self._core.shared_weights():
+            with self._core.shared_weights(), self._buffers.shown():
                 try:
                     self._share_weights()
                     yield
                 finally:
                     self._follow_weights()
         finally:
+            self._showing = False
             self._share_weights()
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,22 +166,21 @@ class Replica(LeftOutOfCopies):
         """
         self._load(lambda: self._states.choose(states))
 
-    def finish(self) -> None:
-        """Ends training, and leaves the job. Every worker that calls it then has the same model.
+    def sync(self) -> None:
+        """Every worker calls it, and all then hold the exact mean of their own weights.
 
-        One that comes early serves the others until they are done. Buffers are averaged.
+        It sends the whole model. Call it before or after an edit of the weights, such as pruning.
+        One that comes early serves the others meanwhile.
         """
-        if self._finished:
-            return
-        self._steps.end_step()
-        self._begin_step()
-        self._core._finish()
-        self._share_weights()
-        self._rest.average(self._core)
-        self._finished = True
-        self._hooks.close()
-        self._core._leave()
-        self._stop_shard()
+        self._sync(_core.Merge.MEAN)
+
+    def finish(self, *, exact: bool = True) -> None:
+        """Does `sync`, and leaves the job. Every worker that calls it then has the same model.
+
+        `exact=False` spares the transfer of the whole model. It sends a few more sparse exchanges,
+        and drops what is unsent after them.
+        """
+        self._finish(_core.Merge.MEAN if exact else _core.Merge.SPARSE)
 
     def close(self) -> None:
         """Leaves the job, finished or not, and frees the memory. The model keeps its weights."""
@@ -171,7 +194,43 @@ class Replica(LeftOutOfCopies):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _begin_step(self) -> None:
+    # The next four are also for the trainers' callbacks.
+
+    def _sync(self, merge: _core.Merge, *, last: bool = False, asks_to_stop: bool = False) -> None:
+        def merge_rest() -> None:
+            self._share_weights()
+            averages, close = merge != _core.Merge.FIRST, self._buffers.few_change()
+            self._rest.merge(self._core, averages=averages, kept_close=close)
+
+        self._steps.end_step()
+        if last and self.step == 0:
+            self._passes.check_at_end()
+        self._begin_step(takes_loads=True)
+        self._core._sync(merge, last=last, asks_to_stop=asks_to_stop, merge_rest=merge_rest)
+        self._share_weights()
+        self._buffers.reset()
+        self._note_new_weights()
+        self._stop_requested |= bool(
+            self._site.sum(torch.tensor([int(self._core._stop_requested)]))
+        )
+
+    def _finish(self, merge: _core.Merge) -> None:
+        if not self._finished:
+            self._sync(merge, last=True)
+            self._finished = True
+            self._leave()
+
+    def _leave(self) -> None:
+        """`close`, but the state can still be saved."""
+        self._hooks.close()
+        self._core._leave()
+        self._stop_shard()
+
+    def _unread_state(self) -> dict[str, Any]:
+        self._follow_weights()
+        return self._states.unread()
+
+    def _begin_step(self, *, takes_loads: bool = False) -> None:
         self._restore_loaded()
         self._follow_weights()
         if self._handover is not None and not self._settled:
@@ -181,11 +240,12 @@ class Replica(LeftOutOfCopies):
             self._core._restart()
             self._rest.copy_first(self._core)
             self._share_weights()
-        elif self._loads.changed():
+            self._buffers.reset()
+        elif not takes_loads and self._loads.changed():
             raise thresher.Error(
                 "other weights have been loaded into the model during training, and the replica "
                 "would take them for this worker's change; load the replica's state with them, or "
-                "call finish() first",
+                "load them on every worker and call sync()",
                 cause="misuse",
             )
         self._loads.forget()
@@ -193,23 +253,37 @@ class Replica(LeftOutOfCopies):
 
     def _end_step(self) -> None:
         self._follow_weights()
+        self._passes.note_step()
+        if self._undo_watch is not None:
+            self._undo_watch.before_result()
         outcome = self._core._after_step()
-        if outcome == _core.Outcome.NOTHING:
-            return
-        reverted = self._site.sum(torch.tensor([outcome == _core.Outcome.REVERTED]).int()).item()
+        if outcome != _core.Outcome.NOTHING or self._undo_watch is None:
+            self._spread(outcome)
+        if self._undo_watch is not None:
+            self._undo_watch.after_result(moved=outcome == _core.Outcome.MOVED)
+
+    def _spread(self, outcome: _core.Outcome) -> None:
+        """Gives every rank of the site what an exchange has brought to any."""
+        own = [outcome == _core.Outcome.REVERTED, self._core._stop_requested, self._buffers.moved]
+        reverted, stop, buffers_moved = self._site.sum(torch.tensor(own).int()).tolist()
+        self._stop_requested |= stop > 0
         if reverted or outcome == _core.Outcome.MOVED:
             self._share_weights()
+        if buffers_moved:
+            self._buffers.share()
         if reverted:
             _zero_non_finite(self._optimizers)
 
     def _load(self, choose: Callable[[], Mapping[str, Any]]) -> None:
         def load() -> None:
             self._core.load_state_dict(self._states.own_parts(state := choose()))
+            self._buffers.load_state_dict(state.get("buffers"))
             self._loaded = state
 
         self._follow_weights()
         self._site.gather(load, "of this site could not load")
         self._share_weights()
+        self._note_new_weights()
         self._begun = True
         self._settled = False
         self._loads.watch(self._restore_loaded if self._handover is None else self._settle)
@@ -220,6 +294,9 @@ class Replica(LeftOutOfCopies):
         self._follow_weights()
         self._core._restart()
         self._share_weights()
+        self._note_new_weights()
+        if not self._begun:
+            self._buffers.reset()
         self._loads.forget()
         self._begun = self._settled = True
 
@@ -231,6 +308,11 @@ class Replica(LeftOutOfCopies):
             self.load_state_dict(state)
         self._loads.forget()
         self._loaded = None
+
+    def _note_new_weights(self) -> None:
+        self._passes.start_over()
+        if self._undo_watch is not None:
+            self._undo_watch.forget()
 
     def _follow_weights(self) -> None:
         if self._trained.have_moved():

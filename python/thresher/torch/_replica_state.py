@@ -12,6 +12,7 @@ import torch
 import thresher
 from thresher import _core, _replica_state
 from thresher.torch import _site
+from thresher.torch._buffers import SharedBuffers
 from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
@@ -20,16 +21,29 @@ from thresher.torch._tensors import Trained
 class States:
     """Converts between a rank's flat parts and tensors of the parameters' shapes."""
 
-    def __init__(self, replica: thresher.Replica, trained: Trained, site: Site) -> None:
+    def __init__(
+        self, replica: thresher.Replica, trained: Trained, site: Site, buffers: SharedBuffers
+    ) -> None:
         self._replica = replica
         self._trained = trained
         self._site = site
+        self._buffers = buffers
 
     def exact(self) -> dict[str, Any]:
         state = _map(self._replica.state_dict(), lambda _, flat: torch.from_numpy(flat))
-        return state | {"layout": self._layout()}
+        return state | self._beside_arrays()
+
+    def unread(self) -> dict[str, Any]:
+        """`exact` without the copy. It is valid until the next step."""
+        return self._replica._unread_state() | self._beside_arrays()
 
     def portable(self) -> dict[str, Any]:
+        for name, parameter in self._trained.parameters.items():
+            if self._site.group is not None and self._site.is_own(parameter):
+                raise ValueError(
+                    f"each rank has a {name!r} of its own, which a portable state cannot hold; "
+                    "save replica.state_dict() on every rank"
+                )
         state = self._replica.state_dict(portable=True)
         for key in ("method_state", "slice", "num_slices"):
             del state["exchange"][key]
@@ -87,6 +101,17 @@ class States:
                     f"the state's layout has {saved!r} and this replica's has {own!r}; "
                     "only replica.portable's state can move between layouts"
                 )
+        shapes = self._trained.shapes()
+        for name, shape in state.get("shapes", {}).items():
+            if list(shape) != shapes.get(name, shape):
+                raise ValueError(
+                    f"the state's {name!r} has the shape {tuple(shape)}, and this model's has "
+                    f"{tuple(shapes[name])}"
+                )
+
+    def _beside_arrays(self) -> dict[str, Any]:
+        buffers = {"buffers": self._buffers.state_dict()} if self._buffers else {}
+        return {"layout": self._layout(), "shapes": self._trained.shapes(), **buffers}
 
     def _layout(self) -> list[str]:
         return [self._site.description, *self._trained.describe()]
@@ -118,7 +143,7 @@ class States:
                 "with torch.distributed.checkpoint"
             )
         _site.local(whole).copy_(_site.local(saved))
-        return self._site.part(whole).cpu()
+        return self._site.part(whole, parameter).cpu()
 
 
 class PortableState(LeftOutOfCopies):

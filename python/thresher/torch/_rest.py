@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import thresher
-from thresher.torch import _site
-from thresher.torch._drift import Fingerprinter
+from thresher.torch import _buffers, _site
+from thresher.torch._fingerprints import Fingerprinter
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, plain_name
 
@@ -34,21 +34,32 @@ class Rest:
             lines.append(f"{name}, {shard.dtype} of shape {tuple(shard.shape)}{strides}")
         return lines
 
-    def copy_first(self, replica: thresher.Replica) -> None:
+    def copy_first(self, replica: thresher.Replica, *, frozen_only: bool = False) -> None:
         """Gives every worker rank 0's values."""
-        buffers = self._buffers()
+        buffers = {} if frozen_only else self._buffers()
         differing = self._differing(replica, self._frozen() | buffers)
         self._copy(replica, list(differing.values()))
         self._site.share((differing | buffers).values())
 
-    def average(self, replica: thresher.Replica) -> None:
-        """Gives every worker the mean, or rank 0's values where they are whole numbers."""
-        buffers = self._buffers()
+    def merge(self, replica: thresher.Replica, *, averages: bool, kept_close: bool) -> None:
+        """Within a sync: gives every worker the mean, or the first worker's values.
+
+        The mean of two codebooks that have drifted apart is worse than either. So a buffer that is
+        no running statistic is averaged only if all have been `kept_close`.
+        """
+        frozen, buffers = self._frozen(), self._buffers()
+        means = {
+            name: each
+            for name, each in (frozen | buffers).items()
+            if averages
+            and each.is_floating_point()
+            and (kept_close or name in frozen or _buffers.is_statistic(name, each))
+        }
         if self._site.group is not None:
-            self._average_in_site(buffers.values())
-        differing = self._differing(replica, self._frozen() | buffers)
-        self._copy(replica, [each for each in differing.values() if not each.is_floating_point()])
-        parts = (self._site.part(each) for each in differing.values() if each.is_floating_point())
+            self._average_in_site(each for name, each in means.items() if name in buffers)
+        differing = self._differing(replica, frozen | buffers)
+        self._copy(replica, [each for name, each in differing.items() if name not in means])
+        parts = (self._site.part(each) for name, each in differing.items() if name in means)
         for bucket in _site.in_buckets(parts, lambda part: 4 * len(part)):
             _average(replica, bucket)
         self._site.share((differing | buffers).values())
@@ -76,7 +87,11 @@ class Rest:
         self._site.share(each for each, flag in zip(tensors.values(), changed, strict=True) if flag)
 
     def _average_in_site(self, buffers: Iterable[torch.Tensor]) -> None:
-        whole = (b.data for b in buffers if b.is_floating_point() and _site.mesh_of(b) is None)
+        whole = (
+            each.data
+            for each in buffers
+            if _site.mesh_of(each) is None and not self._site.is_own(each)
+        )
         for bucket in _site.in_buckets(whole, lambda each: 8 * each.numel()):
             # In float64, equal values keep their bits.
             sums = self._site.sum(torch.cat([each.cpu().double().flatten() for each in bucket]))
@@ -87,17 +102,12 @@ class Rest:
         return {
             plain_name(name): each
             for name, each in self._module.named_parameters()
-            if each not in self._trained and _can_travel(each)
+            if each not in self._trained and _buffers.can_travel(each, self._site)
         }
 
     def _buffers(self) -> dict[str, torch.Tensor]:
-        """Those that a checkpoint holds. The others are mostly caches, whose sizes can differ."""
-        return {
-            plain_name(f"{prefix}.{name}".lstrip(".")): each
-            for prefix, module in self._module.named_modules()
-            for name, each in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and _can_travel(each)
-        }
+        slots = _buffers.slots_of(self._module, self._site)
+        return {name: getattr(*slot) for name, slot in slots.items()}
 
     def _differing(
         self, replica: thresher.Replica, tensors: Mapping[str, torch.Tensor]
@@ -120,7 +130,7 @@ class Rest:
         for bucket in _site.in_buckets(pieces, len):
             if total > 1e6:
                 _log.warning(
-                    "thresher: frozen weights or buffers differ, so all get rank 0's: "
+                    "thresher: frozen weights or buffers differ, so all get the first worker's: "
                     "%.1f of %.1f MB",
                     done / 1e6,
                     total / 1e6,
@@ -132,14 +142,11 @@ class Rest:
             done += len(packed)
 
 
-def _can_travel(tensor: torch.Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and _site.is_dense(tensor)
-
-
 def _average(replica: thresher.Replica, parts: list[torch.Tensor]) -> None:
-    """Over the workers whose value is finite. Where none has one, a value stays as it is."""
+    """Over the workers that count, and whose value is finite. Without any, a value stays."""
     own = torch.cat([part.cpu().float() for part in parts])
-    packed = torch.stack([own.nan_to_num(0, 0, 0), own.isfinite().float()])
+    counts = own.isfinite() & (not replica._left_out)
+    packed = torch.stack([own.where(counts, 0), counts.float()])
     replica._average(packed.view(-1).numpy())
     means = torch.where(packed[1] > 0, packed[0] / packed[1], own)
     for part, mean in zip(parts, means.split(list(map(len, parts))), strict=True):

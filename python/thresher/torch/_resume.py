@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from thresher.torch import _recipe
 
 # After one step, each of these is a multiple of this power of the gradient.
 _MOMENTS = {"exp_avg": 1, "momentum_buffer": 1, "square_avg": 2, "row_var": 2, "sum": 2}
+# In the first group of an optimizer's state, if that was saved while a hook held gradients back.
+_MARK = "thresher_has_state"
 
 
 class ResumeWatch:
@@ -22,23 +25,33 @@ class ResumeWatch:
     one step on gradients of zero, and may then load that same state back.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
-        self._resumed = any(True in _verdicts(each) for each in optimizers)
-        self._handles = [
-            each.register_load_state_dict_post_hook(self._on_load) for each in optimizers
-        ]
+    def __init__(self) -> None:
+        self._optimizers: list[Optimizer] = []
+        self._handles: list[RemovableHandle] = []
+        self._resumed = False
+        self._stopped = False
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(optimizer)
+        if self._stopped:
+            return self.stop()
+        self._resumed |= True in _verdicts(optimizer)
+        self._handles.append(optimizer.register_load_state_dict_post_hook(self._on_load))
+        return None
 
     def resumed(self) -> bool:
+        marked = any(_MARK in each.param_groups[0] for each in self._optimizers)
         # torch.distributed.checkpoint can also load in place, and then no hook runs.
         verdicts = (_verdicts(each, same_weights=False) for each in self._optimizers)
-        return self._resumed or any(True in each for each in verdicts)
+        return marked or self._resumed or any(True in each for each in verdicts)
 
     def stop(self) -> None:
         """At the first step, or once the user has said where the hook's state comes from."""
         while self._handles:
             self._handles.pop().remove()
-        self._optimizers, self._resumed = [], False
+        for each in self._optimizers:
+            each.param_groups[0].pop(_MARK, None)
+        self._optimizers, self._resumed, self._stopped = [], False, True
 
     def _on_load(self, optimizer: Optimizer) -> None:
         verdicts = set(_verdicts(optimizer))
@@ -47,18 +60,25 @@ class ResumeWatch:
 
 
 class SaveWatch:
-    """Warns once if an optimizer's state is taken between two steps, and the hook's is not."""
+    """Marks an optimizer's saved state, and warns once if the hook's is not saved with it."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._trained = self._optimizer_saved = self._hook_saved = False
-        self._handles = [each.register_state_dict_pre_hook(self._on_save) for each in optimizers]
+    def __init__(self) -> None:
+        self._trained = self._optimizer_saved = self._hook_saved = self._warned = False
+        self._stepped = False
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._handles.append(optimizer.register_state_dict_post_hook(self._on_save))
 
     def note_hook_saved(self) -> None:
         self._hook_saved = True
 
+    def note_optimizer_step(self) -> None:
+        self._stepped = True
+
     def before_step(self) -> None:
-        if self._trained and self._optimizer_saved and not self._hook_saved:
-            self.stop()
+        if self._trained and self._optimizer_saved and not self._hook_saved and not self._warned:
+            self._warned = True
             warnings.warn(
                 "the optimizer's state was taken after the last step and the hook's was not, so a "
                 "checkpoint from there lacks the gradients that the hook holds back; save "
@@ -72,8 +92,10 @@ class SaveWatch:
         while self._handles:
             self._handles.pop().remove()
 
-    def _on_save(self, _: Optimizer) -> None:
+    def _on_save(self, _: Optimizer, state: dict[str, Any]) -> None:
         self._optimizer_saved = True
+        if self._trained and self._stepped:
+            state["param_groups"][0][_MARK] = True
 
 
 def _training_leaves_state(optimizer: Optimizer) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +15,9 @@ from torch import nn
 from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
+from thresher import _core
 from thresher.torch import _model
+from thresher.torch._fingerprints import Fingerprinter
 from thresher.torch._group import Group
 
 T = TypeVar("T")
@@ -21,7 +25,17 @@ T = TypeVar("T")
 # Bounds the copies that are made to move many tensors at once.
 BUCKET_BYTES = 64 << 20
 
-_groups_made = collections.Counter[tuple[int, ...]]()
+# For each default group: the sites' own groups, by their ranks and their patience.
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Group]]
+_groups = weakref.WeakKeyDictionary()
+
+
+def patience(options: Mapping[str, Any]) -> float:
+    """How many seconds a rank waits for another that is busy with the slow link.
+
+    Each of that rank's waits ends at its `timeout`, but a transfer of the model is many of them.
+    """
+    return 12 * float(options.get("timeout") or _core.Options().timeout)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,13 +71,17 @@ def in_buckets(items: Iterable[T], size_bytes: Callable[[T], int]) -> Iterator[l
 class Site:
     """Each value of a tensor is in the part of exactly one rank, which exchanges it.
 
+    A tensor that each rank has for itself, such as its own expert, is wholly in that rank's part.
+    So it is shared with the same rank of the other sites.
+
     Attributes:
         ranks: In the default process group, or [0] without one.
-        group: None for a site of one process.
+        group: None for a site of one process. It is not the user's group, whose timeout a wait
+            for the slow link would exceed.
         description: How it is made up, for other sites to compare.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, patience: float) -> None:
         ddp = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
         self._sharded = [each for each in model.modules() if _is_a(each, "FSDPModule")]
         self.reshard()
@@ -80,22 +98,42 @@ class Site:
         self.group: Group | None = None
         self.description = "one process"
         if len(self.ranks) > 1 and meshes:
-            self.group = _group_of(self.ranks, meshes[0])
+            self.group = _own_group(*_group_around(self.ranks, meshes[0]), patience)
             shapes = sorted({" x ".join(map(str, each.shape)) for each in meshes})
             kind = "FSDP2" if self._sharded else "DTensors"
             self.description = f"{kind} over {' and '.join(shapes)} ranks"
         elif len(self.ranks) > 1:
-            self.group = Group(ddp[0].process_group, device)
+            users = Group(ddp[0].process_group, device)
+            self.group = _own_group(users, list(range(users.size)), patience)
             self.description = f"DDP over {len(self.ranks)} ranks"
+        ignored = list(_ignored_by_ddp(model))
+        # A module may replace its buffers, so they are looked up each time.
+        self._own_buffers = [(module, name) for module, name in ignored if name in module._buffers]
+        self._own = {getattr(module, name) for module, name in ignored}
+        self._own |= self._find_own(model, ddp) if self.group else set()
 
     @property
     def slice(self) -> int:
         return self.group.rank if self.group else 0
 
-    def part(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's values of a dense tensor: a flat view, in the order of memory."""
+    def is_own(self, tensor: torch.Tensor) -> bool:
+        """Whether each rank has a tensor of its own in this one's place."""
+        return tensor in self._own or any(
+            tensor is getattr(module, name) for module, name in self._own_buffers
+        )
+
+    def stays_here(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a rank's own, and the other workers are ranks of the same process group."""
+        beside_others = self.group is None and dist.is_initialized() and dist.get_world_size() > 1
+        return beside_others and self.is_own(tensor)
+
+    def part(self, tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+        """This rank's values of a dense tensor: a flat view, in the order of memory.
+
+        `like` is the model's tensor that it belongs to, if it is a gradient or a state.
+        """
         flat = _flat(tensor)
-        if (holders := self._holders(tensor)) is None:
+        if (holders := self._holders(tensor if like is None else like)) is None:
             return flat
         width = -(-len(flat) // holders.size())
         return flat[holders.rank() * width :][:width]
@@ -104,6 +142,8 @@ class Site:
         """Gives each rank's part to the others that hold those values. Call it on every rank."""
         if self.group is None:
             return
+        # The ranks meet here first, so that none waits for the slow link in the user's groups.
+        self.sum(torch.zeros(1))
         for holders, alike in itertools.groupby(tensors, self._holders):
             if holders is not None:
                 flats = map(_flat, alike)
@@ -123,12 +163,27 @@ class Site:
         for module in self._sharded:
             module.reshard()  # type: ignore[operator]
 
+    def _find_own(self, model: nn.Module, ddp: list[DistributedDataParallel]) -> set[torch.Tensor]:
+        """The parameters whose gradients nothing averages over the ranks."""
+        assert self.group is not None
+        plain = [each for each in model.parameters() if mesh_of(each) is None]
+        if ddp:
+            averaged = {p for each in ddp for p in _model.replicated_parameters(each).values()}
+            return set(plain) - averaged
+        if self._sharded:
+            return set(plain)
+        # Under tensor parallelism alone, a plain tensor is a replica unless it starts differently.
+        plain = [each for each in plain if is_dense(each) and not each.is_meta]
+        own = Fingerprinter(self.group.device).of_each(plain)
+        rows = self.group.stack(torch.cat([own, own.new_zeros(1)]))
+        return set(itertools.compress(plain, (rows != rows[0]).any(0).tolist()))
+
     def _holders(self, tensor: Any) -> dist.ProcessGroup | None:
         """The ranks that hold the same values, unless this is the only one."""
         if self.group is None:
             return None
         if (mesh := mesh_of(tensor)) is None:
-            return self.group.process_group
+            return None if self.is_own(tensor) else self.group.process_group
         axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
         if any(tensor.placements[axis].is_partial() for axis in axes):
             raise ValueError(f"a tensor is placed as {tensor.placements}; expected no Partial")
@@ -161,19 +216,37 @@ def _is_a(module: nn.Module, name: str) -> bool:
     return any(base.__name__ == name for base in type(module).__mro__)
 
 
-def _group_of(ranks: list[int], mesh: Any) -> Group:
+def _ignored_by_ddp(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """As the module that holds each tensor, and its name there."""
+    for module in model.modules():
+        for path in getattr(module, "_ddp_params_and_buffers_to_ignore", ()):
+            prefix, _, name = path.rpartition(".")
+            with contextlib.suppress(
+                AttributeError
+            ):  # DDP passes over names that it does not find.
+                holder = module.get_submodule(prefix)
+                if name in holder._buffers or name in holder._parameters:
+                    yield holder, name
+
+
+def _group_around(ranks: list[int], mesh: Any) -> tuple[Group, list[int]]:
+    """One of the user's groups that holds the whole mesh, and the mesh's ranks within it."""
     device = torch.device(mesh.device_type)
     if device.type == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
     if mesh.ndim == 1:
-        return Group(mesh.get_group(), device)
-    world = Group(dist.distributed_c10d._get_default_group(), device)
-    if len(ranks) == world.size:
-        return world
-    _groups_made[tuple(ranks)] += 1
-    return world.subgroup(
-        ranks, f"thresher-site-{ranks[0]}-{len(ranks)}-{_groups_made[tuple(ranks)]}"
-    )
+        return Group(mesh.get_group(), device), list(range(len(ranks)))
+    return Group(dist.distributed_c10d._get_default_group(), device), ranks
+
+
+def _own_group(users: Group, members: list[int], patience: float) -> Group:
+    made = _groups.setdefault(dist.distributed_c10d._get_default_group(), {})
+    ranks = [dist.get_global_rank(users.process_group, each) for each in members]
+    key = (tuple(ranks), users.device.type, dist.get_backend(users.process_group), patience)
+    if key not in made:
+        name = f"thresher-site-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+        made[key] = users.subgroup(members, name, patience)
+    return made[key]
 
 
 def _all_gather(flats: list[torch.Tensor], group: Group) -> None:

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import sys
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import thresher
-from thresher.torch import _site
+from thresher.torch import _optimizer, _site
 from thresher.torch._gradients import Gradients, loss_scale
+from thresher.torch._optimizer import Call
+from thresher.torch._passes import is_capturing
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+class OptimizerCheck(Protocol):
+    """Watches an optimizer's own work, from when the gradients are known."""
+
+    def before_optimizer(self, optimizer: Optimizer) -> None: ...
+    def after_optimizer(self, optimizer: Optimizer) -> None: ...
 
 
 class StepWatch:
     """A step ends once every optimizer has stepped, or when one of them comes again.
 
-    The second happens when a loss scaler has skipped another.
+    The second happens when a loss scaler has skipped another. A wrapper has stepped if the
+    optimizers inside it have, since some loops never call the wrapper's own `step`.
     """
 
     def __init__(
@@ -34,16 +42,27 @@ class StepWatch:
         site: Site,
         trained: Trained,
         gradients: Gradients | None,
+        checks: Sequence[OptimizerCheck],
         begin: Callable[[], None],
         end: Callable[[], None],
     ) -> None:
-        self._optimizers = optimizers
+        self._inner = {
+            each: [
+                inner
+                for inner in _optimizer.within(each)
+                if any(parameter in trained for parameter in parameters_of([inner]))
+            ]
+            for each in optimizers
+        }
+        self._hooked = list(dict.fromkeys(itertools.chain(optimizers, *self._inner.values())))
         self._site = site
         self._trained = trained
         self._gradients = gradients
+        self._checks = checks
         self._begin, self._end = begin, end
         self._stepped: set[Optimizer] = set()
         self._inside: Optimizer | None = None
+        self._depth = 0  # Of the calls of `step` within that optimizer's.
         self._marks: dict[Optimizer, list[object]] = {}
 
     @contextlib.contextmanager
@@ -51,19 +70,11 @@ class StepWatch:
         """Hooks that are registered meanwhile run within this one's."""
         # Traced into a compiled step, these would neither run in order nor in every step.
         before, after = map(torch.compiler.disable, (self._before, self._after))
-        for optimizer in self._optimizers:
+        for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_pre_hook(before).remove)
-        # This one is global, and must not keep the model alive.
-        refuse = weakref.WeakMethod(self._refuse_stranger)
-
-        def before_any(optimizer: Optimizer, *_: object) -> None:
-            if (method := refuse()) is not None:
-                method(optimizer)
-
-        handle = register_optimizer_step_pre_hook(torch.compiler.disable(before_any))
-        cleanup.callback(weakref.finalize(self, handle.remove))
+        _optimizer.before_every_step(self._refuse_stranger, cleanup)
         yield
-        for optimizer in self._optimizers:
+        for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_post_hook(after).remove)
 
     def end_step(self) -> None:
@@ -72,11 +83,18 @@ class StepWatch:
             self._stepped.clear()
             self._end()
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-        # The hooks run again when a subclass calls its parent's step.
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        # The hooks run again when a subclass calls its parent's step, or a wrapper the inner one.
         if self._is_within_step(optimizer):
+            self._depth += 1
             return args, kwargs
         self._leave()  # A step that raises skips its last hook.
+        if is_capturing():
+            raise thresher.Error(
+                f"{type(optimizer).__name__}.step() is being captured in a CUDA graph, whose "
+                "replays thresher cannot see; capture only the forward and backward passes",
+                cause="misuse",
+            )
         if self._only_makes_state(optimizer, args, kwargs):
             return args, kwargs
         if self._gradients is not None:
@@ -88,23 +106,40 @@ class StepWatch:
             self._begin()
             if self._gradients is not None:
                 self._gradients.prepare(optimizer)
-                others = (each for each in self._optimizers if each is not optimizer)
+                others = set(self._hooked) - {optimizer, *self._inner.get(optimizer, ())}
+                others -= {each for each, inner in self._inner.items() if optimizer in inner}
                 self._marks = {each: _marks_of(each, optimizer) for each in others}
         if self._gradients is not None:
             self._gradients.enter(optimizer)
         self._inside = optimizer
-        return args, kwargs
+        start_checks = functools.partial(self._start_checks, optimizer)
+        return _optimizer.once_gradients_are_known(args, kwargs, start_checks)
+
+    def _start_checks(self, optimizer: Optimizer) -> None:
+        for check in self._checks:
+            check.before_optimizer(optimizer)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
+        if self._depth > 0:
+            self._depth -= 1
+            return
         if self._inside is not optimizer:
             return
         self._leave()
+        for check in self._checks:
+            check.after_optimizer(optimizer)
         self._stepped.add(optimizer)
-        if len(self._stepped) == len(self._optimizers):
+        if all(map(self._has_stepped, self._inner)):
             self.end_step()
 
+    def _has_stepped(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._stepped:
+            return True
+        inner = [each for each in self._inner[optimizer] if each in self._stepped]
+        return bool(inner) and set(parameters_of(inner)) >= set(parameters_of([optimizer]))
+
     def _leave(self) -> None:
-        self._inside = None
+        self._inside, self._depth = None, 0
         if self._gradients is not None:
             self._gradients.leave()
 
@@ -121,18 +156,19 @@ class StepWatch:
         if optimizer.state or any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
             return False
         gradients = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
-        if _closure_of(*call) or not gradients or any(each.is_sparse for each in gradients):
+        if _optimizer.closure_of(*call) or not gradients or any(g.is_sparse for g in gradients):
             return False
         nonzero = any(_site.local(each).any() for each in gradients)
         return not self._site.sum(torch.tensor([int(nonzero)])).item()
 
-    def _refuse_stranger(self, optimizer: Optimizer) -> None:
-        known = {id(group) for each in self._optimizers for group in each.param_groups}
+    def _refuse_stranger(self, optimizer: Optimizer, *_: object) -> None:
+        known = {id(group) for each in self._hooked for group in each.param_groups}
         # A wrapper shares the groups of the optimizer inside it, or steps that within its own step.
         if known.issuperset(map(id, optimizer.param_groups)) or self._is_within_step(optimizer):
             return
         for parameter in parameters_of([optimizer]):
-            if parameter.grad is not None and (name := self._trained.name_of(parameter)):
+            name = None if parameter.grad is None else self._trained.name_of(parameter)
+            if name and not self._site.stays_here(parameter):
                 raise thresher.Error(
                     f"parameter {name} is being trained, but not by an optimizer that thresher "
                     "knows; give attach() a list of all the model's optimizers, or finish() and "
@@ -144,7 +180,7 @@ class StepWatch:
         """For an optimizer that has yet to take part in the step that is open."""
         if self._gradients is None or not self._stepped:
             return False
-        if self._marks[optimizer] == _marks_of(optimizer, optimizer):
+        if self._marks.get(optimizer) == _marks_of(optimizer, optimizer):
             return False
         if self._gradients.spoilt:
             return True
@@ -164,17 +200,10 @@ def _marks_of(optimizer: Optimizer, stepping: Optimizer) -> list[object]:
     return [loss_scale(stepping), *bits, *((id(each), each._version) for each in gradients)]
 
 
-def _closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    return closure if callable(closure) else None
-
-
-def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+def _with_closure_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Runs the closure, if there is one, and puts in its place one that returns the same."""
-    if (closure := _closure_of(args, kwargs)) is None:
+    if (closure := _optimizer.closure_of(args, kwargs)) is None:
         return args, kwargs
     with torch.enable_grad():
         loss = closure()
-    if len(args) > 1:
-        return (args[0], lambda: loss, *args[2:]), kwargs
-    return args, kwargs | {"closure": lambda: loss}
+    return _optimizer.with_closure(args, kwargs, lambda: loss)

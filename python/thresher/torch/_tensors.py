@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from thresher.torch._site import Site
 
 # For a rank whose parts are all empty, since an exchange needs a value.
 _PLACEHOLDER = "(none)"
+
+_log = logging.getLogger("thresher")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -38,10 +41,21 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[nn.Parameter]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def _form_of(parameter: torch.Tensor) -> tuple[torch.Size, tuple[int, ...]]:
+    return _site.local(parameter).shape, _site.local(parameter).stride()
+
+
 class Trained:
     """The parameters that need a gradient and are in an optimizer, as this rank exchanges them."""
 
-    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer], site: Site) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        site: Site,
+        will_train: Iterable[torch.Tensor] = (),
+    ) -> None:
+        """`will_train` are frozen or in no optimizer now, and are exchanged all the same."""
         self._site = site
         self._names = {each: plain_name(name) for name, each in module.named_parameters()}
         stepped = dict.fromkeys(parameters_of(optimizers))
@@ -52,18 +66,24 @@ class Trained:
             )
         for number, parameter in enumerate(each for each in stepped if each not in self._names):
             self._names[parameter] = f"(outside the model).{number}"
+        later = set(will_train)
+        if not later <= self._names.keys():
+            raise ValueError("will_train holds something that is not a parameter of the model")
         self.parameters = {
             name: each
             for each, name in self._names.items()
-            if each in stepped and each.requires_grad
+            if ((each in stepped and each.requires_grad) or each in later)
+            and not site.stays_here(each)
         }
         self._members = set(self.parameters.values())
         self._check()
+        self._align()
         self._placeholder = {}
         if not any(len(site.part(each)) for each in self.parameters.values()):
             self._placeholder[_PLACEHOLDER] = torch.zeros(
                 1, dtype=torch.float32, device=self.device
             )
+        self._forms = {name: _form_of(each) for name, each in self.parameters.items()}
         self._addresses = self._locate()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -79,7 +99,10 @@ class Trained:
 
     def parts(self, tensors: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
         """Of the parameters, or of tensors that are laid out as they are."""
-        parts = {name: self._site.part(each) for name, each in (tensors or self.parameters).items()}
+        parts = {
+            name: self._site.part(each, self.parameters[name])
+            for name, each in (tensors or self.parameters).items()
+        }
         return parts | {
             name: each.clone() if tensors else each for name, each in self._placeholder.items()
         }
@@ -93,25 +116,64 @@ class Trained:
             if not each.is_contiguous()
         ]
 
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(each.shape) for name, each in self.parameters.items()}
+
     def have_moved(self) -> bool:
-        """Since the last call: whether the parameters are in other memory, or on another stream."""
-        before, self._addresses = self._addresses, self._locate()
-        return before != self._addresses
+        """Since the last call: whether the parameters are in other memory, or on another stream.
+
+        The workers pair values by their order in memory, so a change of that order is undone.
+        """
+        if self._locate() == self._addresses:
+            return False
+        reordered = [name for name in self.parameters if self._restore_order(name)]
+        self._align()
+        if reordered:
+            _log.warning(
+                "thresher: %s keeps the memory format that it had when thresher was attached; "
+                "to train in another, convert the model first",
+                reordered[0],
+            )
+        self._addresses = self._locate()
+        return True
 
     def refuse_others(self, optimizer: Optimizer) -> None:
         """Raises if the optimizer is about to change a parameter that is not exchanged."""
         for parameter in parameters_of([optimizer]):
-            if parameter.grad is not None and parameter not in self._members:
+            known = parameter.grad is None or parameter in self._members
+            if not known and not self._site.stays_here(parameter):
                 name = self._names.get(parameter, "that is new to the model")
                 raise thresher.Error(
                     f"parameter {name} is being trained, but was frozen or in no optimizer when "
-                    "thresher was attached; attach first and freeze it afterwards, or finish() "
-                    "and attach again",
+                    "thresher was attached; give attach(), or the trainer's callback, will_train= "
+                    "with the parameters that are thawed later",
                     cause="misuse",
                 )
 
-    def _locate(self) -> list[int]:
-        addresses = [_site.local(each).data_ptr() for each in self.parameters.values()]
+    def _align(self) -> None:
+        """Weights that are mapped from a safetensors file can lie at any address."""
+        for each in map(_site.local, self.parameters.values()):
+            if each.data_ptr() % each.element_size():
+                each.data = each.data.clone()
+
+    def _restore_order(self, name: str) -> bool:
+        parameter, (shape, strides) = self.parameters[name], self._forms[name]
+        values = _site.local(parameter)
+        if values.shape != shape:
+            raise thresher.Error(
+                f"parameter {name} had the shape {tuple(shape)} when thresher was attached, and "
+                f"now has {tuple(values.shape)}; finish() before changing it, and attach again",
+                cause="misuse",
+            )
+        if all(a == b or n < 2 for n, a, b in zip(shape, strides, values.stride(), strict=True)):
+            return False
+        for each in map(_site.local, filter(torch.is_tensor, (parameter, parameter.grad))):
+            each.data = each.new_empty_strided(shape, strides).copy_(each.detach())
+        return True
+
+    def _locate(self) -> list[object]:
+        shards = map(_site.local, self.parameters.values())
+        addresses: list[object] = [(each.data_ptr(), each.stride()) for each in shards]
         if self.device.type == "cuda":
             addresses.append(torch.cuda.current_stream(self.device).cuda_stream)
         return addresses

@@ -61,6 +61,7 @@ Runtime& Get() {
 }
 
 thread_local int current_device = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local cudaError_t last_error = cudaSuccess;
 
 cudaError_t Fail(cudaError_t error) { return last_error = error; }
@@ -202,6 +203,13 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= kNumDevices) return Fail(cudaErrorInvalidDevice);
   current_device = device;
+  const std::lock_guard lock(Get().mutex);
+  Get().state.opened_devices |= 1U << device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 
@@ -276,6 +284,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
 // The first question about a record always comes too early.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const std::lock_guard lock(Get().mutex);
+  if (Get().state.capturing && capture_mode == cudaStreamCaptureModeGlobal) {
+    return Fail(cudaErrorStreamCaptureUnsupported);
+  }
   if (event->record == nullptr || event->record->reached) return cudaSuccess;
   if (!std::exchange(event->record->queried, true) || Get().state.stalled) {
     return Fail(cudaErrorNotReady);

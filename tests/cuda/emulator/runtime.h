@@ -21,6 +21,7 @@ struct State {
   uint64_t launches = 0;
   uint64_t copied_bytes = 0;
   uint64_t device_synchronisations = 0;
+  uint32_t opened_devices = 0;  // A bit for each that has been made current, and so has a context.
 
   // The devices' clocks advance by these alone.
   float launch_milliseconds = 0;
@@ -29,7 +30,8 @@ struct State {
   // Set these to cause errors.
   uint64_t memory_limit_bytes = UINT64_MAX;
   cudaError_t launch_error = cudaSuccess;
-  bool stalled = false;  // No work runs. A call that would block for ever is a fault.
+  bool capturing = false;  // Another thread captures a graph, which forbids most queries.
+  bool stalled = false;    // No work runs. A call that would block for ever is a fault.
 
   Schedule schedule;
 };

@@ -105,6 +105,11 @@ class Client {
   // portable one of the same tensors.
   absl::StatusOr<ClientState> SaveState();
   absl::Status LoadState(const ClientState& state);
+  // The state without its residuals, which Residual gives one at a time.
+  absl::StatusOr<ClientState> SaveProgress();
+
+  // Leaves the job, as destruction does. The state can still be saved.
+  void Close();
 
   const std::vector<Tensor>& tensors() const;
   // As given, or as `compression` has picked them.

@@ -11,6 +11,9 @@
 
 namespace thresher {
 
+// What the hook for PyTorch takes, unless it is given a format.
+inline constexpr double kHookCompression = 150;
+
 struct OptimizerSettings {
   double learning_rate = 0;
   double momentum = 0;    // For Adam, beta1. At least 0 and below 1.

@@ -30,8 +30,21 @@ struct GradientNotes {
   std::optional<double> norm;  // See Client::SetGradientNorm.
   // Empty, or whether this worker lacks each tensor's gradient. Becomes whether all workers do.
   std::vector<bool> unused;
-  // Up to 64 KiB, such as the learning rate. Becomes the first training rank's.
+  // Up to 32 KiB, such as the learning rate. Becomes the first training rank's.
   std::string settings;
+};
+
+// What the workers' weights become in a sync. If they ask for different ones, the last here wins.
+enum class MergeRule : uint8_t {
+  kSparse,  // The shared weights after a few more exchanges. What is still unsent is dropped.
+  kFirst,   // The first worker's own.
+  kMean,    // The exact mean of their own.
+};
+
+struct SyncOptions {
+  MergeRule merge = MergeRule::kMean;
+  bool last = false;          // Whether this worker's training ends with it.
+  bool asks_to_stop = false;  // Makes stop_requested() true on the workers that are still training.
 };
 
 // Call AfterStep after each step of the optimizer, and Finish at the end. docs/replicas.md gives
@@ -68,9 +81,19 @@ class Replica {
   absl::StatusOr<StepStats> BeforeStep(std::span<const Buffer> gradients,
                                        GradientNotes* notes = nullptr);
 
-  // Ends training. It serves the workers that have more steps to take, and then all hold the same
-  // weights.
-  absl::Status Finish();
+  // Every worker calls it, and all then hold the exact mean of their own weights. One that comes
+  // early serves the others meanwhile, and is left out of the mean if they train on for long.
+  absl::Status Sync();
+  // Sync, and the end of training. Unless `exact`, it does MergeRule::kSparse.
+  absl::Status Finish(bool exact = true);
+
+  // Sync in two parts, between which Broadcast and Average serve for the rest of a model. Repeat
+  // both until EndSync gives true: a worker may have died in between.
+  absl::Status BeginSync(const SyncOptions& options);
+  absl::StatusOr<bool> EndSync();
+  // Whether this worker's weights were too old to count in the present or last sync.
+  bool left_out() const;
+  bool stop_requested() const;
 
   // Leaves the job, as destruction does. The state can still be saved.
   void Close();
@@ -85,11 +108,12 @@ class Replica {
   // For weights that have moved in memory, or to another stream: a buffer for each tensor.
   absl::Status Rebind(std::span<const Buffer> buffers);
 
-  // ---- Before the first step or after Finish, and on every worker alike.
+  // ---- Before the first step, within a sync or after Finish, and on every worker alike.
 
   // Starts again from the weights as they are now, as Create does. Only before the first step.
   absl::Status Restart();
-  // For the rest of a model, in host memory. Every worker gets rank 0's bytes, or the mean.
+  // For the rest of a model, in host memory. Every worker gets the mean, or the bytes of the first
+  // that was not left out.
   absl::Status Broadcast(std::span<std::byte> bytes);
   absl::Status Average(std::span<float> values);
 
@@ -100,6 +124,10 @@ class Replica {
   // The shared weights and the step, from which any number of workers can resume. It lacks the
   // changes that have not been sent; ReplicaState::Portable keeps those.
   absl::StatusOr<ReplicaState> SavePortableState();
+  // SaveState in parts, for a model that is too large to copy: the state with no values in its
+  // arrays, and then each of those by its tensor's place. An array that the state lacks is empty.
+  absl::StatusOr<ReplicaState> SaveProgress();
+  absl::StatusOr<std::vector<float>> SaveArray(size_t tensor, ReplicaState::Array array);
   // With Send::kUpdates this also sets the weights.
   absl::Status LoadState(const ReplicaState& state);
 

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "thresher/handover.h"
+#include "thresher/notes.h"
 #include "thresher/options.h"
 
 namespace thresher {
@@ -63,6 +64,11 @@ struct ReplicaOptions : ClientOptions {
   bool offload = false;
   // With gradients: whether the weights are compared with the others', every 99 steps.
   bool check_replicas = true;
+  // The same on every rank. Keeps the weights as they are at first, also if they differ from the
+  // other workers'. Call LoadState or Restart before the first step. It spares a resumed job a copy
+  // of the model.
+  bool starts_later = false;
+  Notes notes;
   // With `elastic`.
   Handover handover;
 };

@@ -25,6 +25,8 @@ struct ReplicaState {
     std::vector<float> base = {};  // The weights, less the change that is not yet in the residual.
   };
 
+  using Array = std::vector<float> Arrays::*;
+
   // As ClientState's.
   static absl::StatusOr<ReplicaState> ReadFile(const std::string& path);
   absl::Status WriteFile(const std::string& path) const;

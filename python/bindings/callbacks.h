@@ -1,4 +1,4 @@
-// Lets a replica call the methods of a Python object, from within a call that has released the GIL.
+// Lets a replica call the methods of Python objects, from within a call that has released the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,42 +9,75 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "python/bindings/arrays.h"
 #include "thresher/handover.h"
+#include "thresher/notes.h"
 
 namespace thresher::python {
 
 // Construct and destroy it with the GIL held.
-class HandoverCalls {
+class Callbacks {
  public:
-  // `target` is None, or has the methods of thresher._handover.Handover.
-  explicit HandoverCalls(nanobind::object target) : target_(std::move(target)) {}
+  // Each is None, or has the methods of thresher._handover.Handover or of thresher._replica.Notes.
+  Callbacks(nanobind::object handover, nanobind::object notes)
+      : handover_(std::move(handover)), notes_(std::move(notes)) {}
 
-  // This outlives the result.
-  Handover Bind() {
-    if (target_.is_none()) return {};
+  // This outlives the results of these two.
+  Notes BindNotes() {
+    if (notes_.is_none()) return {};
+    using Values = nanobind::ndarray<const float, nanobind::c_contig, nanobind::device::cpu>;
+    return {.write =
+                [this](uint64_t exchange) {
+                  return Calling([&]() -> absl::StatusOr<std::optional<Note>> {
+                    const nanobind::object note = notes_.attr("write")(exchange);
+                    if (note.is_none()) return std::nullopt;
+                    const auto values = nanobind::cast<Values>(note[1]);
+                    return Note{nanobind::cast<uint32_t>(note[0]),
+                                {values.data(), values.data() + values.size()},
+                                TextOf(note[2])};
+                  });
+                },
+            .read =
+                [this](const Note& note) {
+                  return Calling([&] {
+                    notes_.attr("read")(note.topic, ToNumPy(std::vector(note.values)),
+                                        BytesOf(note.data));
+                    return absl::OkStatus();
+                  });
+                },
+            .hash_batches =
+                [this] {
+                  return Calling([&]() -> absl::StatusOr<uint64_t> {
+                    return nanobind::cast<uint64_t>(notes_.attr("hash_batches")());
+                  });
+                }};
+  }
+
+  Handover BindHandover() {
+    if (handover_.is_none()) return {};
     using Text = absl::StatusOr<std::string>;
     return {
         .save =
             [this](Handover::Part part, absl::string_view note) {
               return Calling(
-                  [&]() -> Text { return TextOf(target_.attr("save")(part, BytesOf(note))); });
+                  [&]() -> Text { return TextOf(handover_.attr("save")(part, BytesOf(note))); });
             },
         .load =
             [this](Handover::Part part, absl::string_view bytes) {
               return Calling([&] {
-                target_.attr("load")(part, BytesOf(bytes));
+                handover_.attr("load")(part, BytesOf(bytes));
                 return absl::OkStatus();
               });
             },
         .describe =
             [this] {
-              return Calling([&]() -> Text { return TextOf(target_.attr("describe")()); });
+              return Calling([&]() -> Text { return TextOf(handover_.attr("describe")()); });
             },
         .sum =
             [this](std::span<uint64_t> numbers) {
               return Calling([&] {
                 const std::vector<int64_t> own(numbers.begin(), numbers.end());
-                const auto sums = nanobind::cast<std::vector<int64_t>>(target_.attr("sum")(own));
+                const auto sums = nanobind::cast<std::vector<int64_t>>(handover_.attr("sum")(own));
                 std::copy_n(sums.begin(), std::min(sums.size(), numbers.size()), numbers.begin());
                 return absl::OkStatus();
               });
@@ -82,7 +115,8 @@ class HandoverCalls {
     }
   }
 
-  nanobind::object target_;
+  nanobind::object handover_;
+  nanobind::object notes_;
   std::optional<nanobind::python_error> raised_;
 };
 
