@@ -443,7 +443,9 @@ def test_a_parameter_that_is_thawed_later_is_refused(alone):
     _, optimizer, _ = alone(model)
     train(model, optimizer, 0, 2)
     model.requires_grad_(True)
-    with pytest.raises(thresher.Error, match=r"layers\.0\.weight is being trained, but was frozen"):
+    with pytest.raises(
+        thresher.Error, match=r"0\.weight is being trained, but was frozen.*will_train"
+    ):
         train(model, optimizer, 0, 1)
 
 

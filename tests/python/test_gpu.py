@@ -1,10 +1,13 @@
-"""The client, the hook and attach on CUDA tensors, with NCCL on up to two devices.
+"""The client, the hook and attach on CUDA tensors.
+
+NCCL takes one rank for each device, up to two. On one device, the tests of two ranks use Gloo.
 
 With THRESHER_TEST_DEVICE=cpu the same code runs on the CPU, which keeps it working without a GPU.
 """
 
 import contextlib
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -26,6 +29,7 @@ from models import (
     assert_same_bits,
     assert_same_on_all_ranks,
     batch,
+    gather,
     gradients,
     hooked,
     noise,
@@ -196,3 +200,85 @@ def attached(rank):
 
 def test_an_attached_model_is_diloco_also_offloaded_and_sharded():
     on_gpus(attached)
+
+
+class Normed(replicas.Mlp):
+    def __init__(self):
+        super().__init__()
+        self.layers.insert(1, torch.nn.BatchNorm1d(33))
+        self.wide = torch.nn.Parameter(torch.zeros(10**6))  # So that the default is sparse.
+
+
+def with_its_defaults(rank):
+    torch.backends.cuda.matmul.allow_tf32 = False
+    model = Normed().to(DEVICE)
+    optimizer = replicas.adamw(model)
+    before = float(model(replicas.batch(9, 0)).detach())
+    replica = thresher.torch.attach(model, optimizer)
+    replicas.train(model, optimizer, rank, 60)
+    with replica.shared_weights():
+        assert_same_on_all_ranks({name: each.cpu() for name, each in model.state_dict().items()})
+    replica.sync()
+    replicas.train(model, optimizer, rank, range(60, 120))
+    first, second = gather(model.layers[0].weight.detach().cpu())
+    replica.finish()
+    assert_same_bits(model.layers[0].weight.detach().cpu(), (first + second) / 2)
+    assert_same_on_all_ranks({name: each.cpu() for name, each in model.state_dict().items()})
+    assert model(replicas.batch(9, 0)) < before / 2
+
+
+def test_attach_with_its_defaults_learns_and_ends_on_the_exact_mean():
+    on_two_ranks(with_its_defaults)
+
+
+def captures(rank):
+    model = torch.nn.Linear(3000, 3000, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    inputs = torch.randn(8, 3000, device=DEVICE)
+
+    def learn():
+        model(inputs).square().mean().backward()
+
+    def capture(work):
+        optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            work()
+            time.sleep(0.05)
+        return graph
+
+    replica = thresher.torch.attach(model, optimizer)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            learn()
+            time.sleep(rank)  # So the first rank's exchange is under way while it captures.
+            optimizer.step()
+    torch.cuda.synchronize()
+    graphs = [capture(learn) for _ in range(1 if rank else 30)]
+    for _ in range(6):
+        graphs[-1].replay()
+        optimizer.step()
+    assert replica.step == 8
+    with pytest.raises(thresher.Error, match="is being captured in a CUDA graph"):
+        capture(lambda: (learn(), optimizer.step()))
+    replica.finish()
+    assert_same_on_all_ranks(model.weight.detach().cpu())
+
+    graphs.append(capture(lambda: (learn(), optimizer.step())))
+    with pytest.raises(ValueError, match="seems to be in a CUDA graph"):
+        thresher.torch.attach(model, optimizer)
+
+
+def fills_the_cache(rank):
+    model = torch.nn.Linear(10_000, 10_000, device=DEVICE)
+    free, _ = torch.cuda.mem_get_info()
+    torch.empty(free - (1 << 28), dtype=torch.uint8, device=DEVICE)  # Freed into the cache.
+    thresher.torch.attach(model, replicas.adamw(model)).finish()
+
+
+if ON_CUDA:  # These have no counterpart on the CPU.
+
+    def test_passes_may_be_captured_during_an_exchange_and_a_step_may_not():
+        on_two_ranks(captures)
+
+    def test_memory_in_pytorchs_cache_is_no_obstacle():
+        on_gpus(fills_the_cache)

@@ -9,12 +9,23 @@ import torch.distributed as dist
 import ranks
 import thresher.torch
 from replicas import in_threads
-from trainers import KINDS, Killed, Net, as_under_torchrun, rows, weights
+from test_trainer import everything, two_sites
+from trainers import KINDS, Killed, Net, Stream, as_under_torchrun, rows, weights
 
 pytestmark = pytest.mark.slow
 
 
-def fit(directory, options, *, resume=None, kill_at=None, others=(), pattern="{step}", **settings):
+def fit(
+    directory,
+    options,
+    *,
+    resume=None,
+    kill_at=None,
+    others=(),
+    pattern="{step}",
+    data=None,
+    **settings,
+):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.loggers import CSVLogger
@@ -25,15 +36,23 @@ def fit(directory, options, *, resume=None, kill_at=None, others=(), pattern="{s
         def __init__(self):
             super().__init__()
             self.net = Net()
+            self.backbone = self.net.layers[0]
+            self.seen, self.scores = [], []
 
         def training_step(self, batch):
             if self.global_step == kill_at:
                 raise Killed
             self.log("own", float(self.global_rank))
+            self.seen += batch["labels"].tolist()
             return self.net(**batch)["loss"]
 
+        def validation_step(self, batch):
+            self.scores.append(float(self.net(**batch)["loss"]))
+
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), lr=0.02)
+            optimizer = torch.optim.AdamW(
+                (p for p in self.parameters() if p.requires_grad), lr=0.02
+            )
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2)]
 
     as_under_torchrun()
@@ -53,7 +72,8 @@ def fit(directory, options, *, resume=None, kill_at=None, others=(), pattern="{s
     sampler = torch.utils.data.DistributedSampler(rows(40), shuffle=False)
     loader = torch.utils.data.DataLoader(rows(40), 4, sampler=sampler)
     dist.barrier()
-    trainer.fit(Module(), loader, ckpt_path=resume)
+    validation = torch.utils.data.DataLoader(rows(8), 8) if data is not None else None
+    trainer.fit(Module(), loader if data is None else data, validation, ckpt_path=resume)
     dist.barrier()
     return trainer
 
@@ -161,3 +181,85 @@ def test_sites_end_with_the_same_weights(tmp_path, elastic):
     with thresher.Server(metrics_listen=None) as shard:
         first, second = in_threads(run, 2)
     assert first == second != weights(Net())
+
+
+def reads_data(rank, site, options, path):
+    from torch.utils.data import DataLoader, default_collate
+
+    batches = [default_collate(rows()[first : first + 4]) for first in range(0, 64, 4)]
+    seen = {}
+    for kind, data in {
+        "shuffled": DataLoader(rows(), 4, shuffle=True, num_workers=1, persistent_workers=True),
+        "streamed": DataLoader(Stream(), 4),
+        "of batches": DataLoader(batches, None),
+        "no loader": Batches(batches),
+    }.items():
+        own = options | {"job": kind}
+        seen[kind] = fit(path / f"{kind}{site}", own, data=data, max_epochs=1).lightning_module.seen
+    return seen
+
+
+class Batches:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def test_sites_begin_with_different_halves_and_lose_no_data(tmp_path):
+    first, second = two_sites(reads_data, tmp_path)
+    for kind, labels in first.items():
+        assert len({*labels[:32], *second[kind][:32]}) == 64, kind
+        assert len(labels) == len(set(labels)) == 64, kind
+
+
+def has_other_callbacks(rank, site, options, path):
+    import lightning
+    from lightning.pytorch import callbacks
+
+    class Stop(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop |= site == 1 and trainer.global_step == 7
+
+    ends = []
+    for name, others in {
+        "plain": [],
+        "stop": [Stop()],
+        "average": [callbacks.StochasticWeightAveraging(0.01, 1, annealing_epochs=1)],
+        "thaw": [callbacks.BackboneFinetuning(1)],
+    }.items():
+        data, folder = torch.utils.data.DataLoader(rows(), 4), path / f"{name}{site}"
+        trainer = fit(folder, options | {"job": name}, others=others, data=data)
+        module = trainer.lightning_module
+        last = torch.load(folder / "last.ckpt", weights_only=False)["state_dict"]
+        torch.testing.assert_close(last, module.state_dict(), rtol=0, atol=0)
+        assert not torch.equal(module.backbone.weight, Net().layers[0].weight)
+        assert (trainer.global_step < 16) == (name == "stop")
+        ends.append((everything(module), module.scores, trainer.global_step))
+
+    trainer.save_checkpoint(folder / "after.ckpt")
+    others = [callbacks.BackboneFinetuning(1)]
+    resumed = fit(
+        folder, options, resume=folder / "after.ckpt", others=others, max_epochs=4, data=data
+    )
+    assert resumed.global_step == 64
+    return ends
+
+
+def test_sites_score_save_stop_and_end_as_one_beside_other_callbacks(tmp_path):
+    first, second = two_sites(has_other_callbacks, tmp_path)
+    assert first == second
+
+
+def thaws_under_ddp(rank, path):
+    from lightning.pytorch.callbacks import BackboneFinetuning
+
+    with pytest.raises(ValueError, match=r'BackboneFinetuning thaws.* send="updates"'):
+        fit(path, KINDS["hook"], others=[BackboneFinetuning(1)])
+    return weights(fit(path, KINDS["updates"], others=[BackboneFinetuning(1)]).lightning_module)
+
+
+def test_thawing_is_refused_at_once_with_advice_that_works(tmp_path):
+    first, second = ranks.run(thaws_under_ddp, 2, tmp_path)
+    assert first == second

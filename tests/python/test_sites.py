@@ -1,6 +1,8 @@
 """Sites of several ranks, and checkpoints of attached models."""
 
 import os
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -159,6 +161,64 @@ def keeps_buffers_and_graphs(rank):
 
 def test_a_site_averages_its_ranks_buffers_and_spoils_no_graph():
     ranks.run(keeps_buffers_and_graphs, 2)
+
+
+def has_an_expert(rank, kind, site, shard, send):
+    model = Mlp()
+    model.expert = torch.nn.Parameter(torch.full((4,), rank + 1.0))
+    if kind == "ddp":
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert"])
+        wrapped = DistributedDataParallel(model)
+    else:
+        wrapped = fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]), ignored_params={model.expert})
+    optimizer = torch.optim.SGD(wrapped.parameters(), 0.125)
+    place = {"servers": shard, "rank": site, "world_size": 2}
+    options = {"outer_lr": 1} if send == "updates" else {}
+    replica = attach(wrapped, optimizer, send=send, **EXACT, **place, **options)
+    for step in range(4):
+        optimizer.zero_grad()
+        (wrapped(batch(site, step)) + (2 * site + 4 * rank) * model.expert.sum()).backward()
+        optimizer.step()
+    with pytest.raises(ValueError, match="each rank has a 'expert' of its own"):
+        replica.portable.state_dict()
+    replica.finish()
+    return model.expert.tolist()
+
+
+@pytest.mark.parametrize(("kind", "send"), [("ddp", "gradients"), ("fsdp", "updates")])
+def test_a_ranks_own_parameter_is_shared_only_with_that_rank_of_other_sites(kind, send, shard):
+    ends = in_threads(lambda site: ranks.run(has_an_expert, 2, kind, site, shard, send), 2)
+    assert ends == [[[0.5] * 4, [-0.5] * 4]] * 2
+
+
+def waits_for_a_late_site(rank, site, shard):
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    model = DistributedDataParallel(Mlp(), process_group=group)
+    time.sleep(8 * site)
+    attach(model, adamw(model), servers=shard, rank=site, world_size=2).finish()
+
+
+def test_a_site_outwaits_the_timeout_of_the_users_group(shard):
+    in_threads(lambda site: ranks.run(waits_for_a_late_site, 2, site, shard), 2)
+
+
+def resumes_before_attaching(rank):
+    model = torch.nn.Linear(500, 500)
+    optimizer = adamw(model)
+    replica = attach(model, optimizer)
+    for _ in range(5):
+        model(torch.randn(500) + rank).sum().backward()
+        optimizer.step()
+    state = replica.state_dict()
+    replica.close()
+    with attach(model, optimizer) as replica:
+        replica.load_state_dict(state)
+        return replica.sent_bytes + replica.received_bytes
+
+
+def test_a_resume_does_not_copy_the_model():
+    assert max(ranks.run(resumes_before_attaching, 2)) < 5000
 
 
 def is_refused(rank, kind, site, shard):

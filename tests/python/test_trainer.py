@@ -1,5 +1,6 @@
 """The callback for Hugging Face's Trainer."""
 
+import re
 import shutil
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import ranks
 import thresher
 from replicas import in_threads
-from trainers import KINDS, Killed, Net, as_under_torchrun, rows, weights
+from trainers import KINDS, Killed, Net, Stream, as_under_torchrun, rows, weights
 
 pytestmark = pytest.mark.slow
 
@@ -210,7 +211,11 @@ def site(rank, path, number, options):
     )
     while elastic and number == 1 and not (path / "step5").exists():
         time.sleep(0.1)
-    return trained(trainer), steps[0], trainer.lr_scheduler.get_last_lr()
+    end, log = trained(trainer), trainer.state.log_history
+    if elastic:  # A newcomer's mean loss is over the steps that it has taken.
+        assert min(each["loss"] for each in log[:-1]) <= log[-1]["train_loss"]
+        assert log[0]["loss"] > 0.1 * log[1]["loss"]
+    return end, steps[0], trainer.lr_scheduler.get_last_lr()
 
 
 @pytest.mark.parametrize("elastic", [False, True])
@@ -251,10 +256,143 @@ def test_sites_resume_with_their_own_buffers(tmp_path):
         in_threads(run, 2)
 
 
-def test_a_ranks_file_of_version_1_opens(tmp_path):
+def two_sites(function, *arguments, ranks_each=1):
+    """Calls function(rank, site, options, *arguments), and returns each site's first result."""
+
+    def run(site):
+        options = {"servers": shard.address, "density": 0.1, "rank": site, "world_size": 2}
+        return ranks.run(function, ranks_each, site, options, *arguments)[0]
+
+    with thresher.Server(metrics_listen=None) as shard:
+        return in_threads(run, 2)
+
+
+def everything(model):
+    return [each.tolist() for each in model.state_dict().values()]
+
+
+def reads_data(rank, site, options, path):
+    seen = {}
+    for kind in ("shuffled", "grouped", "streamed", "streamed by workers", "undivided"):
+        settings = {"max_steps": 3, "save_strategy": "no"}
+        settings |= {"dataloader_num_workers": int("workers" in kind)}
+        own = options | {"job": kind, "divide_data": kind != "undivided"}
+        trainer = make(path / f"{kind}{site}", own, **settings)
+        if kind == "grouped":
+            trainer._get_train_sampler = lambda *_: grouped_by_length()
+        elif "streamed" in kind:
+            trainer.train_dataset = Stream()
+        labels = seen[kind] = []
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, given, labels=labels: labels.extend(given["labels"].tolist()),
+            with_kwargs=True,
+        )
+        trained(trainer)
+    return seen
+
+
+def grouped_by_length():
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    return LengthGroupedSampler(4, lengths=list(range(1, 65)))
+
+
+def test_sites_read_different_data_with_no_setting(tmp_path):
+    first, second = two_sites(reads_data, tmp_path)
+    assert first.pop("undivided") == second["undivided"]
+    for kind, labels in first.items():
+        assert len({*labels, *second[kind]}) == 2 * 3 * 2 * 4, kind
+
+
+def scores_and_stops(rank, site, options, path):
+    from safetensors.torch import load_file
+    from transformers import EarlyStoppingCallback
+
+    def run(name, *, validation=None, events=None, **settings):
+        every = {"eval_strategy": "steps", "eval_steps": 3, "save_total_limit": None}
+        trainer = make(
+            path / f"{name}{site}", options | {"job": name}, events=events, **every | settings
+        )
+        trainer.eval_dataset = validation or trainer.eval_dataset
+        if settings.get("load_best_model_at_end"):
+            trainer.add_callback(EarlyStoppingCallback(2))
+        trained(trainer)
+        return trainer
+
+    whole = run("whole")
+    scores = [each["eval_loss"] for each in whole.state.log_history if "eval_loss" in each]
+    saved = [load_file(path / f"whole{site}/checkpoint-{n}/model.safetensors") for n in (6, 12)]
+    torch.testing.assert_close(saved[1], whole.model.state_dict(), rtol=0, atol=0)
+
+    # Training makes the score on the second site's own data worse.
+    own = [row | {"labels": (1 - 2 * site) * row["labels"]} for row in rows(8)]
+    early = run("early", validation=own, max_steps=90, load_best_model_at_end=True)
+    assert early.state.global_step < 60
+
+    def spoil(state, given):
+        given["model"].layers[0].bias.data += site
+
+    changed = run("changed", events={"on_train_end": spoil})
+    ends = [(everything(each.model), each.state.global_step) for each in (whole, early, changed)]
+    return scores, [each.tolist() for each in saved[0].values()], ends
+
+
+@pytest.mark.parametrize("ranks_each", [1, 2])
+def test_sites_score_and_save_one_model_stop_together_and_end_equal(tmp_path, ranks_each):
+    first, second = two_sites(scores_and_stops, tmp_path, ranks_each=ranks_each)
+    assert first == second
+
+
+def resumes_without_a_copy(rank, site, options, path):
+    def begin(*_):
+        traffic.append(trainer.callback_handler.callbacks[-2].exchange.received_bytes)
+
+    traffic = []
+    for resume in (False, True):
+        own = options | {"job": str(resume)}
+        settings = {"max_steps": 6 + resume, "save_total_limit": None}
+        trainer = make(path / str(site), own, events={"on_step_begin": begin}, **settings)
+        trainer.model.unused = torch.nn.Parameter(torch.full((10**5,), float(site)))
+        traffic.clear()
+        trained(trainer, resume and str(path / f"{site}/checkpoint-3"))
+    return traffic[0]
+
+
+def test_a_resume_does_not_copy_the_model(tmp_path):
+    assert max(two_sites(resumes_without_a_copy, tmp_path)) < 5000
+
+
+def peak_bytes(call):
+    """How far the resident memory rises above its level at the call."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
+
+
+def saves_in_parts(rank, path):
+    from thresher.integrations import _files, _run
+
+    model = torch.nn.ParameterList(torch.ones(500_000) for _ in range(40))
+    run = _run.Run(model, [torch.optim.SGD(model.parameters())], [], None, {})
+    return peak_bytes(lambda: _files.write(path, run.saved())), peak_bytes(run.end)
+
+
+def test_neither_a_checkpoint_nor_the_end_copies_the_state(tmp_path):
+    [peaks] = ranks.run(saves_in_parts, 1, tmp_path)
+    assert max(peaks) < 2 * 20_000_000  # The state takes 20 bytes a parameter.
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_ranks_files_of_each_version_open(tmp_path, version):
     from thresher.integrations import _files
 
-    shutil.copy(Path(__file__).parents[1] / "data/trainer_rank_v1.pt", tmp_path / "rank0-of-1.pt")
+    for sample in (Path(__file__).parents[1] / "data").glob(f"trainer_rank_v{version}.*"):
+        shutil.copy(sample, tmp_path / f"rank0-of-1{sample.suffix}")
     own, everyone = _files.read(tmp_path)
     assert (own["kind"], own["state"]["step"], len(everyone)) == ("replica", 6, 1)
     model = Net()
@@ -265,8 +403,12 @@ def test_a_ranks_file_of_version_1_opens(tmp_path):
     assert own["buffers"]["layers.1.num_batches_tracked"] == 12
     assert own["optimizers"][0]["state"][0]["step"] == 6
 
-    torch.save({"version": 2}, tmp_path / "rank0-of-1.pt")
-    with pytest.raises(ValueError, match="has version 2"):
+    if version == 2:
+        (tmp_path / "rank0-of-1.npz").write_bytes(b"cut")
+        with pytest.raises(ValueError, match=r"npz is damaged"):
+            dict(_files.read(tmp_path)[0]["state"]["shared"])
+    torch.save({"version": 3}, tmp_path / "rank0-of-1.pt")
+    with pytest.raises(ValueError, match="has version 3"):
         _files.read(tmp_path)
     (tmp_path / "rank0-of-1.pt").write_bytes(b"cut")
     with pytest.raises(ValueError, match="is damaged"):

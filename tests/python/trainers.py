@@ -32,6 +32,11 @@ def rows(count=64):
     return [{"inputs": row, "labels": 5 * row[0]} for row in inputs]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows())
+
+
 def weights(model):
     return nn.utils.parameters_to_vector(model.parameters()).tolist()
 

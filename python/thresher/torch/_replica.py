@@ -151,7 +151,7 @@ class Replica(LeftOutOfCopies):
 
         Every worker saves at the same `step`. An exchange may be under way.
         """
-        self._follow_weights()
+        self._before_saving()
         return self._states.exact()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -227,7 +227,7 @@ class Replica(LeftOutOfCopies):
         self._stop_shard()
 
     def _unread_state(self) -> dict[str, Any]:
-        self._follow_weights()
+        self._before_saving()
         return self._states.unread()
 
     def _begin_step(self, *, takes_loads: bool = False) -> None:
@@ -278,6 +278,8 @@ class Replica(LeftOutOfCopies):
         def load() -> None:
             self._core.load_state_dict(self._states.own_parts(state := choose()))
             self._buffers.load_state_dict(state.get("buffers"))
+            if self._undo_watch is not None:
+                self._undo_watch.resume(int(state["exchange"]["step"]))
             self._loaded = state
 
         self._follow_weights()
@@ -308,6 +310,11 @@ class Replica(LeftOutOfCopies):
             self.load_state_dict(state)
         self._loads.forget()
         self._loaded = None
+
+    def _before_saving(self) -> None:
+        self._follow_weights()
+        if self._undo_watch is not None:
+            self._undo_watch.forget()
 
     def _note_new_weights(self) -> None:
         self._passes.start_over()

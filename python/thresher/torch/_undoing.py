@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,8 @@ from thresher.torch._samples import Sample
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
-_RESULTS_WATCHED = 12
+_RESULTS_WATCHED = 16
+_SUSPICIOUS_RESULTS = 3  # In a row. A nudge changes the last bits of a run, so it must be rare.
 _UNDONE = 0.75  # The share from which a change counts as undone.
 _LEAST_VALUES = 8  # With fewer, an ordinary step could cancel a nudge by chance.
 _STEPS_WATCHED = 3
@@ -79,11 +81,20 @@ class UndoWatch:
         self._end: list[torch.Tensor] = []  # And at its end, before any result.
         self._last_steps: list[torch.Tensor] = []
         self._results: list[torch.Tensor] = []
+        self._in_a_row = collections.Counter[int]()
         self._suspects: dict[int, torch.Tensor] = {}  # A nudge, by place in the sample.
         self._nudged: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Before, and the nudge.
 
+    def resume(self, results: int) -> None:
+        """For a run that has had that many results."""
+        self._results_left = _RESULTS_WATCHED - results
+
     def forget(self) -> None:
-        """For when the weights have been set between two steps."""
+        """For when the weights have been set between two steps, or the state has been saved.
+
+        A run that resumes from that state then nudges where this one does.
+        """
+        self._in_a_row.clear()
         self._start, self._last_steps, self._results, self._suspects = [], [], [], {}
 
     def before_result(self) -> None:
@@ -94,7 +105,11 @@ class UndoWatch:
         steps = [end - start for start, end in zip(self._start, self._end, strict=False)]
         triples = zip(steps, self._last_steps, self._results, strict=False)
         for place, (step, last_step, result) in enumerate(triples):
-            if _takes_back(step, last_step, result):
+            if result.count_nonzero() < _LEAST_VALUES:
+                continue
+            in_a_row = self._in_a_row[place] + 1 if _takes_back(step, last_step, result) else 0
+            self._in_a_row[place] = in_a_row % _SUSPICIOUS_RESULTS
+            if in_a_row == _SUSPICIOUS_RESULTS:
                 self._suspects[place] = 16 * step.abs().max() * result.sign()
         self._last_steps = steps
 
@@ -128,10 +143,10 @@ class UndoWatch:
 
 
 def _takes_back(step: torch.Tensor, last_step: torch.Tensor, result: torch.Tensor) -> bool:
-    """Fits step = a * last_step - b * result, since momentum alone makes steps alike."""
-    if result.count_nonzero() < _LEAST_VALUES:
-        return False
+    """Whether b is near 1 in step = a * last_step - b * result. Momentum makes steps alike."""
     step, last_step, result = step.double(), last_step.double(), result.double()
+    if (step + result).norm() < (1 - _UNDONE) * result.norm():  # It dwarfs the optimizer's work.
+        return True
     if last_step.any():
         result = result - last_step * (result @ last_step) / (last_step @ last_step)
-    return bool(-(step @ result) > _UNDONE * (result @ result) > 0)
+    return bool(((step + result) @ result).abs() < (1 - _UNDONE) * (result @ result))

@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 
 scripts/gpu-check --pack "$work/made"
 need_pack_venv
-pip_install numpy pytest 'torch==2.11.*'
+pip_install accelerate numpy pytest 'torch==2.11.*' transformers
 cd "$work"
 mv made pack
 [[ -z $(find pack -type l) ]] || die "the pack has links"
@@ -24,6 +24,7 @@ says() { grep -qE "$1" results/summary.txt || die "the summary does not match '$
 
 run --cpu
 says '^== hook on cpu.*: passed'
+says '^== trainer on cpu.*: passed'
 says '^validation loss'
 says '^ +1000000 +[0-9.]+$'
 says '^== tests: skipped, as asked'
