@@ -53,7 +53,7 @@ def main() -> None:
     model = DistributedDataParallel(make_model().to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=args.learning_rate, momentum=0.9)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, args.steps)
-    hook = thresher.torch.register(model, args.density, optimizer=optimizer, adapt_optimizer=True)
+    hook = thresher.torch.register(model, args.density)
 
     for step in range(args.steps):
         batch = torch.randint(len(labels), (args.batch_size,))

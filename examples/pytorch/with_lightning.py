@@ -40,7 +40,7 @@ def main() -> None:
         accelerator="cpu",
         devices=2,
         strategy="ddp",
-        callbacks=[ThresherCallback(density=0.05, adapt_optimizer=True)],
+        callbacks=[ThresherCallback(density=0.05)],
         max_epochs=args.epochs,
         logger=False,
         enable_checkpointing=False,

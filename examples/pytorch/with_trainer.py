@@ -56,7 +56,7 @@ def main() -> None:
         return float(model.eval()(batch, labels=batch).loss)
 
     trainer = Trainer(model, settings, train_dataset=rows)
-    trainer.add_callback(ThresherCallback(compression=50, adapt_optimizer=True))
+    trainer.add_callback(ThresherCallback(compression=50))
     before = validate()
     trainer.train(resume_from_checkpoint=newest(args.checkpoint))
     trainer.save_model()

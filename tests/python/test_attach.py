@@ -188,6 +188,7 @@ class Adapted(nn.Module):
         self.last.weight = self.first.weight
         self.register_buffer("mask", torch.tensor([0, -torch.inf]))
         self.register_buffer("cache", torch.zeros(seed + 1), persistent=False)
+        self.register_buffer("features", torch.randn(3), persistent=False)
 
     def forward(self, inputs):
         hidden = self.first(self.norm(self.filters(inputs.view(7, 3, 2, 2)).flatten(1)))
@@ -201,6 +202,7 @@ def trains_adapted(rank, send, more):
     replica = attach(model, optimizer, send=send, density=0.3)
     start = weights(Adapted(seed=0))
     assert_same_bits(weights(model), start)
+    assert_same_on_all_ranks(model.features)
     train(model, optimizer, rank, 10 + more * rank)
     own = model.norm.running_var.clone()
     assert set(replica.state_dict()["residuals"]) == {
@@ -245,7 +247,9 @@ def two_optimizers(model):
 def trains_with_two(rank, send):
     model = Mlp()
     optimizers = two_optimizers(model)
-    replica = attach(model, optimizers, send=send, **SPARSE | {"density": 0.5})
+    replica = attach(
+        model, optimizers, send=send, adapt_optimizer=False, **SPARSE | {"density": 0.5}
+    )
     before, scaler = held_out_loss(model), torch.amp.GradScaler("cpu")
     for step in range(110):
         scaler.scale(model(batch(rank, step))).backward()
@@ -463,7 +467,7 @@ def test_an_optimizer_that_was_left_out_is_noticed(alone):
 
 def test_gradients_that_change_between_two_optimizers_steps_are_refused(alone):
     model = Mlp()
-    _, optimizers, _ = alone(model, two_optimizers(model), send="gradients")
+    _, optimizers, _ = alone(model, two_optimizers(model), send="gradients", adapt_optimizer=False)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(batch(0, 0))).backward()
     scaler.step(optimizers[0])

@@ -49,6 +49,10 @@ def is_as_recommended(rank):
     for make in (torch.optim.AdamW, torch.optim.RAdam, lambda p: torch.optim.SGD(p, 0.1, 0.9)):
         assert_same_bits(Training(make).run(), Training(make, recommended).run())
     assert not torch.equal(Training().run()["body.weight"], unadapted["body.weight"])
+    with pytest.raises(ValueError, match=r"RMSprop's momentum=0\.9 .* adapt_optimizer=False"):
+        Training(lambda parameters: torch.optim.RMSprop(parameters, momentum=0.9)).run()
+    with pytest.raises(ValueError, match="Muon cannot do without momentum"):
+        Training(lambda parameters: torch.optim.Muon([next(parameters)])).run()
     dense = Training(given=lambda _: {"compression": None})
     dense.run()
     assert dense.hook.stats.density == 1

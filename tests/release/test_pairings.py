@@ -163,4 +163,8 @@ def test_no_flag_is_gone(command):
 def test_no_python_name_or_default_is_gone():
     old, new = (set(run(tree, HERE / "surface.py").splitlines()) for tree in TREES)
     assert "thresher.Client.__init__ density KEYWORD_ONLY 0.01" in old
-    assert old - new == set()
+    # CHANGELOG.md has the steps for these two.
+    changed = {"density 1 0.02": "density 1 None"}
+    changed["adapt_optimizer KEYWORD_ONLY False"] = "adapt_optimizer KEYWORD_ONLY None"
+    assert old - new == {f"thresher.torch.register {each}" for each in changed}
+    assert new >= {f"thresher.torch.register {each}" for each in changed.values()}

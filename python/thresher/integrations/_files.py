@@ -36,7 +36,8 @@ def write(folder: Path, saved: dict[str, Any]) -> None:
     The state's arrays are read one at a time, as they are written.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    state, arrays = dict(saved.get("state", {})), {}
+    state = dict(saved.get("state", {}))
+    arrays: dict[str, Any] = {}
     names: dict[str, list[str]] = {}
     for kind, value in saved.get("state", {}).items():
         if isinstance(value, dict) and any(isinstance(each, Unread) for each in value.values()):

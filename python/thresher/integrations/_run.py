@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thresher.torch
 from thresher import _core
 from thresher.integrations import _data
-from thresher.torch import Hook, Replica, _optimizer, _tensors
+from thresher.torch import Hook, Replica, _optimizer, _resume, _tensors
 
 # With any of these, the ranks of the process group are one site among several.
 _OF_A_SITE = {"rank", "world_size", "elastic"}
@@ -202,6 +202,11 @@ class Run:
         return None
 
     def start_fresh(self, checkpoint: object) -> None:
+        if any(map(_resume.is_marked, self._optimizers)):
+            raise FileNotFoundError(
+                f"thresher's part of {checkpoint} is missing; copy that with the rest, or start "
+                "from its weights alone"
+            )
         log.warning("thresher: %s was saved without thresher, which starts afresh", checkpoint)
         if isinstance(self.exchange, Hook):
             self.exchange.start_fresh()

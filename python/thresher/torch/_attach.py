@@ -87,7 +87,8 @@ def attach(
     module = _tensors.unwrap(model)
     optimizers = _optimizer.as_list(optimizer)
     _check_arguments(optimizers, send, adapt_optimizer, max_grad_norm, options)
-    adapted = _recipe.adaptable(optimizers, adapt_optimizer) if send == "gradients" else []
+    inner = _optimizer.innermost(optimizers)
+    adapted = _recipe.adaptable(inner, adapt_optimizer) if send == "gradients" else []
     if send == "updates":
         _undoing.refuse_those_with_modes(optimizers)
     first = next(iter(_tensors.parameters_of(optimizers)))
@@ -132,8 +133,8 @@ def attach(
         if send == "gradients":
             gradients = Averager(trained, site, core, optimizers)
             if core.density < 1:
-                others = [each for each in optimizers if each not in adapted]
-                _optimizer.warn_of_momentum(others, core.density)
+                others = [each for each in inner if each not in adapted]
+                _optimizer.check_momentum(others, core.density, adapt_optimizer)
         elif max_grad_norm:
             gradients = Clipper(trained, site, max_grad_norm)
         hooks = undo.enter_context(contextlib.ExitStack())
@@ -308,4 +309,5 @@ def _join(
     if not (resumes := site.sum(resuming).item() > 0):
         site.gather(made[0]._restart, "of this site could not join")
     rest.copy_first(made[0], frozen_only=resumes)
+    rest.copy_unsaved(made[0])
     return made[0]

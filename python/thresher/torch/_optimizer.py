@@ -92,16 +92,24 @@ def before_every_step(method: Callable[..., Call | None], cleanup: contextlib.Ex
     cleanup.callback(weakref.finalize(method.__self__, handle.remove))  # type: ignore[attr-defined]
 
 
-def warn_of_momentum(optimizers: Sequence[Optimizer], density: float) -> None:
-    """For those that are not adapted."""
+def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Those that do the work, and so have the momentum."""
+    nested = (inner for each in optimizers for inner in (each, *within(each)))
+    return [each for each in dict.fromkeys(nested) if not within(each)]
+
+
+def check_momentum(optimizers: Sequence[Optimizer], density: float, wish: bool | None) -> None:
+    """For those that are not adapted. Only a user who has set `adapt_optimizer` may go on."""
     for optimizer in optimizers:
         if _recipe.needs_momentum(optimizer):
             harm = (
                 f"{type(optimizer).__name__} cannot do without momentum, and so trains badly on "
-                f"the late gradients of density {density:g}; use AdamW or SGD, or density=1"
+                f"the late gradients of density {density:g}; send updates with attach()"
             )
-        elif not (harm := _harm_of_momentum(optimizer, density)):
+        elif _recipe.has_modes(optimizer) or not (harm := _harm_of_momentum(optimizer, density)):
             continue
+        if wish is None:
+            raise ValueError(f"{harm}, or pass adapt_optimizer=False to go on all the same")
         warnings.warn(harm, MomentumWarning, stacklevel=3)
 
 
@@ -112,7 +120,7 @@ def _harm_of_momentum(optimizer: Optimizer, density: float) -> str:
         if change is not None and density < 1 - momentum:
             return (
                 f"at density {density:g}, what thresher holds back already acts as momentum, and "
-                f"{'beta1' if 'betas' in group else 'momentum'}={momentum:g} on top of it harms "
-                f"training; set {change}, or use attach()"
+                f"{type(optimizer).__name__}'s {'beta1' if 'betas' in group else 'momentum'}="
+                f"{momentum:g} on top of it harms training; set {change}"
             )
     return ""

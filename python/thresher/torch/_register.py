@@ -103,7 +103,7 @@ def register(
     def greet() -> _Greeting:
         parameters.update(_model.averaged_parameters(ddp))
         optimizers.extend(_optimizer.as_list(optimizer))
-        _recipe.adaptable(optimizers, adapt_optimizer)  # For its refusals.
+        _recipe.adaptable(_optimizer.innermost(optimizers), adapt_optimizer)  # For its refusals.
         _check_arguments(scaler, options)
         _embedded.check_shards(servers is not None, placement, options)
         run = _job_name.new_run(ddp.module, torch.distributed.get_rank())

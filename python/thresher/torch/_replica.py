@@ -23,7 +23,7 @@ from thresher.torch._passes import PassWatch
 from thresher.torch._replica_state import PortableState, States
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
-from thresher.torch._steps import StepWatch
+from thresher.torch._steps import OptimizerCheck, StepWatch
 from thresher.torch._tensors import Trained
 from thresher.torch._undoing import CollectiveWatch, UndoWatch
 
@@ -68,9 +68,9 @@ class Replica(LeftOutOfCopies):
         self.portable = PortableState(self._states.portable, self.load_state_dict)
         # With gradients all workers take the same step, whatever the optimizer keeps.
         self._undo_watch = None if isinstance(gradients, Averager) else UndoWatch(trained)
-        checks = (
-            [self._undo_watch, CollectiveWatch(site, len(optimizers))] if self._undo_watch else []
-        )
+        checks: list[OptimizerCheck] = []
+        if self._undo_watch is not None:
+            checks += [self._undo_watch, CollectiveWatch(site, len(optimizers))]
         self._steps = StepWatch(
             optimizers, site, trained, gradients, checks, self._begin_step, self._end_step
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import zlib
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -40,6 +42,30 @@ class Rest:
         differing = self._differing(replica, self._frozen() | buffers)
         self._copy(replica, list(differing.values()))
         self._site.share((differing | buffers).values())
+
+    def copy_unsaved(self, replica: thresher.Replica) -> None:
+        """The same for buffers that no checkpoint holds, such as random features.
+
+        Some are caches, so those whose shapes differ between the workers are left alone.
+        """
+        unsaved = {
+            f"{prefix}.{name}": module._buffers.get(name)
+            for prefix, module in self._module.named_modules()
+            for name in sorted(module._non_persistent_buffers_set)
+        }
+        usable = {
+            name: each
+            for name, each in unsaved.items()
+            if each is not None and _buffers.can_travel(each, self._site)
+        }
+        forms = [repr((usable[n].shape, usable[n].dtype)) if n in usable else "" for n in unsaved]
+        unlike = self._unlike(replica, torch.tensor([zlib.crc32(each.encode()) for each in forms]))
+        alike = {
+            n: usable[n] for n, odd in zip(unsaved, unlike, strict=True) if n in usable and not odd
+        }
+        differing = self._differing(replica, alike)
+        self._copy(replica, list(differing.values()))
+        self._site.share(differing.values())
 
     def merge(self, replica: thresher.Replica, *, averages: bool, kept_close: bool) -> None:
         """Within a sync: gives every worker the mean, or the first worker's values.
@@ -112,15 +138,18 @@ class Rest:
     def _differing(
         self, replica: thresher.Replica, tensors: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        if not tensors:
-            return {}
         own = self._fingerprinter.of_each(list(map(self._site.part, tensors.values()))).cpu()
+        return dict(itertools.compress(tensors.items(), self._unlike(replica, own)))
+
+    def _unlike(self, replica: thresher.Replica, own: torch.Tensor) -> list[bool]:
+        """For each number: whether any rank has another than the same rank of the first worker."""
+        if len(own) == 0:
+            return []
         first = own.clone()
         replica._broadcast(first.view(torch.uint8).numpy())
         shares = (own != first).float()
         replica._average(shares.numpy())
-        flags = self._site.sum(shares).tolist()
-        return {name: tensors[name] for name, flag in zip(tensors, flags, strict=True) if flag}
+        return (self._site.sum(shares) > 0).tolist()
 
     def _copy(self, replica: thresher.Replica, tensors: list[torch.Tensor]) -> None:
         parts = [part.view(torch.uint8) for part in map(self._site.part, tensors) if len(part) > 0]

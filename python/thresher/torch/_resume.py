@@ -18,6 +18,11 @@ _MOMENTS = {"exp_avg": 1, "momentum_buffer": 1, "square_avg": 2, "row_var": 2, "
 _MARK = "thresher_has_state"
 
 
+def is_marked(optimizer: Optimizer) -> bool:
+    """Whether it has been loaded from a checkpoint to which a hook's state belongs."""
+    return _MARK in optimizer.param_groups[0]
+
+
 class ResumeWatch:
     """Notices that an optimizer has been loaded from a checkpoint, or has trained elsewhere.
 
@@ -40,7 +45,7 @@ class ResumeWatch:
         return None
 
     def resumed(self) -> bool:
-        marked = any(_MARK in each.param_groups[0] for each in self._optimizers)
+        marked = any(map(is_marked, self._optimizers))
         # torch.distributed.checkpoint can also load in place, and then no hook runs.
         verdicts = (_verdicts(each, same_weights=False) for each in self._optimizers)
         return marked or self._resumed or any(True in each for each in verdicts)

@@ -52,10 +52,9 @@ class Optimizers:
         self._cleanup.callback(self.saves.stop)
         self.results = RescaleWatch(parameters, world_size)
         _recipe.Adapter.close_those_for(self._parameters)
-        adapted = _recipe.adaptable(given, adapt)
         for each in given:
             self.resumes.add(each)
-            self._serve(each, adapts=each in adapted)
+        self._serve(given, adapt)
         _optimizer.before_every_step(self._before_step, self._cleanup)
 
     def begin_exchange(self) -> None:
@@ -73,19 +72,18 @@ class Optimizers:
         """Gives them back as they were."""
         self._cleanup.close()
 
-    def _serve(self, optimizer: Optimizer, *, adapts: bool) -> None:
-        self._known.add(optimizer)
-        self.saves.add(optimizer)
-        if not self._holds_back:
-            return
-        density = self._client.density
-        if adapts:
-            adapter = _recipe.Adapter(
-                optimizer, self._parameters, density, announce=self._announces
-            )
-            self._cleanup.callback(adapter.close)
-        else:
-            _optimizer.warn_of_momentum([optimizer], density)
+    def _serve(self, optimizers: Sequence[Optimizer], wish: bool | None) -> None:
+        inner = _optimizer.innermost(optimizers)
+        if self._holds_back:
+            density, adapted = self._client.density, _recipe.adaptable(inner, wish)
+            others = [each for each in inner if each not in adapted]
+            _optimizer.check_momentum(others, density, self._adapt)
+            for each in adapted:
+                adapter = _recipe.Adapter(each, self._parameters, density, announce=self._announces)
+                self._cleanup.callback(adapter.close)
+        self._known.update([*optimizers, *inner])
+        for each in optimizers:
+            self.saves.add(each)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -104,8 +102,8 @@ class Optimizers:
             self.resumes.add(optimizer)
             self._refuse_lone_resume()
         self.resumes.stop()
-        wish = None if self._adapt and _recipe.needs_momentum(optimizer) else self._adapt
-        self._serve(optimizer, adapts=bool(_recipe.adaptable([optimizer], wish)))
+        # It may be one of several, so a Muon is left alone as it would be in a list.
+        self._serve([optimizer], self._adapt and not _recipe.needs_momentum(optimizer))
 
     def _checker(self, optimizer: Optimizer) -> Callable[[], None]:
         def check() -> None:

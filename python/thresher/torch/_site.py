@@ -166,10 +166,10 @@ class Site:
     def _find_own(self, model: nn.Module, ddp: list[DistributedDataParallel]) -> set[torch.Tensor]:
         """The parameters whose gradients nothing averages over the ranks."""
         assert self.group is not None
-        plain = [each for each in model.parameters() if mesh_of(each) is None]
+        plain: list[torch.Tensor] = [each for each in model.parameters() if mesh_of(each) is None]
         if ddp:
             averaged = {p for each in ddp for p in _model.replicated_parameters(each).values()}
-            return set(plain) - averaged
+            return set(plain).difference(averaged)
         if self._sharded:
             return set(plain)
         # Under tensor parallelism alone, a plain tensor is a replica unless it starts differently.
