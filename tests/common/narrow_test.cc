@@ -59,7 +59,7 @@ TYPED_TEST(NarrowTest, ZerosStayZeroAmongOtherValues) {
       size += double{values[i]} * values[i];
     }
   }
-  EXPECT_NEAR(along / size, 1, 0.02);
+  EXPECT_NEAR(along / size, 1, 0.03);  // int2 gives up a little length for a smaller error.
 }
 
 // Or error feedback could make a residual grow.

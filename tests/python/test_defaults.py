@@ -79,8 +79,8 @@ def finds_the_scaler(rank):
             each.grad /= scale
         by_hand.optimizer.step()
 
-    for _ in range(3):
-        step_with_scale(1024)
+    for scale in (1024, 1024, 256, 1024, 1024, 512):  # A scale that does not last is a count.
+        step_with_scale(scale)
     with pytest.raises(thresher.Error, match=r"loss scale has gone from 1024 to 512.* scaler="):
         step_with_scale(512)
 
@@ -111,6 +111,7 @@ def clips(rank):
     for harmless in (
         lambda parameters: nn.utils.clip_grad_norm_(parameters, float("inf")),
         lambda parameters: torch._foreach_div_([each.grad for each in parameters], next(counts)),
+        lambda parameters: parameters[0].grad.mul_(0.3),
         lambda parameters: [each.grad.view(-1)[::2].zero_() for each in parameters],
         lambda parameters: [each.grad.add_(each.detach(), alpha=0.01) for each in parameters],
     ):

@@ -227,6 +227,7 @@ def has_other_callbacks(rank, site, options, path):
         "plain": [],
         "stop": [Stop()],
         "average": [callbacks.StochasticWeightAveraging(0.01, 1, annealing_epochs=1)],
+        "moving average": [callbacks.EMAWeightAveraging()],
         "thaw": [callbacks.BackboneFinetuning(1)],
     }.items():
         data, folder = torch.utils.data.DataLoader(rows(), 4), path / f"{name}{site}"
@@ -236,7 +237,8 @@ def has_other_callbacks(rank, site, options, path):
         torch.testing.assert_close(last, module.state_dict(), rtol=0, atol=0)
         assert not torch.equal(module.backbone.weight, Net().layers[0].weight)
         assert (trainer.global_step < 16) == (name == "stop")
-        ends.append((everything(module), module.scores, trainer.global_step))
+        scores = module.scores[-1:] if name == "moving average" else module.scores
+        ends.append((everything(module), scores, trainer.global_step))
 
     trainer.save_checkpoint(folder / "after.ckpt")
     others = [callbacks.BackboneFinetuning(1)]

@@ -74,14 +74,16 @@ def test_weights_that_change_with_no_step_are_refused(passes):
     assert len(steps) < 15 or passes == "neither"
 
 
-def test_accumulating_perturbing_and_scoring_are_not_taken_for_unseen_steps():
+@pytest.mark.parametrize("passes_a_part", [1, 2])
+def test_accumulating_perturbing_and_scoring_are_not_taken_for_unseen_steps(passes_a_part):
     model = Mlp()
     optimizer = adamw(model)
     with attach(model, optimizer, **SPARSE) as replica:
         for step in range(5):
             for part in range(30):
                 kept = [each.detach().clone() for each in model.parameters()]
-                model(batch(part, step)).backward()
+                for _ in range(passes_a_part - 1):
+                    model(batch(part, step)).backward()
                 for each in model.parameters():
                     each.data += 0.01 * torch.randn_like(each)
                 model(batch(part, step)).backward()
@@ -134,6 +136,9 @@ def shares_its_step(rank):
     model = Mlp()
     with pytest.raises(thresher.Error, match=r"WithModes keeps weights of its own"):
         attach(model, WithModes(model.parameters()))
+    wrapper = type("Modal", (Pair,), {"train": print, "eval": print})(model)
+    with pytest.raises(thresher.Error, match=r"Modal keeps weights of its own"):
+        attach(model, wrapper)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     with attach(model, optimizer, **SPARSE), pytest.raises(thresher.Error, match="ZeroRedundancy"):
         train(model, optimizer, rank, 1)

@@ -167,7 +167,8 @@ def has_an_expert(rank, kind, site, shard, send):
     model = Mlp()
     model.expert = torch.nn.Parameter(torch.full((4,), rank + 1.0))
     if kind == "ddp":
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert"])
+        names = ["expert", ".expert"]  # DDP's reducer has the second name for a root's parameter.
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
         wrapped = DistributedDataParallel(model)
     else:
         wrapped = fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]), ignored_params={model.expert})

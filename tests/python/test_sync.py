@@ -226,8 +226,7 @@ def keeps_buffers_close(rank, options, size):
     assert set(shared["codes"].tolist()) <= {float(batch(0, s)[0, 0]) for s in range(100, 151)}
     assert_same_bits(weights(model), own)
     replica.finish()
-    first, second = gather(own["codes"])
-    assert_same_bits(model.codes, mean_of([first, second]) if size < 100 else first)
+    assert_same_bits(model.codes, gather(own["codes"])[0])
 
     resumed = start()
     for part, state in zip(resumed, saved, strict=True):
@@ -243,6 +242,29 @@ def keeps_buffers_close(rank, options, size):
 )
 def test_buffers_stay_close_are_shared_and_resume_bit_for_bit(options, size):
     ranks.run(keeps_buffers_close, 2, options, size)
+
+
+def has_odd_buffers(rank):
+    from torch.nn.utils import prune
+
+    model = Buffered(10)
+    model.layers.register_buffer("same_mask", model.mask)
+    optimizer = adamw(model)
+    replica = attach(model, optimizer, density=0.2)
+    train(model, optimizer, rank, 9)
+    with replica.shared_weights():
+        model.codes = torch.zeros(20)
+    prune.l1_unstructured(model.layers[2], "weight", 0.5)
+    with torch.inference_mode():
+        replica.sync()
+    assert set(model.layers[2].weight_mask.unique().tolist()) == {0, 1}
+    train(model, optimizer, rank, 9)
+    replica.finish()
+    assert_same_on_all_ranks(weights(model))
+
+
+def test_buffers_may_be_tied_grow_or_be_masks():
+    ranks.run(has_odd_buffers, 2)
 
 
 def spoils_its_statistics(rank):

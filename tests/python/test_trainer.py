@@ -277,15 +277,23 @@ def everything(model):
 
 def reads_data(rank, site, options, path):
     seen = {}
-    for kind in ("shuffled", "grouped", "streamed", "streamed by workers", "undivided"):
+    for kind in (
+        "shuffled",
+        "grouped",
+        "streamed",
+        "streamed by workers",
+        "own stream",
+        "undivided",
+    ):
         settings = {"max_steps": 3, "save_strategy": "no"}
         settings |= {"dataloader_num_workers": int("workers" in kind)}
         own = options | {"job": kind, "divide_data": kind != "undivided"}
         trainer = make(path / f"{kind}{site}", own, **settings)
         if kind == "grouped":
             trainer._get_train_sampler = lambda *_: grouped_by_length()
-        elif "streamed" in kind:
+        elif "stream" in kind:
             trainer.train_dataset = Stream()
+            trainer.train_dataset.first = 32 * site * ("own" in kind)
         labels = seen[kind] = []
         trainer.model.register_forward_pre_hook(
             lambda _, __, given, labels=labels: labels.extend(given["labels"].tolist()),
@@ -304,6 +312,7 @@ def grouped_by_length():
 def test_sites_read_different_data_with_no_setting(tmp_path):
     first, second = two_sites(reads_data, tmp_path)
     assert first.pop("undivided") == second["undivided"]
+    assert second["own stream"] == [float(each["labels"]) for each in rows()[32:56]]
     for kind, labels in first.items():
         assert len({*labels, *second[kind]}) == 2 * 3 * 2 * 4, kind
 
@@ -336,7 +345,11 @@ def scores_and_stops(rank, site, options, path):
     def spoil(state, given):
         given["model"].layers[0].bias.data += site
 
-    changed = run("changed", events={"on_train_end": spoil})
+    def reset(state, given):
+        given["model"].layers[2].bias.data.fill_(50)
+
+    changed = run("changed", events={"on_train_end": spoil, "on_evaluate": reset}, eval_steps=9)
+    assert changed.model.layers[2].bias > 40
     ends = [(everything(each.model), each.state.global_step) for each in (whole, early, changed)]
     return scores, [each.tolist() for each in saved[0].values()], ends
 
@@ -345,6 +358,23 @@ def scores_and_stops(rank, site, options, path):
 def test_sites_score_and_save_one_model_stop_together_and_end_equal(tmp_path, ranks_each):
     first, second = two_sites(scores_and_stops, tmp_path, ranks_each=ranks_each)
     assert first == second
+
+
+def stops_alone_and_resumes(rank, site, options, path):
+    def stop(state, _):
+        if site == 0 and state.global_step == 6:
+            trainer.control.should_training_stop = True
+
+    trainer = make(path / str(site), options, events={"on_step_end": stop}, max_steps=30)
+    trained(trainer)
+    resumed = make(path / str(site), options | {"job": "again"}, max_steps=30)
+    return trainer.state.global_step, trained(resumed, resume=True)
+
+
+def test_sites_resume_after_one_has_stopped_them(tmp_path):
+    first, second = two_sites(stops_alone_and_resumes, tmp_path)
+    assert first == second
+    assert 6 < first[0] < 12
 
 
 def resumes_without_a_copy(rank, site, options, path):

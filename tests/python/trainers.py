@@ -33,8 +33,10 @@ def rows(count=64):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    first = 0
+
     def __iter__(self):
-        return iter(rows())
+        return iter(rows()[self.first :])
 
 
 def weights(model):

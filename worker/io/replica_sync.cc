@@ -98,12 +98,12 @@ absl::StatusOr<bool> ReplicaLoop::EndSync() {
     THRESHER_RETURN_IF_ERROR(Check(joiner_ && !last ? joiner_->AdoptSynced() : WithWeights(adopt)));
     jumped_ = false;
   }
+  if (last || all_.asks_to_stop()) step_ = std::max(step_, all_.steps());
   unchecked_steps_ = 0;
   synced_at_ = step_;
   // One that has finished stays for the later syncs of those who have not.
   if (syncing_->options.last && !last) return false;
   syncing_.reset();
-  if (last) step_ = std::max(step_, all_.steps());
   at_rest_ = finished_ = last;
   return true;
 }

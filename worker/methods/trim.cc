@@ -22,7 +22,8 @@ Quota::Quota(const JobShape& shape, uint64_t k) {
     spare = std::max(spare, 4 * deviation + 8 * shards);
   }
   least = (k + spare + n - 1) / n;
-  reported = std::max({k, 4 * k / n, least});
+  // A lone worker reports as many as one of two, which is what a GPU's scratch memory is sized for.
+  reported = std::max({k, 4 * k / std::max<uint64_t>(n, 2), least});
   // Beside grains or narrow values, picks would be much of the traffic. So there are fewer, which
   // also bounds a step's bytes, and their magnitudes are 4% apart.
   const bool lean = shape.grain() > 1 || IsNarrow(shape.wire());

@@ -1,13 +1,19 @@
-"""Makes sites that have the same data read different parts of it."""
+"""Makes sites that have the same data read different parts of it.
+
+Of n sites, each begins with its own nth of the items, and then goes on to those of the next site.
+So an epoch is as long as without thresher, and a site that has data of its own reads all of it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 
@@ -21,21 +27,24 @@ class Turn(NamedTuple):
 
 
 class _Reordered:
-    """Gives what `inner` gives, in an order of this site's own. Otherwise it acts as `inner` does.
+    """Acts as `inner` does, but gives its items in an order of this site's own."""
 
-    Of n sites, each begins with every nth item, and then goes on to the items of the next site. So
-    sites with the same data read disjoint parts for as long as there are any, and a site that has
-    data of its own still reads all of it.
-    """
+    _inner: Any
+    _turn: Callable[[], Turn]
 
     def __init__(self, inner: Any, turn: Callable[[], Turn]) -> None:
-        self._inner = inner
-        self._turn = turn
+        vars(self).update(_inner=inner, _turn=turn)
 
     def __iter__(self) -> Iterator[Any]:
+        """Goes through `inner` once for each site's items."""
         site, sites, _ = self._turn()
-        for first in range(site, site + sites):
-            yield from itertools.islice(self._inner, first % sites, None, sites)
+        for owner in range(site, site + sites):
+            # Each run of items is dealt from another site, so that no period in the data matters.
+            dealer = random.Random(0)
+            starts = (dealer.randrange(sites) for _ in itertools.count())
+            owners = (start + offset for start in starts for offset in range(sites))
+            dealt = zip(self._inner, owners, strict=False)
+            yield from (item for item, to in dealt if (to - owner) % sites == 0)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -44,6 +53,9 @@ class _Reordered:
         if name.startswith("__") or name == "_inner":  # As while it is unpickled.
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._inner, name, value)
 
 
 class _Stream(_Reordered, IterableDataset[Any]):
@@ -67,20 +79,66 @@ class _Indices(_Reordered):
             yield from items[first % sites :: sites]
 
 
-def divided(loader: Any, turn: Callable[[], Turn], undo: contextlib.ExitStack) -> Any:
+def hash_of_streams(loaders: Iterable[Any]) -> int:
+    """Of the first item of each that is a stream. It is below 2**20.
+
+    Unlike a sampler, a stream may never end or not start again. So it is divided only among sites
+    whose hashes are equal.
+    """
+    streams = [stream for each in loaders if (stream := _stream_of(each)) is not None]
+    state = random.getstate()
+    with torch.random.fork_rng(devices=[]):
+        firsts = [next(iter(each), None) for each in streams]
+    random.setstate(state)
+    return _hash(firsts) % 2**20
+
+
+def divided(
+    loader: Any,
+    turn: Callable[[], Turn],
+    turn_in_streams: Callable[[], Turn],
+    undo: contextlib.ExitStack,
+) -> Any:
     """A DataLoader is changed in place, so that it loads nothing that this site passes over."""
-    inner = getattr(loader, "base_dataloader", loader)  # Accelerate's loaders wrap PyTorch's.
+    inner = _unwrap(loader)
     if not isinstance(inner, DataLoader):
-        return loader if isinstance(loader, _Reordered) else _Reordered(loader, turn)
+        return loader if isinstance(loader, _Reordered) else _Reordered(loader, turn_in_streams)
     kind: type[_Reordered]
     if isinstance(inner.dataset, IterableDataset):
-        name, kind = "dataset", _Stream
+        name, kind, turn = "dataset", _Stream, turn_in_streams
     else:
         name, kind = "sampler" if inner.batch_sampler is None else "batch_sampler", _Indices
     if not isinstance(own := getattr(inner, name), _Reordered):
         _set(inner, name, kind(own, turn))
         undo.callback(_set, inner, name, own)
     return loader
+
+
+def _unwrap(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)  # Accelerate's loaders wrap PyTorch's.
+
+
+def _stream_of(loader: Any) -> Iterable[Any] | None:
+    if not isinstance(inner := _unwrap(loader), DataLoader):
+        return cast(Iterable[Any], inner)
+    if not isinstance(inner.dataset, IterableDataset):
+        return None
+    # One that a loader's workers read may not work anywhere else.
+    return inner if inner.num_workers > 0 else inner.dataset
+
+
+def _hash(item: Any, start: int = 0) -> int:
+    """What is not plain data counts by its type alone."""
+    if isinstance(item, Mapping | list | tuple):
+        for each in item.values() if isinstance(item, Mapping) else item:
+            start = _hash(each, start)
+        return start
+    if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+        item = item.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if hasattr(item, "tobytes"):
+        return zlib.crc32(item.tobytes(), start)
+    plain = isinstance(item, str | bytes | int | float)
+    return zlib.crc32(repr(item if plain else type(item)).encode(), start)
 
 
 def _set(loader: DataLoader[Any], name: str, value: object) -> None:

@@ -65,6 +65,7 @@ class Run:
         self._optimizers = _optimizer.as_list(optimizers)
         self._module = _tensors.unwrap(model)
         self.has_ended = False
+        self._turn_in_streams: _data.Turn | None = None
         self._synced_at: int | None = None
         self._ended_at: int | None = None  # The step at which a replica has finished.
         self._shown = contextlib.ExitStack()
@@ -90,7 +91,7 @@ class Run:
         if self.elastic:
             state = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
             options["state"] = state | dict(options.get("state") or {})
-        self.exchange = thresher.torch.attach(model, self._optimizers, _resumes=resumes, **options)
+        self.exchange = thresher.torch.attach(model, list(optimizers), _resumes=resumes, **options)
 
     @property
     def replica(self) -> Replica | None:
@@ -103,6 +104,20 @@ class Run:
         """Whether another site has stopped early."""
         return isinstance(self.exchange, Replica) and self.exchange._stop_requested
 
+    def compare_data(self, loaders: Sequence[Any]) -> None:
+        """Finds the sites that read the same streams. Every site calls it, before any `load`.
+
+        The workers of an elastic job cannot compare, and run the same script, so there all do.
+        """
+        if not self.is_site or self.elastic or (replica := self.replica) is None:
+            return
+        hashes = torch.zeros(replica.workers)
+        hashes[replica.member] = _data.hash_of_streams(loaders) if self.divides_data else -1
+        replica._core._average(hashes.numpy())
+        replica._site.sum(torch.zeros(1))  # So that no rank waits for this in the user's group.
+        alike = (hashes == hashes[replica.member]).tolist()
+        self._turn_in_streams = _data.Turn(sum(alike[: replica.member]), sum(alike))
+
     def divided(self, loader: Any, undo: contextlib.ExitStack) -> Any:
         """The loader that this site trains from. The trainer divides the data within a site."""
         if not self.divides_data or (replica := self.replica) is None:
@@ -112,37 +127,35 @@ class Run:
             sites = max(replica.workers, replica.member + 1)
             return _data.Turn(replica.member, sites, unaligned=self.elastic)
 
-        return _data.divided(loader, turn, undo)
+        return _data.divided(loader, turn, lambda: self._turn_in_streams or turn(), undo)
 
     def with_shared_weights(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         with self._showing():
             return call(*args, **kwargs)
 
-    def wind_down(self, *, early: bool, exact: bool = True) -> None:
+    def wind_down(self, *, early: bool, exact: bool = True) -> int:
         """After what seems to be the last step: gives all the final weights, to score and save.
 
-        If this site stops `early`, the others stop too.
+        If this site stops `early`, the others stop too. Returns how many steps they took meanwhile.
         """
         if (replica := self.replica) is None or self._synced_at == replica.step:
-            return
+            return 0
         self._shown.close()
+        before = replica.step
         replica._sync(_core.Merge.MEAN if exact else _core.Merge.SPARSE, asks_to_stop=early)
         self._synced_at = replica.step
+        return replica.step - before
 
-    def end(self, *, takes_first: bool = False) -> int:
+    def end(self, *, takes_first: bool = False) -> None:
         """After all other callbacks: makes the weights equal if one of those has changed them.
 
-        All get their mean, or the first site's. Returns by how many steps the job was ahead.
+        All get their mean, or the first site's.
         """
-        ahead = 0
         if (replica := self.replica) is not None:
-            before = replica.step
             replica._finish(_core.Merge.FIRST if takes_first else _core.Merge.MEAN)
-            ahead = replica.step - before
             replica.close()
             self._ended_at = replica.step
         self.leave()
-        return ahead
 
     def leave(self) -> None:
         """Leaves the job, and keeps what `saved` needs."""
@@ -218,7 +231,7 @@ class Run:
             yield
             return
         with self._shown:
-            self._shown.enter_context(replica.shared_weights())
+            self._shown.enter_context(replica._show(keeps_edits=True))
             yield
 
     def _go_on_from(self, step: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import shutil
 import sys
 from collections.abc import Callable
@@ -91,7 +92,8 @@ class ThresherCallback(Callback):
         assert model is not None
         if options.get("elastic") and trainer.max_steps < 0:
             raise ValueError("an elastic job ends by its steps; give the trainer max_steps")
-        if thawing := [each for each in trainer.callbacks if isinstance(each, BaseFinetuning)]:  # type: ignore[attr-defined]
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if thawing := [each for each in callbacks if isinstance(each, BaseFinetuning)]:
             if trainer.world_size > 1 and _run.ddp_averages(model, options):
                 raise ValueError(
                     f"{type(thawing[0]).__name__} thaws layers later, whose gradients DDP does not "
@@ -123,6 +125,12 @@ class ThresherCallback(Callback):
         _run.wrap(loop.epoch_loop.val_loop, "run", shared, self._undo)
         _run.wrap(trainer, "save_checkpoint", shared, self._undo)
         _run.wrap(loop, "on_run_end", functools.partial(self._end, trainer), self._undo)
+        run.compare_data(loop._combined_loader.flattened if loop._combined_loader else [])
+        if run.replica is not None:
+            # WeightAveraging saves its average in place of the model, and ends with it.
+            averages = [getattr(each, "_average_model", None) for each in callbacks]
+            held = (each.state_dict().values() for each in averages if each is not None)
+            run.replica._rest.others = [*itertools.chain(*held)]
         resume, self._resume, self._resumes = self._resume, None, False
         if resume is not None:
             resume(run)
@@ -162,16 +170,14 @@ class ThresherCallback(Callback):
     ) -> Any:
         assert self._run is not None
         if not trainer.interrupted and (_stops_early(trainer) or _is_at_limit(trainer)):
-            self._run.wind_down(early=_stops_early(trainer))
+            _skip_steps(trainer, self._run.wind_down(early=_stops_early(trainer)))
         return self._run.with_shared_weights(call, *args, **kwargs)
 
     def _end(self, trainer: Trainer, tell_callbacks: Callable[[], None]) -> None:
         assert self._run is not None
-        self._run.wind_down(early=_stops_early(trainer))
+        _skip_steps(trainer, self._run.wind_down(early=_stops_early(trainer)))
         tell_callbacks()
-        ahead = self._run.end()
-        if self._run.stop_requested:
-            _skip_steps(trainer, ahead)
+        self._run.end()
         self._undo.close()
 
     def _fail(self, tell_strategy: Callable[[BaseException], None], error: BaseException) -> None:

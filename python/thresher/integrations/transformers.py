@@ -73,12 +73,13 @@ class ThresherCallback(TrainerCallback):
         self._undo.callback(run.exchange.close)
         if not run.is_site and _run.ddp_of(trainer.model_wrapped) is not None:
             self._hooked.add(trainer.model_wrapped)
+        run.compare_data([train_dataloader])
         if run.divided(train_dataloader, self._undo) is not train_dataloader:
             raise TypeError(
                 f"the training data is in a {type(train_dataloader).__name__}, which thresher "
                 "cannot divide among the sites; divide it yourself, and pass divide_data=False"
             )
-        training = _Training(trainer, run, Path(trainer._get_output_dir(trial)), self._undo)
+        training = _Training(trainer, run, trial, self._undo)
         _run.wrap(trainer.callback_handler, "on_train_end", self._end(training), self._undo)
         if resumes:
             run.load(*_files.read(*folders))
@@ -107,12 +108,14 @@ class _Training:
     """Wraps methods of the Trainer, since it must act before or after all of the callbacks."""
 
     def __init__(
-        self, trainer: Trainer, run: _run.Run, directory: Path, undo: contextlib.ExitStack
+        self, trainer: Trainer, run: _run.Run, trial: Any, undo: contextlib.ExitStack
     ) -> None:
         self.trainer = trainer
         self._run = run
-        self._directory = directory
+        self._trial = trial
+        self._directory = Path(trainer._get_output_dir(trial))
         self._preempted = False
+        self._was_stopped = False  # By another site.
         for name in ("evaluate", "predict", "save_model"):
             _run.wrap(trainer, name, run.with_shared_weights, undo)
         _run.wrap(trainer.callback_handler, "on_save", run.with_shared_weights, undo)
@@ -127,6 +130,7 @@ class _Training:
         if self._run.elastic and replica is not None:
             self._skip_steps(max(0, replica.step - trainer.state.global_step))
         is_over = trainer.state.global_step >= trainer.state.max_steps
+        self._was_stopped |= self._run.stop_requested and not trainer.control.should_training_stop
         if self._run.stop_requested or (self._run.elastic and is_over):
             trainer.control.should_training_stop = True
 
@@ -135,13 +139,18 @@ class _Training:
         if self._preempted and self._run.elastic:  # The job goes on without this worker.
             self._run.leave()
         early = self.trainer.control.should_training_stop and state.global_step < state.max_steps
-        self._run.wind_down(early=early, exact=exact)
+        self._skip_steps(ahead := self._run.wind_down(early=early, exact=exact))
+        # Sites that stopped at different steps need a checkpoint from which all can resume.
+        stopped_apart, self._was_stopped = ahead > 0 or self._was_stopped, False
+        if stopped_apart and self.trainer.args.save_strategy != "no":
+            control = self.trainer.control
+            scheduled, control.should_save = control.should_save, True
+            self.trainer._save_checkpoint(self.trainer.model_wrapped, self._trial)
+            control.should_save = scheduled
 
     def end(self) -> None:
         # Sites with other validation data can each have found another best checkpoint.
-        ahead = self._run.end(takes_first=self.trainer.args.load_best_model_at_end)
-        if self._run.stop_requested:
-            self._skip_steps(ahead)
+        self._run.end(takes_first=self.trainer.args.load_best_model_at_end)
 
     def _skip_steps(self, count: int) -> None:
         """The Trainer divides its summed loss by steps, among which these must not count."""

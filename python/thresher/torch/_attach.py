@@ -90,7 +90,7 @@ def attach(
     inner = _optimizer.innermost(optimizers)
     adapted = _recipe.adaptable(inner, adapt_optimizer) if send == "gradients" else []
     if send == "updates":
-        _undoing.refuse_those_with_modes(optimizers)
+        _undoing.refuse_those_with_modes(optimizer)
     first = next(iter(_tensors.parameters_of(optimizers)))
     site = Site(model, _site.local(first).device, _site.patience(options))
     trained = Trained(module, optimizers, site, will_train)
@@ -98,7 +98,7 @@ def attach(
     rest = Rest(module, trained, site)
     notes = Notes(SharedBuffers(module, site, trained.device), trained.device)
     # A worker that resumes is about to load its state, so its weights need not be made equal.
-    resumes = options.pop("_resumes", False) or any(each.state for each in optimizers)
+    resumes = options.pop("_resumes", False) or any(map(_has_stepped, optimizers))
     given = {
         name: value for name, value in options.items() if value is not None or name == "compression"
     }
@@ -164,6 +164,12 @@ def attach(
             hooks.callback(_attached.discard, each)
         undo.pop_all()
     return replica
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    """Some, such as Adagrad, have state from the start."""
+    states = optimizer.state.values()
+    return any(not isinstance(each, Mapping) or each.get("step", bool(each)) for each in states)
 
 
 def _check_arguments(

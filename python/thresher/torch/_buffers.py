@@ -64,7 +64,6 @@ class SharedBuffers:
         by_size = sorted(buffers, key=lambda name: buffers[name].nbytes)
         totals = itertools.accumulate(buffers[name].nbytes for name in by_size)
         names = [name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_BYTES]
-        self._all_fit = len(names) == len(buffers)
         statistics = [name for name in names if is_statistic(name, buffers[name])]
         names = statistics + [name for name in names if name not in statistics]
         self._slots = [slots[name] for name in names]
@@ -72,7 +71,7 @@ class SharedBuffers:
         self._sizes = [len(self._bytes_of(place)) for place in range(len(names))]
         self._starts = [0, *itertools.accumulate(size + -size % _WORD for size in self._sizes)]
         self._piece_bytes = _LEAST_PIECE_BYTES
-        self._hidden: dict[torch.Tensor, torch.Tensor] = {}
+        self._hidden: dict[torch.Tensor, torch.Tensor] = {}  # The own values of those shown.
         self.moved = False  # Whether a result has changed this rank's parts since `share`.
         self.reset()
 
@@ -81,17 +80,12 @@ class SharedBuffers:
         size = min(max(int(selected / 32), _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         self._piece_bytes = size - size % _WORD
 
+    @torch.inference_mode(False)  # Training writes to what this makes.
     def reset(self) -> None:
         """For when the workers' own buffers are equal."""
         self._shared = self._gather(0, self._starts[-1])
         self._changing: list[int] = []  # The pieces that have come back with a result.
         self._sent: tuple[int, int, torch.Tensor] | None = None  # Its exchange, piece and bytes.
-
-    def few_change(self) -> bool:
-        """On every rank: whether each buffer that is no statistic has been in most exchanges."""
-        others = self._starts[self._num_statistics] // self._piece_bytes
-        rarely = len(self._changing) > 2 and self._changing[-1] >= others
-        return not self._site.sum(torch.tensor([int(rarely or not self._all_fit)])).item()
 
     def write(self, exchange: int) -> tuple[int, NDArray[np.float32], bytes] | None:
         """An exchange that starts again after a resume gets the same note as before."""
@@ -123,16 +117,23 @@ class SharedBuffers:
         self._site.share(self._tensors())
 
     @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        self._hidden = {each: each.clone() for each in self._tensors()}
+    def shown(self, *, keeps_edits: bool) -> Iterator[None]:
+        """A buffer that takes another shape meanwhile, as a cache may, stays as it is."""
+        before = {slot: each for slot in self._slots if (each := getattr(*slot)) is not None}
+        self._hidden = {each: each.clone() for each in before.values()}
         self._scatter(0, self._shared)
         self._site.share(self._tensors())
+        shown = {each: each.clone() for each in self._hidden} if keeps_edits else {}
         try:
             yield
         finally:
             hidden, self._hidden = self._hidden, {}
-            for buffer, own in zip(self._tensors(), hidden.values(), strict=True):
-                buffer.data.copy_(own)
+            for slot, old in before.items():
+                now = getattr(*slot)
+                if now is None or now.shape != hidden[old].shape:
+                    continue
+                if not keeps_edits or torch.equal(now.cpu(), shown[old].cpu()):
+                    now.data.copy_(hidden[old])
 
     def own(self, buffers: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """This worker's own values of those, also while the shared ones are shown."""

@@ -58,11 +58,12 @@ class LoadWatch:
         """Whether the weights differ from those at `watch`, or before a load since `forget`."""
         if self._before is None:
             return False
-        return bool(self._site.sum((self._before != self._fingerprints()).sum().view(1)).item())
+        return bool(self._site.sum((self._before != self.fingerprints()).sum().view(1)).item())
 
     def _note(self, *_: object) -> None:
         if self._before is None:
-            self._before = self._fingerprints()
+            self._before = self.fingerprints()
 
-    def _fingerprints(self) -> torch.Tensor:
+    def fingerprints(self) -> torch.Tensor:
+        """Of each of this rank's parts."""
         return self._fingerprinter.of_each(self._trained.parts().values())

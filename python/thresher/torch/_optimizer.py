@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from thresher.torch import _recipe
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # The arguments of `step`.
+_LOWEST_DENSITY = 1e-6
 
 
 class MomentumWarning(UserWarning):
@@ -115,7 +116,9 @@ def check_momentum(optimizers: Sequence[Optimizer], density: float, wish: bool |
 
 def _harm_of_momentum(optimizer: Optimizer, density: float) -> str:
     for group in optimizer.param_groups:
-        momentum, change = _recipe.momentum_of(group), _recipe.change_for(group, density)
+        # Without Nesterov's form, the only remedy is the one for the lowest densities.
+        change = _recipe.change_for(group, density if "nesterov" in group else _LOWEST_DENSITY)
+        momentum = _recipe.momentum_of(group)
         # A value waits about 1/density steps to be sent; momentum remembers 1/(1 - momentum).
         if change is not None and density < 1 - momentum:
             return (

@@ -108,7 +108,11 @@ class PassWatch:
         self._gap = self._gap * 1.25 if any(alike) else 1
         self._next_look = self._passes + int(self._gap)
         if len(self._seen) > _MOST_CHANGES:
-            raise self._refusal()
+            first, second, *_, last = map(torch.cat, self._seen)
+            # Noise that is drawn anew for each pass gets no further from where it began.
+            if (last - first).norm() > 1.5 * (second - first).norm():
+                raise self._refusal()
+            del self._seen[2]
 
     def _refusal(self) -> thresher.Error:
         return thresher.Error(

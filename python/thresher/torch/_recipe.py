@@ -102,7 +102,7 @@ def _is_known(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, SGD) or (is_adam and has_betas and not has_modes(optimizer))
 
 
-def has_modes(optimizer: Optimizer) -> bool:
+def has_modes(optimizer: object) -> bool:
     """Whether it puts other weights into the model for scoring, as schedule-free ones do."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -124,27 +125,12 @@ class Replica(LeftOutOfCopies):
     def received_bytes(self) -> int:
         return self._core.received_bytes
 
-    @contextlib.contextmanager
-    def shared_weights(self) -> Iterator[None]:
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile the model holds the shared weights and buffers, to be scored or saved.
 
         Needs no other worker. Before the first step and after `finish`, it holds them anyway.
         """
-        if self._finished or self._showing or not self._begun:
-            yield
-            return
-        self._follow_weights()
-        self._showing = True
-        try:
-            with self._core.shared_weights(), self._buffers.shown():
-                try:
-                    self._share_weights()
-                    yield
-                finally:
-                    self._follow_weights()
-        finally:
-            self._showing = False
-            self._share_weights()
+        return self._show(keeps_edits=False)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's own state, from which the same layout resumes bit for bit.
@@ -194,13 +180,40 @@ class Replica(LeftOutOfCopies):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The next four are also for the trainers' callbacks.
+    # The next five are also for the trainers' callbacks.
+
+    @contextlib.contextmanager
+    def _show(self, *, keeps_edits: bool) -> Iterator[None]:
+        """With `keeps_edits`, a tensor that is changed meanwhile stays as it was changed."""
+        if self._finished or self._showing or not self._begun:
+            yield
+            return
+        self._follow_weights()
+        self._showing, edits = True, {}
+        try:
+            with self._core.shared_weights(), self._buffers.shown(keeps_edits=keeps_edits):
+                try:
+                    self._share_weights()
+                    before = self._loads.fingerprints() if keeps_edits else None
+                    yield
+                    self._site.reshard()
+                    self._follow_weights()
+                    if before is not None:
+                        changed = (before != self._loads.fingerprints()).tolist()
+                        parts = itertools.compress(self._trained.parts().items(), changed)
+                        edits = {name: part.clone() for name, part in parts}
+                finally:
+                    self._follow_weights()
+            for name, part in self._trained.parts().items() if edits else ():
+                part.copy_(edits.get(name, part))
+        finally:
+            self._showing = False
+            self._share_weights()
 
     def _sync(self, merge: _core.Merge, *, last: bool = False, asks_to_stop: bool = False) -> None:
         def merge_rest() -> None:
             self._share_weights()
-            averages, close = merge != _core.Merge.FIRST, self._buffers.few_change()
-            self._rest.merge(self._core, averages=averages, kept_close=close)
+            self._rest.merge(self._core, averages=merge != _core.Merge.FIRST)
 
         self._steps.end_step()
         if last and self.step == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+from collections import deque
 from collections.abc import Mapping
 
 import torch
@@ -16,13 +17,14 @@ from thresher.torch import _model
 _TENSORS = 8  # Looked at in one step. They take turns.
 _VALUES = 1 << 15  # At the start of each.
 _LEAST_LOSS_SCALE = 256
+_STEPS_OF_A_SCALE = 2
 
 
 class RescaleWatch:
     """A loss scale has to be known, or what is held back counts at the wrong size once it changes.
 
     Clipping a result is wrong too: what it cuts off has left the residual, and is lost. Dividing by
-    a count of batches or tokens does no harm.
+    a count of batches or tokens does no harm, and nor does a round factor.
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], world_size: int) -> None:
@@ -34,7 +36,8 @@ class RescaleWatch:
         self._views: dict[str, torch.Tensor] = {}
         self._results: dict[str, torch.Tensor] = {}
         self._searched = False
-        self._own_scale: float | None = None
+        # The latest, for as long as they all look like loss scales.
+        self._divisors: deque[int] | None = deque(maxlen=2 * _STEPS_OF_A_SCALE)
 
     def begin_exchange(self) -> None:
         self._turn += _TENSORS
@@ -65,27 +68,41 @@ class RescaleWatch:
     def check(self, loss_scale: float) -> None:
         """Just before the first optimizer uses the results."""
         factors, self._results = self._factors(), {}
+        count = None
         for name, factor in factors.items():
             tolerance = max(1e-6, torch.finfo(self._parameters[name].dtype).eps)
-            unscaled = factor * loss_scale <= 1 + tolerance
-            count = 1 / (factor * loss_scale if unscaled else factor)
-            if loss_scale == 1 and count >= _LEAST_LOSS_SCALE and _is_whole(math.log2(count), 1e-6):
-                self._note_own_scale(count)
-            elif not _is_whole(count * self._world_size, tolerance):
+            factor *= loss_scale if factor * loss_scale <= 1 + tolerance else 1
+            count = 1 / factor
+            by_hand = math.isclose(factor, float(f"{factor:.2g}"), rel_tol=min(tolerance, 1e-3))
+            if not by_hand and not _is_whole(count * self._world_size, tolerance):
                 raise thresher.Error(
                     f"the gradient of {name} was clipped after backward(), which would discard "
                     "what the hook had held back; give register() max_grad_norm= instead",
                     cause="misuse",
                 )
+        if count is not None and loss_scale == 1:
+            self._note_divisor(count)
 
-    def _note_own_scale(self, scale: float) -> None:
-        if self._own_scale is not None and not math.isclose(scale, self._own_scale, rel_tol=1e-3):
+    def _note_divisor(self, divisor: float) -> None:
+        """A loss scale is a large power of 2 that lasts. A count of tokens is one only at times."""
+        if self._divisors is None:
+            return
+        if divisor < _LEAST_LOSS_SCALE - 0.5 or not _is_whole(math.log2(divisor), 1e-6):
+            self._divisors = None
+            return
+        self._divisors.append(round(divisor))
+        if len(self._divisors) < 2 * _STEPS_OF_A_SCALE:
+            return
+        old, new = self._divisors[0], self._divisors[-1]
+        if (
+            old != new
+            and list(self._divisors) == [old] * _STEPS_OF_A_SCALE + [new] * _STEPS_OF_A_SCALE
+        ):
             raise thresher.Error(
-                f"the loss scale has gone from {self._own_scale:g} to {scale:g} without the hook "
-                "being told; give register() scaler=, an object with get_scale()",
+                f"the loss scale has gone from {old} to {new} without the hook being told; give "
+                "register() scaler=, an object with get_scale()",
                 cause="misuse",
             )
-        self._own_scale = scale
 
     def _factors(self) -> dict[str, float]:
         """By how much each result has shrunk, if it has. A mask or an added term does not count."""

@@ -20,9 +20,14 @@ _log = logging.getLogger("thresher")
 
 
 class Rest:
-    """Only the tensors that differ between the workers are ever sent."""
+    """Only the tensors that differ between the workers are ever sent.
+
+    Attributes:
+        others: Tensors outside the model that a sync merges too, such as an average of its weights.
+    """
 
     def __init__(self, module: nn.Module, trained: Trained, site: Site) -> None:
+        self.others: list[torch.Tensor] = []
         self._module = module
         self._trained = trained
         self._site = site
@@ -67,22 +72,19 @@ class Rest:
         self._copy(replica, list(differing.values()))
         self._site.share(differing.values())
 
-    def merge(self, replica: thresher.Replica, *, averages: bool, kept_close: bool) -> None:
-        """Within a sync: gives every worker the mean, or the first worker's values.
+    def merge(self, replica: thresher.Replica, *, averages: bool) -> None:
+        """Within a sync: gives every worker the mean, or else the first worker's values.
 
-        The mean of two codebooks that have drifted apart is worse than either. So a buffer that is
-        no running statistic is averaged only if all have been `kept_close`.
+        Of the buffers, only running statistics are averaged. The mean of two masks is no mask, and
+        that of two codebooks can be worse than either.
         """
-        frozen, buffers = self._frozen(), self._buffers()
-        means = {
-            name: each
-            for name, each in (frozen | buffers).items()
-            if averages
-            and each.is_floating_point()
-            and (kept_close or name in frozen or _buffers.is_statistic(name, each))
-        }
+        others = {f"(other).{number}": each for number, each in enumerate(self.others)}
+        frozen, buffers = self._frozen() | others, self._buffers()
+        means = {name for name, each in frozen.items() if each.is_floating_point()}
+        means |= {name for name, each in buffers.items() if _buffers.is_statistic(name, each)}
+        means = means if averages else set()
         if self._site.group is not None:
-            self._average_in_site(each for name, each in means.items() if name in buffers)
+            self._average_in_site(each for each in buffers.values() if each.is_floating_point())
         differing = self._differing(replica, frozen | buffers)
         self._copy(replica, [each for name, each in differing.items() if name not in means])
         parts = (self._site.part(each) for name, each in differing.items() if name in means)

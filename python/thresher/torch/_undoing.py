@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 import thresher
-from thresher.torch import _recipe
+from thresher.torch import _optimizer, _recipe
 from thresher.torch._samples import Sample
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
@@ -22,7 +21,7 @@ _LEAST_VALUES = 8  # With fewer, an ordinary step could cancel a nudge by chance
 _STEPS_WATCHED = 3
 
 
-def _refusal(optimizer: Optimizer, evidence: str) -> thresher.Error:
+def _refusal(optimizer: object, evidence: str) -> thresher.Error:
     return thresher.Error(
         f"{type(optimizer).__name__} {evidence}, so the workers would not learn from each other; "
         'pass send="gradients", or use an optimizer that works on the model\'s weights alone',
@@ -30,9 +29,13 @@ def _refusal(optimizer: Optimizer, evidence: str) -> thresher.Error:
     )
 
 
-def refuse_those_with_modes(optimizers: Sequence[Optimizer]) -> None:
-    for each in filter(_recipe.has_modes, optimizers):
-        raise _refusal(each, "keeps weights of its own, which its eval() puts into the model")
+def refuse_those_with_modes(given: object) -> None:
+    """Takes what `attach` was given, since a wrapper can be the one with the weights."""
+    for outer in given if isinstance(given, list | tuple) else [given]:
+        for each in (outer, getattr(outer, "optimizer", None), *_optimizer.within(outer)):
+            # Accelerate's wrapper has these methods whatever it wraps.
+            if _recipe.has_modes(each) and not type(each).__module__.startswith("accelerate."):
+                raise _refusal(each, "keeps weights of its own, which its eval() puts in the model")
 
 
 class CollectiveWatch:

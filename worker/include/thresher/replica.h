@@ -43,8 +43,10 @@ enum class MergeRule : uint8_t {
 
 struct SyncOptions {
   MergeRule merge = MergeRule::kMean;
-  bool last = false;          // Whether this worker's training ends with it.
-  bool asks_to_stop = false;  // Makes stop_requested() true on the workers that are still training.
+  bool last = false;  // Whether this worker's training ends with it.
+  // Makes stop_requested() true on the workers that are still training. After the sync, step() is
+  // the most of any.
+  bool asks_to_stop = false;
 };
 
 // Call AfterStep after each step of the optimizer, and Finish at the end. docs/replicas.md gives
