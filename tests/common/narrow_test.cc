@@ -51,7 +51,8 @@ TYPED_TEST(NarrowTest, ZerosStayZeroAmongOtherValues) {
   double size = 0;
   for (int trial = 0; trial < 5000; ++trial) {
     Block values = RandomBlock(random);
-    for (int zero = 0; zero <= trial % 40; ++zero) values[random() % 32] = zero % 2 ? -0.0F : 0.0F;
+    for (int zero = 0; zero <= trial % 40; ++zero)
+      values[random() % 32] = zero % 2 == 1 ? -0.0F : 0.0F;
     const Block decoded = Decoded<TypeParam>(Encoded<TypeParam>(values));
     for (size_t i = 0; i < values.size(); ++i) {
       ASSERT_TRUE(values[i] != 0 || decoded[i] == 0) << "trial " << trial;
