@@ -125,7 +125,7 @@ class ThresherCallback(Callback):
         _run.wrap(loop.epoch_loop.val_loop, "run", shared, self._undo)
         _run.wrap(trainer, "save_checkpoint", shared, self._undo)
         _run.wrap(loop, "on_run_end", functools.partial(self._end, trainer), self._undo)
-        run.compare_data(loop._combined_loader.flattened if loop._combined_loader else [])
+        run.compare_data([] if loop._combined_loader is None else loop._combined_loader.flattened)
         if run.replica is not None:
             # WeightAveraging saves its average in place of the model, and ends with it.
             averages = [getattr(each, "_average_model", None) for each in callbacks]
