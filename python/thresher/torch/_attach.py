@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 import thresher
-from thresher import _options
+from thresher import _dlpack, _options
 from thresher.torch import (
     _embedded,
     _job_name,
@@ -84,6 +84,7 @@ def attach(
             THRESHER_WORLD_SIZE, or else follow from the process group. Without `servers` or
             THRESHER_SERVERS, each node of the process group embeds a shard.
     """
+    _dlpack.free_cached_memory()  # NCCL allocates at a group's first collective.
     module = _tensors.unwrap(model)
     optimizers = _optimizer.as_list(optimizer)
     _check_arguments(optimizers, send, adapt_optimizer, max_grad_norm, options)

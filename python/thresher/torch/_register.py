@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import thresher
-from thresher import _core, _fields, _options
+from thresher import _core, _dlpack, _fields, _options
 from thresher.torch import _embedded, _job_name, _model, _network, _optimizer, _recipe
 from thresher.torch._averager import Averager
 from thresher.torch._drift import DriftWatch
@@ -85,6 +85,7 @@ def register(
         metrics_port: The port of its Prometheus metrics, which are off by default.
         **options: Further options of `thresher.Client`, such as `method` and `timeout`.
     """
+    _dlpack.free_cached_memory()  # NCCL allocates at a group's first collective.
     ddp = _model.unwrap(model)
     group = Group(ddp.process_group, ddp.device)
     parameters: dict[str, nn.Parameter] = {}
