@@ -61,6 +61,7 @@ class _Reordered:
 class _Stream(_Reordered, IterableDataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """A loader's workers get the turn as it is when they start."""
+        # With no arguments, `_replace` returns an equal turn. Unlike a lambda, it can be pickled.
         return {"_inner": self._inner, "_turn": self._turn()._replace}
 
 

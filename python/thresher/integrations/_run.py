@@ -114,7 +114,7 @@ class Run:
         hashes = torch.zeros(replica.workers)
         hashes[replica.member] = _data.hash_of_streams(loaders) if self.divides_data else -1
         replica._core._average(hashes.numpy())
-        replica._site.sum(torch.zeros(1))  # So that no rank waits for this in the user's group.
+        replica._site.meet()
         alike = (hashes == hashes[replica.member]).tolist()
         self._turn_in_streams = _data.Turn(sum(alike[: replica.member]), sum(alike))
 

@@ -39,10 +39,10 @@ class ResumeWatch:
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
         if self._stopped:
-            return self.stop()
+            self.stop()
+            return
         self._resumed |= True in _verdicts(optimizer)
         self._handles.append(optimizer.register_load_state_dict_post_hook(self._on_load))
-        return None
 
     def resumed(self) -> bool:
         marked = any(map(is_marked, self._optimizers))

@@ -116,6 +116,10 @@ class Site:
     def slice(self) -> int:
         return self.group.rank if self.group else 0
 
+    def meet(self) -> None:
+        """Waits for the site's ranks, so that none waits for the slow link in the user's groups."""
+        self.sum(torch.zeros(1))
+
     def is_own(self, tensor: torch.Tensor) -> bool:
         """Whether each rank has a tensor of its own in this one's place."""
         return tensor in self._own or any(
@@ -142,8 +146,7 @@ class Site:
         """Gives each rank's part to the others that hold those values. Call it on every rank."""
         if self.group is None:
             return
-        # The ranks meet here first, so that none waits for the slow link in the user's groups.
-        self.sum(torch.zeros(1))
+        self.meet()
         for holders, alike in itertools.groupby(tensors, self._holders):
             if holders is not None:
                 flats = map(_flat, alike)
@@ -221,9 +224,8 @@ def _ignored_by_ddp(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     for module in model.modules():
         for path in getattr(module, "_ddp_params_and_buffers_to_ignore", ()):
             prefix, _, name = path.rpartition(".")
-            with contextlib.suppress(
-                AttributeError
-            ):  # DDP passes over names that it does not find.
+            # DDP passes over names that it does not find.
+            with contextlib.suppress(AttributeError):
                 holder = module.get_submodule(prefix)
                 if name in holder._buffers or name in holder._parameters:
                     yield holder, name
