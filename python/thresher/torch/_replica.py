@@ -204,8 +204,9 @@ class Replica(LeftOutOfCopies):
                         edits = {name: part.clone() for name, part in parts}
                 finally:
                     self._follow_weights()
-            for name, part in self._trained.parts().items() if edits else ():
-                part.copy_(edits.get(name, part))
+            own = self._trained.parts()
+            for name, edited in edits.items():
+                own[name].copy_(edited)
         finally:
             self._showing = False
             self._share_weights()
