@@ -176,6 +176,7 @@ def resume_from_others(rank, path):
     trained(make(path / "two", hook, max_steps=6))
     with pytest.raises(ValueError, match="saved with a hook, and these options give a replica"):
         trained(make(path / "two", KINDS["updates"]), resume=True)
+    dist.barrier()  # Rank 1 may still be reading what rank 0 is about to remove.
     if rank == 0:
         shutil.rmtree(path / "two/checkpoint-6/thresher")
     with pytest.raises(FileNotFoundError, match=r"thresher's part of .*checkpoint-6 is missing"):
