@@ -45,6 +45,15 @@ struct StatusSettings {
 // until the process is ended.
 absl::Status ShowStatus(const StatusSettings& settings);
 
+struct ForgetSettings {
+  std::string job;
+  Access access = CheckSettings().access;
+  double timeout_seconds = CheckSettings().timeout_seconds;
+};
+
+// Lets the name of a finished elastic job be used again. Fails if there is none.
+absl::Status Forget(const ForgetSettings& settings);
+
 struct KeygenSettings {
   std::string name = "thresher";
   bool json = false;

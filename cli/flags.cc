@@ -62,6 +62,13 @@ void AddFlags(CLI::App& command, StatusSettings& settings) {
       ->check(CLI::Range(0.05, 3600.0));
 }
 
+void AddFlags(CLI::App& command, ForgetSettings& settings) {
+  command.add_option("job,--job", settings.job, "The finished job's name")->required();
+  AddFlags(command, settings.access);
+  command.add_option("--timeout", settings.timeout_seconds, "Seconds to wait for an answer")
+      ->check(CLI::Range(0.001, 3600.0));
+}
+
 void AddFlags(CLI::App& command, KeygenSettings& settings) {
   command.add_option("name,--name", settings.name,
                      "Writes NAME.key, which is secret, and NAME.pub");
@@ -145,6 +152,7 @@ int Run(std::span<const char* const> argv) {
   AddCommand(app, "serve", "Run a shard", Serve, status);
   AddCommand(app, "doctor", "Check the way to each shard, and say what to fix", Doctor, status);
   AddCommand(app, "status", "List the jobs, and whom each is waiting for", ShowStatus, status);
+  AddCommand(app, "forget", "Let the name of a finished job be used again", Forget, status);
   AddCommand(app, "keygen", "Make a pair of keys for a shard or a client", Keygen, status);
   AddCommand(app, "bench", "Time and check exchanges between real workers and shards", Bench,
              status);

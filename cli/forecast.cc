@@ -8,7 +8,7 @@
 #include "common/status.h"
 #include "thresher/options.h"
 #include "thresher/recipe.h"
-#include "worker/compression.h"
+#include "worker/options/compression.h"
 #include "worker/replica/options.h"
 
 namespace thresher::cli {
@@ -72,7 +72,7 @@ absl::StatusOr<Scenario> ScenarioOf(const PlanSettings& settings) {
   THRESHER_RETURN_IF_ERROR(SetTiming(settings, job));
   if (settings.density) return job;
   const double compression = settings.compression.value_or(
-      job.sends_updates ? ReplicaOptions().compression : kHookCompression);
+      job.sends_updates ? *ReplicaOptions().compression : kHookCompression);
   const uint32_t shards = settings.shards == kEmbedded ? job.workers : settings.shards;
   const wire::JobSpec spec = SpecFor(static_cast<uint64_t>(job.parameters), job.workers,
                                      std::min(shards, kMaxShards), compression / job.every);

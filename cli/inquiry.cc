@@ -54,10 +54,10 @@ std::optional<std::string> Inquirer::AskMechanism() {
   return name.substr(0, name.find('\0'));
 }
 
-absl::StatusOr<wire::ShardStatus> Inquirer::Ask() {
+absl::StatusOr<wire::ShardStatus> Inquirer::Ask(const std::string& forget) {
   const absl::Time deadline = MonotonicNow() + timeout_;
   Message inquiry;
-  inquiry.header.mutable_inquiry();
+  inquiry.header.mutable_inquiry()->set_forget(forget);
   std::vector<zmq::message_t> frames = ToFrames(inquiry);
   std::array<zmq::pollitem_t, 1> item = {{{link_.socket().handle(), 0, ZMQ_POLLOUT, 0}}};
   Poll(item, timeout_);

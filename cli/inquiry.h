@@ -29,8 +29,8 @@ class Inquirer {
   // What its ZeroMQ greeting names, "NULL" or "CURVE" for a shard. Nothing if it gives none.
   std::optional<std::string> AskMechanism();
 
-  // Once it is up.
-  absl::StatusOr<wire::ShardStatus> Ask();
+  // Once it is up. `forget` is as in the message Inquiry.
+  absl::StatusOr<wire::ShardStatus> Ask(const std::string& forget = "");
 
  private:
   static Endpoint Resolved(Endpoint endpoint) {

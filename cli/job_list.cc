@@ -25,7 +25,7 @@ void Join(const wire::ShardStatus::Job& part, wire::ShardStatus::Job& job) {
   job.set_sent_bytes(job.sent_bytes() + part.sent_bytes());
   job.set_transferred_bytes(job.transferred_bytes() + part.transferred_bytes());
   job.set_world_size(std::max(job.world_size(), part.world_size()));
-  if (part.has_attendance() && !job.has_attendance()) *job.mutable_attendance() = part.attendance();
+  if (part.has_membership() && !job.has_membership()) *job.mutable_membership() = part.membership();
   job.mutable_loads()->MergeFrom(part.loads());
   wire::Waiting& waiting = *job.mutable_waiting();
   Unite(part.waiting().absent(), *waiting.mutable_absent());

@@ -45,31 +45,31 @@ JobList JobsOf(const wire::ShardStatus& status) {
   return list;
 }
 
-std::map<std::string, uint64_t> DropsOf(const wire::Attendance& attendance) {
+std::map<std::string, uint64_t> DropsOf(const wire::MembershipStatus& membership) {
   std::map<std::string, uint64_t> drops;
-  for (int why = 0; why < std::min(attendance.drops_size(), int{wire::Drop_ARRAYSIZE}); ++why) {
-    if (attendance.drops(why) > 0)
-      drops[NameOf(static_cast<wire::Drop>(why))] = attendance.drops(why);
+  for (int why = 0; why < std::min(membership.drops_size(), int{wire::Drop_ARRAYSIZE}); ++why) {
+    if (membership.drops(why) > 0)
+      drops[NameOf(static_cast<wire::Drop>(why))] = membership.drops(why);
   }
   return drops;
 }
 
-Json ToJson(const wire::Attendance& attendance) {
-  return {{"members", std::vector(attendance.members().begin(), attendance.members().end())},
-          {"min_workers", attendance.min_workers()},
-          {"joining", attendance.joining()},
-          {"joins", attendance.joins()},
-          {"drops", DropsOf(attendance)},
-          {"waiting_for", CleanReason(attendance.waiting())}};
+Json ToJson(const wire::MembershipStatus& membership) {
+  return {{"members", std::vector(membership.members().begin(), membership.members().end())},
+          {"min_workers", membership.min_workers()},
+          {"joining", membership.joining()},
+          {"joins", membership.joins()},
+          {"drops", DropsOf(membership)},
+          {"waiting_for", CleanReason(membership.waiting())}};
 }
 
-std::string DescribeAttendance(const wire::ShardStatus::Job& job) {
-  const wire::Attendance& attendance = job.attendance();
+std::string DescribeMembership(const wire::ShardStatus::Job& job) {
+  const wire::MembershipStatus& membership = job.membership();
   const auto or_none = [](const std::string& list) { return list.empty() ? "none" : list; };
   return absl::StrFormat(
       "members %s; %d joining; %d have joined; dropped: %s; %.1f MB transferred",
-      or_none(absl::StrJoin(attendance.members(), ", ")), attendance.joining(), attendance.joins(),
-      or_none(absl::StrJoin(DropsOf(attendance), ", ", absl::PairFormatter(" "))),
+      or_none(absl::StrJoin(membership.members(), ", ")), membership.joining(), membership.joins(),
+      or_none(absl::StrJoin(DropsOf(membership), ", ", absl::PairFormatter(" "))),
       1e-6 * static_cast<double>(job.transferred_bytes()));
 }
 
@@ -93,7 +93,7 @@ Json ToJson(const wire::ShardStatus::Job& job) {
           {"disconnected", list(waiting.disconnected())},
           {"unlisted", waiting.unlisted()},
           {"transferred_bytes", job.transferred_bytes()},
-          {"elastic", job.has_attendance() ? ToJson(job.attendance()) : Json()}};
+          {"elastic", job.has_membership() ? ToJson(job.membership()) : Json()}};
 }
 
 void PrintJson(const std::string& address, const absl::StatusOr<wire::ShardStatus>& status) {
@@ -121,13 +121,13 @@ void PrintTable(const std::string& address, const absl::StatusOr<wire::ShardStat
                "density", "waiting for");
   for (const JobList list = JobsOf(*status); const auto& [key, job] : list.jobs()) {
     const std::string awaited =
-        DescribeAwaited(job.waiting()) + CleanReason(job.attendance().waiting());
+        DescribeAwaited(job.waiting()) + CleanReason(job.membership().waiting());
     absl::PrintF("  %-24s %-16s %7d %-10s %9s %8s  %s\n", CleanReason(job.name()),
                  job.run().empty() ? "-" : CleanReason(job.run()), job.world_size(),
                  CleanReason(job.method()), job.started() ? absl::StrCat(job.step()) : "-",
                  job.started() ? absl::StrFormat("%.3g%%", 100 * job.density()) : "-",
                  awaited.empty() ? "-" : awaited);
-    if (job.has_attendance()) absl::PrintF("    %s\n", DescribeAttendance(job));
+    if (job.has_membership()) absl::PrintF("    %s\n", DescribeMembership(job));
   }
 }
 

@@ -32,6 +32,7 @@ const char* FindName(Cause cause) {
     case Cause::kKeyRefused: return "key_refused";
     case Cause::kLimit: return "limit";
     case Cause::kProtocol: return "protocol";
+    case Cause::kJobFinished: return "job_finished";
   }
   return nullptr;
 }

@@ -21,7 +21,7 @@ absl::Status BlameSender(absl::Status error, size_t rank);
 std::optional<Fault> AttachedFault(const absl::Status& error);
 
 wire::Fault ToWire(const Fault& fault);
-// A cause that this release does not know becomes kUnknown.
+// A number that stands for no cause becomes kUnknown.
 Fault FromWire(const wire::Fault& fault);
 
 }  // namespace thresher

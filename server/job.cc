@@ -29,6 +29,8 @@ void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   const uint32_t rank = members_.RankOf(peer);
   const wire::Header& header = message.header;
   members_.Hear(rank, header.round(), now);
+  members_.CountMessage(rank);
+  if (header.has_ping()) return;
   if (header.query().closing()) return AnswerClosing(rank, header.round());
   if (header.has_query()) return AnswerQuery(rank, header.round());
   if (header.has_bye()) {
@@ -40,11 +42,13 @@ void Job::Handle(const PeerId& peer, const Message& message, absl::Time now) {
   DismissStranded();
 }
 
-bool Job::TakePulse(const wire::Header& pulse, absl::Time now) {
-  if (!members_.HasMember(pulse.rank(), pulse.pulse().incarnation())) return false;
-  members_.Hear(pulse.rank(), pulse.round(), now);
-  status_.NotePhaseTotals(pulse.rank(), pulse.pulse().phase_totals());
-  return members_.peer(pulse.rank()).has_value();
+void Job::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo) {
+  if (!members_.HasMember(heartbeat.rank(), heartbeat.heartbeat().incarnation())) return;
+  members_.Hear(heartbeat.rank(), heartbeat.round(), now);
+  status_.NotePhaseTotals(heartbeat.rank(), heartbeat.heartbeat().phase_totals());
+  if (!members_.peer(heartbeat.rank())) return;
+  echo.set_stranger(false);
+  echo.set_messages(members_.messages(heartbeat.rank()));
 }
 
 void Job::Age(absl::Duration elapsed) {

@@ -23,8 +23,8 @@ class Job {
   void Readmit(const Applicant& applicant);
   // Takes anything but Hello from a member's connection.
   void Handle(const PeerId& peer, const Message& message, absl::Time now);
-  // Returns false if the pulse is not from a member that is connected.
-  bool TakePulse(const wire::Header& pulse, absl::Time now);
+  // Fills in `echo` if the heartbeat is from a member that is connected.
+  void TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo);
   // Adds `elapsed` to each member's silence, and refuses those who need one that is found dead.
   void Age(absl::Duration elapsed);
 

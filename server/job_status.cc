@@ -11,7 +11,8 @@ JobStatus::JobStatus(JobId id, const JobContext& job, const Cohort& cohort, Shar
     : id_(std::move(id)),
       job_(job),
       observer_(observer),
-      sends_updates_(cohort.spec().replication().every() > 0),
+      has_replicas_(cohort.spec().has_replication()),
+      every_(cohort.spec().replication().every()),
       elastic_(cohort.spec().has_elasticity()),
       phase_tracker_(cohort.members.size(), cohort.WasUnderWay()) {
   elastic_ ? observer_.OnRosterStarted(id_, job.shape)
@@ -35,12 +36,17 @@ void JobStatus::NoteSent(const Message& message) {
   status_.set_sent_bytes(status_.sent_bytes() + message.payload.size());
 }
 
-void JobStatus::NoteRound(uint64_t number, const RoundSummary& summary) {
-  if (summary.aside) return;
+void JobStatus::NoteRound(uint64_t number, RoundSummary summary) {
+  if (summary.collective) return;
+  // Updates are sent after their steps, and gradients within one.
+  const uint64_t step = every_ > 0 ? summary.training_step
+                                   : (has_replicas_ ? summary.training_step : summary.step) + 1;
+  if (every_ > 0)
+    summary.num_steps = std::min<uint64_t>(every_, step - std::min(step, status_.step()));
   observer_.OnRoundCompleted(id_, summary);
   phase_tracker_.NoteRound(number, summary.waits);
   if (summary.skipped) return;
-  status_.set_step(summary.step + 1);
+  status_.set_step(step);
   status_.set_density(static_cast<double>(summary.selected) /
                       static_cast<double>(std::max<uint64_t>(1, summary.shard_size)));
   status_.set_target_density(job_.shape.Density(summary.step));
@@ -52,14 +58,16 @@ void JobStatus::NoteRound(uint64_t number, const RoundSummary& summary) {
 
 void JobStatus::NotePhaseTotals(uint32_t rank, const wire::PhaseTotals& totals) {
   if (!job_.leads()) return;
-  if (const auto times = phase_tracker_.Take(rank, totals)) observer_.OnPhaseTimes(id_, *times);
+  std::optional<PhaseTimes> times = phase_tracker_.Take(rank, totals);
+  if (!times) return;
+  times->rounds *= std::max(1U, every_);
+  observer_.OnPhaseTimes(id_, *times);
 }
 
 void JobStatus::Report(JobReport report) const {
   if (job_.leads()) {
     report.residual_norm = phase_tracker_.RootMeanSquare(&wire::PhaseTotals::residual_norm);
-    if (sends_updates_)
-      report.distance = phase_tracker_.RootMeanSquare(&wire::PhaseTotals::distance);
+    if (every_ > 0) report.distance = phase_tracker_.RootMeanSquare(&wire::PhaseTotals::distance);
   }
   observer_.OnReport(id_, report);
 }

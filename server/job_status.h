@@ -22,7 +22,7 @@ class JobStatus {
 
   void NoteReceived(const Message& message);
   void NoteSent(const Message& message);
-  void NoteRound(uint64_t number, const RoundSummary& summary);
+  void NoteRound(uint64_t number, RoundSummary summary);
   void NotePhaseTotals(uint32_t rank, const wire::PhaseTotals& totals);
 
   // Fills in the run's figures. The caller adds whom it is waiting for.
@@ -34,7 +34,8 @@ class JobStatus {
   const JobId id_;
   const JobContext& job_;
   ShardObserver& observer_;
-  const bool sends_updates_;
+  const bool has_replicas_;
+  const uint32_t every_;  // 0 unless the ranks are replicas that send updates.
   const bool elastic_;
   PhaseTracker phase_tracker_;
   wire::ShardStatus::Job status_;

@@ -23,9 +23,9 @@ absl::Status CheckHeader(const wire::Header& header) {
     return Blame(error, {Cause::kProtocol});
   }
   if (header.has_hello() || header.has_picks() || header.has_values() || header.has_query() ||
-      header.has_bye() || header.has_ready() || header.has_relay() || header.has_pulse() ||
-      header.has_inquiry() || header.has_chunk() || header.has_aside() ||
-      (header.roster() != 0 && (header.has_bid() || header.has_errand()))) {
+      header.has_bye() || header.has_ready() || header.has_relay() || header.has_heartbeat() ||
+      header.has_inquiry() || header.has_chunk() || header.has_ping() || header.has_collective() ||
+      (header.roster() != 0 && (header.has_member_status() || header.has_fetch()))) {
     return absl::OkStatus();
   }
   return Invalid("a shard does not take messages of kind %d", header.body_case());
@@ -39,9 +39,9 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
   if (const absl::Status error = CheckHeader(header); !error.ok()) {
     return events_.Refuse(peer, error);
   }
-  if (header.has_inquiry()) return AnswerInquiry(client, peer);
+  if (header.has_inquiry()) return AnswerInquiry(client, peer, header.inquiry());
   const Key key = {{client, header.job(), header.slice()}, header.run()};
-  if (header.has_pulse()) return AnswerPulse(key, peer, header, now);
+  if (header.has_heartbeat()) return AnswerHeartbeat(key, peer, header, now);
   if (header.has_hello()) {
     return header.roster() == 0 ? HandleHello(key, peer, message, now)
                                 : HandleElasticHello(key, peer, message, now);
@@ -72,9 +72,9 @@ void Shard::Tick(absl::Time now) {
       job.Age(elapsed);
       job.Report(now);
     }
-    if (runs.hall) {
-      runs.hall->Age(elapsed, now);
-      ShareDrops(entry->first, *runs.hall);
+    if (runs.elastic) {
+      runs.elastic->Age(elapsed, now);
+      ShareDrops(entry->first, *runs.elastic);
     }
     const auto lively = [](const Job& job) { return job.members().Lively(); };
     runs.lobby.Age(elapsed, std::ranges::any_of(runs.jobs, lively), now);
@@ -114,8 +114,9 @@ void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello
 void Shard::HandleElasticHello(const Key& key, const PeerId& peer, const Message& hello,
                                absl::Time now) {
   const auto found = names_.find(key);
-  const Hall* hall = found != names_.end() && found->second.hall ? &*found->second.hall : nullptr;
-  const bool known = hall != nullptr && hall->Knows(hello.header.hello().incarnation());
+  const ElasticJob* elastic =
+      found != names_.end() && found->second.elastic ? &*found->second.elastic : nullptr;
+  const bool known = elastic != nullptr && elastic->Knows(hello.header.hello().incarnation());
   absl::StatusOr<Applicant> applicant =
       Applicant::FromHello(peer, hello, known ? Budget() : lobby_budget_, now);
   if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
@@ -129,18 +130,31 @@ void Shard::HandleElasticHello(const Key& key, const PeerId& peer, const Message
   if (obstacle = MakeWay(runs, *applicant, now); !obstacle.ok()) {
     return events_.Refuse(peer, obstacle);
   }
-  if (!runs.hall) runs.hall.emplace(key.first, *applicant, budget_, events_);
-  runs.hall->Admit(*std::move(applicant));
+  if (!runs.elastic)
+    runs.elastic.emplace(key.first, *applicant, budget_, events_, MemoryOf(key), now - started_);
+  runs.elastic->Admit(*std::move(applicant));
 }
 
-absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) {
-  if (runs.hall) {
-    absl::Status difference = runs.hall->Compare(applicant);
-    if (difference.ok() || runs.hall->Outranks(applicant.round, now)) return difference;
-    runs.hall->RefuseAll(Blame(
+std::shared_ptr<JobMemory> Shard::MemoryOf(const Key& key) {
+  if (const auto found = memories_.find(key); found != memories_.end()) return found->second;
+  if (remembered_.size() == kMaxRememberedJobs) {
+    memories_.erase(remembered_.front());
+    remembered_.pop_front();
+  }
+  return memories_[remembered_.emplace_back(key)] = std::make_shared<JobMemory>();
+}
+
+absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) const {
+  if (runs.elastic) {
+    absl::Status difference = runs.elastic->Compare(applicant);
+    // A job that has trained yields only to one that was running before this shard's restart.
+    const bool just_started = now - started_ < SilenceLimit(*applicant.spec);
+    const uint64_t rounds = just_started ? applicant.round : std::min<uint64_t>(applicant.round, 1);
+    if (difference.ok() || runs.elastic->Outranks(rounds, now)) return difference;
+    runs.elastic->RefuseAll(Blame(
         Precondition("a job of this name with other options or tensors has trained for longer"),
         {Cause::kMismatch}));
-    runs.hall.reset();
+    runs.elastic.reset();
   }
   if (!applicant.spec->has_elasticity() || applicant.round > 0) return absl::OkStatus();
   runs.lobby.DropDisconnected(now);
@@ -151,13 +165,13 @@ absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time n
                {Cause::kMismatch});
 }
 
-void Shard::ShareDrops(const Key& key, Hall& hall) {
-  const Hall::Drops drops = hall.TakeDrops();
+void Shard::ShareDrops(const Key& key, ElasticJob& elastic) {
+  const ElasticJob::Drops drops = elastic.TakeDrops();
   if (drops.empty()) return;
   for (auto& [other, runs] : names_) {
     const bool sibling = other.first.client == key.first.client && other.second == key.second &&
                          other.first.name == key.first.name && other.first.slice != key.first.slice;
-    if (sibling && runs.hall) runs.hall->DropAlso(drops);
+    if (sibling && runs.elastic) runs.elastic->DropAlso(drops);
   }
 }
 
@@ -194,8 +208,8 @@ absl::Status Shard::CheckRoom(const Key& key, const Applicant& applicant) const 
   }
   const JobShape shape(key.first.name, *applicant.spec);
   const uint64_t workers =
-      own != names_.end() && own->second.hall
-          ? std::max<uint64_t>(shape.world_size(), own->second.hall->size() + 1)
+      own != names_.end() && own->second.elastic
+          ? std::max<uint64_t>(shape.world_size(), own->second.elastic->size() + 1)
           : shape.world_size();
   std::string obstacle;
   if (other_jobs >= limits_.max_jobs) {
@@ -217,22 +231,40 @@ absl::Status Shard::CheckRoom(const Key& key, const Applicant& applicant) const 
   return obstacle.empty() ? absl::OkStatus() : absl::ResourceExhaustedError(obstacle);
 }
 
-void Shard::AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse,
-                        absl::Time now) {
-  bool known = false;
+void Shard::AnswerHeartbeat(const Key& key, const PeerId& peer, const wire::Header& heartbeat,
+                            absl::Time now) {
+  Message reply;
+  wire::Echo& echo = *reply.header.mutable_echo();
+  echo.set_stranger(true);
   if (const auto found = names_.find(key); found != names_.end()) {
-    for (Job& job : found->second.jobs) known |= job.TakePulse(pulse, now);
-    known |= found->second.lobby.TakePulse(pulse, now);
-    if (found->second.hall) known |= found->second.hall->TakePulse(pulse, now);
+    for (Job& job : found->second.jobs) job.TakeHeartbeat(heartbeat, now, echo);
+    if (found->second.lobby.TakeHeartbeat(heartbeat, now)) echo.set_stranger(false);
+    if (found->second.elastic) found->second.elastic->TakeHeartbeat(heartbeat, now, echo);
   }
-  Message echo;
-  echo.header.mutable_echo()->set_stranger(!known);
-  events_.outbox->Send(peer, echo);
+  events_.outbox->Send(peer, reply);
 }
 
-void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
+bool Shard::Forget(const std::string& client, const std::string& name) {
+  bool forgotten = false;
+  for (auto& [key, memory] : memories_) {
+    if (key.first.client != client || key.first.name != name || !memory->end) continue;
+    // Workers that are still closing would otherwise end the job again.
+    if (const auto found = names_.find(key); found != names_.end() && found->second.elastic) {
+      found->second.elastic->RefuseAll(
+          Blame(Precondition("the job has finished"), {Cause::kJobFinished}));
+      found->second.elastic.reset();
+    }
+    *memory = {};
+    forgotten = true;
+  }
+  return forgotten;
+}
+
+void Shard::AnswerInquiry(const std::string& client, const PeerId& peer,
+                          const wire::Inquiry& inquiry) {
   wire::ShardStatus status;
   status.set_release(kVersion);
+  if (!inquiry.forget().empty()) status.set_forgotten(Forget(client, inquiry.forget()));
   for (const auto& [key, runs] : names_) {
     if (key.first.client != client) continue;
     const auto add = [&, &own = key]() -> wire::ShardStatus::Job& {
@@ -244,7 +276,7 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
     };
     for (const Job& job : runs.jobs) job.Describe(add());
     if (!runs.lobby.empty()) runs.lobby.Describe(add());
-    if (runs.hall) runs.hall->Describe(add());
+    if (runs.elastic) runs.elastic->Describe(add());
   }
   const absl::StatusOr<Payload> payload = lobby_budget_.Keep(Serialise(status));
   if (!payload.ok()) return events_.Refuse(peer, payload.status());
@@ -256,13 +288,14 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer) const {
 
 bool Shard::Route(const Key& key, Runs& runs, const PeerId& peer, const Message& message,
                   absl::Time now) const {
-  if (message.header.roster() != 0) return runs.hall && runs.hall->Handle(peer, message, now);
+  if (message.header.roster() != 0) return runs.elastic && runs.elastic->Handle(peer, message, now);
   for (Job& job : runs.jobs) {
     if (!job.members().Has(peer)) continue;
     job.Handle(peer, message, now);
     return true;
   }
   if (!runs.lobby.Has(peer)) return false;
+  if (message.header.has_ping()) return true;
   if (message.header.has_bye()) {
     runs.lobby.Remove(peer, message.header.bye(), now);
   } else if (message.header.has_query()) {
@@ -306,12 +339,12 @@ void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
 bool Shard::Runs::Prune(absl::Time now) {
   // Workers that return rebuild their job.
   jobs.remove_if([](const Job& job) { return job.members().Deserted(); });
-  if (hall && hall->Deserted()) hall.reset();
-  return jobs.empty() && lobby.Expired(now) && !hall;
+  if (elastic && elastic->Deserted()) elastic.reset();
+  return jobs.empty() && lobby.Expired(now) && !elastic;
 }
 
 uint64_t Shard::Runs::NumConnections() const {
-  uint64_t workers = hall ? hall->size() : lobby.world_size();
+  uint64_t workers = elastic ? elastic->size() : lobby.world_size();
   for (const Job& job : jobs) workers = std::max<uint64_t>(workers, job.members().size());
   return 2 * workers;
 }

@@ -1,12 +1,13 @@
-// A shard's whole protocol logic: routes each message to its lobby, job or hall.
+// A shard's whole protocol logic: routes each message to its lobby, job or elastic job.
 #pragma once
 
+#include <deque>
 #include <list>
 #include <map>
 #include <string>
 
 #include "absl/time/time.h"
-#include "server/elastic/hall.h"
+#include "server/elastic/elastic_job.h"
 #include "server/job.h"
 #include "server/membership/lobby.h"
 #include "server/shard_events.h"
@@ -22,8 +23,9 @@ struct ShardLimits {
 // Does no I/O and reads no clock. Nothing that a peer sends can stop it. Not thread-safe.
 class Shard {
  public:
-  explicit Shard(ShardEvents events, ShardLimits limits = {})
+  Shard(ShardEvents events, absl::Time started, ShardLimits limits = {})
       : events_(events),
+        started_(started),
         limits_(limits),
         budget_(limits.max_buffered_bytes),
         lobby_budget_(limits.max_buffered_bytes) {}
@@ -50,30 +52,34 @@ class Shard {
     bool Prune(absl::Time now);
     // False if only the record of a failure is left, which counts towards no limit on jobs or
     // connections.
-    bool occupied() const { return !jobs.empty() || !lobby.empty() || hall; }
+    bool occupied() const { return !jobs.empty() || !lobby.empty() || elastic; }
     // Two for each worker, also for those yet to come. A new run takes over an old one's.
     uint64_t NumConnections() const;
 
     Lobby lobby;
     std::list<Job> jobs;
-    std::optional<Hall> hall;  // In place of those two, for an elastic job.
+    std::optional<ElasticJob> elastic;  // In place of those two, for an elastic job.
   };
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
   void HandleElasticHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
   // Fails if the name is taken by a job that is not the applicant's, and that has more to lose.
   // Otherwise it ends that job.
-  static absl::Status MakeWay(Runs& runs, const Applicant& applicant, absl::Time now);
+  absl::Status MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) const;
+  std::shared_ptr<JobMemory> MemoryOf(const Key& key);
   // Tells the other slices of an elastic job whom this one has dropped.
-  void ShareDrops(const Key& key, Hall& hall);
+  void ShareDrops(const Key& key, ElasticJob& elastic);
   // Forgets jobs whose connections are all gone.
   void Sweep(absl::Time now);
   // Keeps the remembered failures fewer than max_jobs.
   void ForgetOldestFailure();
   // Fails if the job can be seen not to fit this shard.
   absl::Status CheckRoom(const Key& key, const Applicant& applicant) const;
-  void AnswerPulse(const Key& key, const PeerId& peer, const wire::Header& pulse, absl::Time now);
-  void AnswerInquiry(const std::string& client, const PeerId& peer) const;
+  void AnswerHeartbeat(const Key& key, const PeerId& peer, const wire::Header& heartbeat,
+                       absl::Time now);
+  void AnswerInquiry(const std::string& client, const PeerId& peer, const wire::Inquiry& inquiry);
+  // Lets the name of a finished job be used again. Returns whether there was one.
+  bool Forget(const std::string& client, const std::string& name);
   // Hands the message to the peer's job or lobby. Returns false if the peer must say Hello again.
   bool Route(const Key& key, Runs& runs, const PeerId& peer, const Message& message,
              absl::Time now) const;
@@ -83,10 +89,13 @@ class Shard {
   void Settle(const Key& key, Runs& runs, absl::Time now);
 
   ShardEvents events_;
+  absl::Time started_;
   ShardLimits limits_;
   Budget budget_;
   Budget lobby_budget_;  // One share for all who are not in a job, apart from the jobs' own.
   std::map<Key, Runs> names_;
+  std::map<Key, std::shared_ptr<JobMemory>> memories_;
+  std::deque<Key> remembered_;  // The oldest first.
   absl::Time next_tick_ = absl::InfinitePast();
   absl::Time swept_at_ = absl::InfinitePast();
 };

@@ -51,7 +51,9 @@ struct Lag {
 
 struct RoundSummary {
   uint64_t step = 0;
-  bool aside = false;  // If so, the round is not a step, and the rest means nothing.
+  uint64_t training_step = 0;  // The most that a rank has given in its header.
+  uint64_t num_steps = 1;      // Of the optimizer, that this round stands for.
+  bool collective = false;     // If so, the round is not a step, and the rest means nothing.
   bool skipped = false;
   uint64_t target = 0;
   uint64_t shard_size = 0;
@@ -107,13 +109,15 @@ class ShardObserver {
   virtual void OnRefused(const absl::Status& /*reason*/) {}
 
   // An elastic job begins with this in place of OnJobStarted. Its rosters come and go within it.
-  virtual void OnHallOpened(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/) {}
+  virtual void OnElasticJobStarted(const JobId& /*job*/, const JobShape& /*shape*/,
+                                   bool /*leads*/) {}
   virtual void OnRosterStarted(const JobId& /*job*/, const JobShape& /*shape*/) {}
   virtual void OnTransferred(const JobId& /*job*/, uint64_t /*size_bytes*/) {}
   // At the lead shard.
   virtual void OnMemberJoined(const JobId& /*job*/, uint32_t /*member*/, uint64_t /*step*/) {}
   virtual void OnMemberDropped(const JobId& /*job*/, uint32_t /*member*/, wire::Drop /*why*/) {}
-  virtual void OnAttendance(const JobId& /*job*/, const wire::Attendance& /*attendance*/) {}
+  virtual void OnJobFinished(const JobId& /*job*/, uint64_t /*step*/) {}
+  virtual void OnMembership(const JobId& /*job*/, const wire::MembershipStatus& /*membership*/) {}
 };
 
 // Both outlive whatever holds them.

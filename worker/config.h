@@ -15,19 +15,13 @@
 
 namespace thresher {
 
-// An option that a shard of an earlier revision would ignore, and so sum wrongly.
-struct ShardNeed {
-  std::string option;
-  uint32_t revision = 0;  // The first kShardRevision that honours it.
-};
-
 struct Config {
   // `replication` is null unless this is a replica's.
-  static absl::StatusOr<Config> Create(const ClientOptions& options, std::vector<Tensor> tensors,
+  static absl::StatusOr<Config> Create(ClientOptions options, std::vector<Tensor> tensors,
                                        const wire::Replication* replication = nullptr);
 
   bool elastic() const { return spec.has_elasticity(); }
-  // An elastic job's own is that of a roster of one.
+  // The config for the rounds of one roster. An elastic job's own describes a roster of one.
   Config ForRoster(uint32_t own_rank, uint32_t size) const;
 
   std::string job;
@@ -47,10 +41,10 @@ struct Config {
   Layout layout;
   uint64_t most_pieces;                // That the back end is given at a time.
   uint64_t chunk_bytes = kChunkBytes;  // The same on every rank, and a multiple of 4.
-  std::vector<ShardNeed> shard_needs = {};
-  bool meets_compression = true;  // See MeetCompression.
+  bool meets_compression = true;       // See MeetCompression.
   bool offload = false;
-  uint32_t founders = 0;  // An elastic job's option `world_size`.
+  uint32_t founders = 0;    // An elastic job's option `world_size`.
+  uint64_t precedence = 0;  // As in MemberStatus. The option `rank` is in its highest 20 bits.
 };
 
 }  // namespace thresher

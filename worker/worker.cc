@@ -9,6 +9,7 @@
 #include "kernels/cpu_backend.h"
 #include "kernels/norms.h"
 #include "kernels/top.h"
+#include "worker/methods/method.h"
 
 namespace thresher {
 namespace {
@@ -50,9 +51,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t i
   THRESHER_ASSIGN_OR_RETURN(std::unique_ptr<Method> method, MakeMethod(config.spec));
   std::unique_ptr<Worker> worker(
       new Worker(std::move(config), *method, std::move(backend), incarnation, std::move(log)));
-  if (!worker->attendance_) {
-    THRESHER_ASSIGN_OR_RETURN(worker->seat_,
-                              Seat::Create(worker->config_, incarnation, worker->outbox_));
+  if (!worker->roster_client_) {
+    THRESHER_ASSIGN_OR_RETURN(worker->engine_,
+                              RoundEngine::Create(worker->config_, incarnation, worker->outbox_));
   }
   return worker;
 }
@@ -65,7 +66,7 @@ Worker::Worker(Config config, const Method& method, std::unique_ptr<Backend> bac
       needs_weights_(method.needs_weights()),
       query_interval_(std::min(kQueryInterval, config_.timeout / 8)),
       carried_(config_, std::move(backend), method.FirstPlan(config_.shape)) {
-  if (config_.elastic()) attendance_.emplace(config_, incarnation, outbox_, log_);
+  if (config_.elastic()) roster_client_.emplace(config_, incarnation, outbox_, log_);
 }
 
 absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
@@ -131,10 +132,10 @@ void Worker::Begin(absl::Time now) {
   if (ended() || stage_ != Stage::kSealed) return;
   next_query_ = now + query_interval_;
   if (!Check(Prepare()).ok()) return;
-  if (!attendance_ && !Check(Attempt()).ok()) return;
+  if (!roster_client_ && !Check(Attempt()).ok()) return;
   stage_ = Stage::kBegun;
-  if (!attendance_ || !Check(AttemptInRoster()).ok() || unsent_) return;
-  if (seat_ && seat_->in_round()) return;
+  if (!roster_client_ || !Check(AttemptInRoster()).ok() || unsent_) return;
+  if (engine_ && engine_->in_round()) return;
   // The step may yet be committed from a record, or saved.
   Backend& backend = carried_.backend();
   absl::Status status = backend.BeginScan({});
@@ -160,15 +161,16 @@ void Worker::Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl
 void Worker::TakeNews(uint32_t shard, const LinkNews& news) {
   if (ended()) return;
   absl::Status error = session().TakeNews(shard, news);
-  // Only the first is told of a key that is refused, since a seat's session is always new.
-  if (attendance_ && seat_) seat_->session().TakeNews(shard, news).IgnoreError();
+  // Only the first is told of a key that is refused, since an engine's session is always new.
+  if (roster_client_ && engine_) engine_->session().TakeNews(shard, news).IgnoreError();
   if (!error.ok()) End(WithContext(error, session().Name(shard)));
 }
 
 void Worker::Close(absl::Time now) {
-  if (attendance_ && sealed() && !ended()) {
+  if (roster_client_) roster_client_->Amend().set_syncing(false);
+  if (roster_client_ && sealed() && !ended()) {
     // The others redo the step, or fetch its record.
-    attendance_->StandBy();
+    roster_client_->StandBy();
     Check(FollowRoster()).IgnoreError();
     CloseStep().IgnoreError();
   }
@@ -186,27 +188,28 @@ absl::Status Worker::NoteFailure(const std::string& reason) {
 
 void Worker::TickClosing(absl::Time now) {
   if (sealed() && !exchanging()) {
-    seat_->EndRound();
+    engine_->EndRound();
     CloseStep().IgnoreError();
   }
   // A rank that has yet to begin this rank's open step may never do so.
   const absl::Time needed =
-      sealed() || !seat_ ? progressed_ : std::max(progressed_, seat_->session().needed_at());
+      sealed() || !engine_ ? progressed_ : std::max(progressed_, engine_->session().needed_at());
   const absl::Time deadline =
       std::min(std::max(started_, needed) + config_.close_timeout, started_ + config_.timeout);
-  const bool released = attendance_ ? IsReleasedFromRosters() : !sealed() && session().released();
+  const bool released =
+      roster_client_ ? IsReleasedFromRosters() : !sealed() && session().released();
   if (released || now >= deadline) return End(absl::OkStatus());
   if (now < next_query_) return;
   // Ranks mostly close within moments of each other.
   next_query_ = now + std::min(absl::Milliseconds(2) + (now - started_) / 4, query_interval_);
-  for (uint32_t shard = 0; seat_ && shard < config_.servers.size(); ++shard) {
-    seat_->session().Query(shard, /*closing=*/!sealed());
+  for (uint32_t shard = 0; engine_ && shard < config_.servers.size(); ++shard) {
+    engine_->session().Query(shard, /*closing=*/!sealed());
   }
 }
 
 void Worker::Tick(absl::Time now) {
   ticked_ = now;
-  if (attendance_ && !closing_ && !ended()) Check(AttemptInRoster()).IgnoreError();
+  if (roster_client_ && !closing_ && !ended()) Check(AttemptInRoster()).IgnoreError();
   Attend(now);
   if (!waiting()) return;
   if (closing_) return TickClosing(now);
@@ -218,7 +221,7 @@ void Worker::Tick(absl::Time now) {
   }
   if (now >= next_warning_) {
     const absl::Duration waited = now - started_;
-    const std::string who = attendance_ ? "this worker" : absl::StrCat("rank ", config_.rank);
+    const std::string who = roster_client_ ? "this worker" : absl::StrCat("rank ", config_.rank);
     log_.Warn(absl::StrFormat("%s: %s has waited %.1fs: %s", Where(), who,
                               absl::ToDoubleSeconds(waited), ExplainDelay(now).text));
     next_warning_ = now + 2 * waited;
@@ -226,33 +229,34 @@ void Worker::Tick(absl::Time now) {
   if (now < next_query_) return;
   next_query_ = now + query_interval_;
   // Also shards that are done: one that has restarted since may be needed by a slower rank.
-  for (uint32_t shard = 0; seat_ && shard < config_.servers.size(); ++shard) {
-    seat_->session().Query(shard);
+  for (uint32_t shard = 0; engine_ && shard < config_.servers.size(); ++shard) {
+    engine_->session().Query(shard);
   }
 }
 
 absl::Time Worker::next_tick() const {
-  return std::min({next_query_, deadline_, attendance_ ? attendance_->next_tick() : deadline_});
+  return std::min(
+      {next_query_, deadline_, roster_client_ ? roster_client_->next_tick() : deadline_});
 }
 
 absl::StatusOr<StepStats> Worker::Finish(double* residual_norm) {
   THRESHER_RETURN_IF_ERROR(failure_);
   THRESHER_ASSERT(stage_ == Stage::kBegun);
-  const bool live = seat_ && seat_->in_round();
-  if (live) heard_standing_ = seat_->heard_standing();
+  const bool live = engine_ && engine_->in_round();
+  if (live) joint_status_ = engine_->joint_status();
   absl::StatusOr<StepStats> stats =
-      live ? seat_->exchange().Commit(carried_.progress()) : CommitRecord();
+      live ? engine_->exchange().Commit(carried_.progress()) : CommitRecord();
   THRESHER_RETURN_IF_ERROR(Check(stats.status()));
   stats->gradient_norm = gradient_norm_;
   if (residual_norm != nullptr && !stats->skipped) {
     // The step is committed, and must not be lost for the sake of a metric.
     *residual_norm = ResidualNorm(carried_.backend(), input_.gradient).value_or(*residual_norm);
   }
-  if (live) seat_->EndRound();
-  if (attendance_) {
-    last_roster_ = live ? seat_->roster() : 0;
-    attendance_->Commit(carried_.progress().assignment.threshold, ticked_);
-    carried_.progress().step = attendance_->journal().committed().step;
+  if (live) engine_->EndRound();
+  if (roster_client_) {
+    last_roster_ = live ? engine_->roster() : 0;
+    roster_client_->Commit(carried_.progress().assignment.threshold, ticked_);
+    carried_.progress().step = roster_client_->result_log().committed().step;
   }
   THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
   return stats;
@@ -293,11 +297,16 @@ absl::StatusOr<ClientState> Worker::SaveState() {
 absl::Status Worker::LoadState(const ClientState& state) {
   THRESHER_RETURN_IF_ERROR(CarriedStateBetweenSteps().status());
   THRESHER_RETURN_IF_ERROR(carried_.Load(state));
-  if (!attendance_) return absl::OkStatus();
-  const bool member = !attendance_->adrift();
+  if (!roster_client_) return absl::OkStatus();
+  const bool member = !roster_client_->adrift();
   Reposition(Position::Loaded(state.step, 0));
-  if (member) attendance_->AskForSeat(Attendance::Terms::kAnywhere);
+  if (member) roster_client_->AskToJoin(RosterClient::Terms::kAnywhere);
   return absl::OkStatus();
+}
+
+void Worker::SetTrainingStep(uint64_t step) {
+  training_step_ = step;
+  if (roster_client_) roster_client_->SetTrainingStep(step);
 }
 
 absl::Status Worker::SealUnsent(Unsent unsent) {
@@ -307,22 +316,22 @@ absl::Status Worker::SealUnsent(Unsent unsent) {
   return absl::OkStatus();
 }
 
-absl::Status Worker::StartAsides(std::vector<Message> asides, absl::Time now) {
+absl::Status Worker::StartCollective(std::vector<Message> collectives, absl::Time now) {
   THRESHER_RETURN_IF_ERROR(CheckOpen());
-  if (!seat_ || seat_->roster() != last_roster_) return RosterIsOver();
+  if (!engine_ || engine_->roster() != last_roster_) return RosterIsOver();
   next_query_ = now + query_interval_;
-  seat_->StartAsides(std::move(asides), carried_.progress().step);
-  aside_ = true;
+  engine_->StartCollective(std::move(collectives));
+  collective_ = true;
   stage_ = Stage::kBegun;
   return Await(now);
 }
 
-absl::StatusOr<std::vector<Message>> Worker::FinishAsides() {
+absl::StatusOr<std::vector<Message>> Worker::FinishCollective() {
   THRESHER_RETURN_IF_ERROR(failure_);
   absl::StatusOr<std::vector<Message>> results = RosterIsOver();
-  if (seat_ && seat_->in_round()) {
-    results = seat_->TakeAsideResults();
-    seat_->EndRound();
+  if (engine_ && engine_->in_round()) {
+    results = engine_->TakeCollectiveResults();
+    engine_->EndRound();
   }
   THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
   return results;
@@ -343,16 +352,16 @@ absl::Status Worker::CheckOpen() const {
 absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& message,
                               absl::Time now) {
   THRESHER_RETURN_IF_ERROR(message.status());
-  if (attendance_) return DispatchElastic(shard, *message, now);
-  THRESHER_ASSIGN_OR_RETURN(const bool moved, seat_->Handle(shard, *message, now));
+  if (roster_client_) return DispatchElastic(shard, *message, now);
+  THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, *message, now));
   if (moved) progressed_ = now;
   return absl::OkStatus();
 }
 
 bool Worker::exchanging() const {
   if (stage_ != Stage::kBegun) return false;
-  if (attendance_ && !aside_) return attendance_->journal().next() == nullptr;
-  return seat_ && seat_->in_round() && !seat_->complete();
+  if (roster_client_ && !collective_) return roster_client_->result_log().next() == nullptr;
+  return engine_ && engine_->in_round() && !engine_->complete();
 }
 
 absl::StatusOr<std::span<const Piece>> Worker::Borrow(PushedBuffers& pushes,
@@ -384,7 +393,8 @@ absl::Status Worker::Lend(std::span<const Buffer> buffers) {
   for (const Buffer& buffer : buffers) {
     if (buffer.size == 0 || std::exchange(stream, buffer.stream) == buffer.stream) continue;
     if (!std::exchange(scanning_, true)) {
-      const ScanRule rule = attendance_ ? ScanRule() : seat_->exchange().Open(carried_.progress());
+      const ScanRule rule =
+          roster_client_ ? ScanRule() : engine_->exchange().Open(carried_.progress());
       THRESHER_RETURN_IF_ERROR(Check(backend.BeginScan(rule)));
     }
     THRESHER_RETURN_IF_ERROR(Check(backend.Borrow(buffer)));
@@ -400,7 +410,7 @@ absl::Status Worker::Prepare() {
               {unsent_->weights, {}},
               false,
               unsent_->apply,
-              standing_,
+              replica_status_,
               unsent_->idle};
     if (input_.idle) input_.gradient = Idle(input_.gradient);
     return absl::OkStatus();
@@ -408,7 +418,7 @@ absl::Status Worker::Prepare() {
   input_ = {.gradient = {*pushed_.Whole(), scaling_},
             .weights = {needs_weights() ? *weights_.Whole() : std::span<const Piece>(), {}},
             .spoilt = !std::isfinite(given_norm_.value_or(0)),
-            .standing = standing_};
+            .replica_status = replica_status_};
   if (!clips()) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(
       gradient_norm_,
@@ -422,7 +432,7 @@ absl::Status Worker::Prepare() {
 
 absl::Status Worker::Attempt() {
   Backend& backend = carried_.backend();
-  Exchange& exchange = seat_->exchange();
+  Exchange& exchange = engine_->exchange();
   if (unsent_) {
     // Nothing outside the rule's range needs a check for Inf and NaN.
     THRESHER_RETURN_IF_ERROR(
@@ -432,18 +442,18 @@ absl::Status Worker::Attempt() {
       THRESHER_RETURN_IF_ERROR(backend.BeginScan(exchange.Open(carried_.progress())));
     if (scans_late() || unscanned_) THRESHER_RETURN_IF_ERROR(backend.Scan(input_.gradient));
   }
-  THRESHER_RETURN_IF_ERROR(seat_->StartStep(backend, input_, carried_.progress().step));
+  THRESHER_RETURN_IF_ERROR(engine_->StartStep(backend, input_, carried_.progress().step));
   finite_ = exchange.finite();
   return absl::OkStatus();
 }
 
 absl::Status Worker::CloseStep() {
   stage_ = Stage::kOpen;
-  aside_ = unscanned_ = awaited_ = false;
+  collective_ = unscanned_ = awaited_ = false;
   if (!joining_) deadline_ = next_warning_ = absl::InfiniteFuture();
   given_norm_.reset();
   unsent_.reset();
-  standing_.reset();
+  replica_status_.reset();
   sent_in_.clear();
   pushed_.Clear();
   weights_.Clear();
@@ -457,12 +467,13 @@ void Worker::StartClock(absl::Time now) {
 }
 
 std::string Worker::Where() {
-  return absl::StrFormat("job %s, step %d", Quote(config_.job), carried_.progress().step);
+  return absl::StrFormat("job %s, step %d", Quote(config_.job),
+                         training_step_.value_or(carried_.progress().step));
 }
 
 Session::Delay Worker::ExplainDelay(absl::Time now) {
-  return seat_ && seat_->in_round() ? seat_->Explain(now - 4 * query_interval_)
-                                    : attendance_->Explain();
+  return engine_ && engine_->in_round() ? engine_->Explain(now - 4 * query_interval_)
+                                        : roster_client_->Explain();
 }
 
 absl::Status Worker::Check(const absl::Status& status) {

@@ -11,10 +11,10 @@
 #include "absl/time/time.h"
 #include "common/log.h"
 #include "worker/config.h"
-#include "worker/elastic/attendance.h"
+#include "worker/elastic/roster_client.h"
+#include "worker/round/pushed_buffers.h"
+#include "worker/round/round_engine.h"
 #include "worker/state/carried_state.h"
-#include "worker/step/pushed_buffers.h"
-#include "worker/step/seat.h"
 
 namespace thresher {
 
@@ -32,10 +32,11 @@ class Worker {
                                                         Log log);
 
   const Config& config() const { return config_; }
+  uint64_t incarnation() const { return incarnation_; }
   // What is to be sent, in order. The caller clears it.
   std::vector<Outgoing>& outbox() { return outbox_; }
   bool needs_weights() const { return needs_weights_; }
-  bool selecting() const { return seat_ && seat_->exchange().method().selecting(); }
+  bool selecting() const { return engine_ && engine_->exchange().method().selecting(); }
   DeviceTime TakeDeviceTime() { return carried_.backend().TakeDeviceTime(); }
 
   absl::Status Push(std::span<const size_t> tensors, const Buffer& buffer);
@@ -54,6 +55,7 @@ class Worker {
   void Begin(absl::Time now);
   // From now on the timeout runs, and a failure gives the buffers back.
   absl::Status Await(absl::Time now);
+  bool awaited() const { return awaited_; }
   bool waiting() const { return failure_.ok() && (closing_ || joining_ || exchanging()); }
   void TakeNews(uint32_t shard, const LinkNews& news);
   void Handle(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
@@ -72,8 +74,8 @@ class Worker {
   const absl::Status& failure() const { return failure_; }
 
   // To be sent to every shard, a few times a second, until the worker has ended.
-  Message Pulse() const { return session().Pulse(); }
-  uint64_t round() const { return (seat_ ? seat_->session() : session()).round(); }
+  Message Heartbeat() const { return session().Heartbeat(); }
+  uint64_t round() const { return (engine_ ? engine_->session() : session()).round(); }
 
   // Ends the worker, if it has not ended yet, and tells the shards. OK means an orderly close.
   void End(const absl::Status& reason);
@@ -89,12 +91,14 @@ class Worker {
   // ---- For a replica.
 
   CarriedState& carried() { return carried_; }
+  // The optimizer's steps, which messages then name in place of the exchanges.
+  void SetTrainingStep(uint64_t step);
   // Ends the worker if `status` is an error. Returns the failure, if there is one.
   absl::Status Check(const absl::Status& status);
 
   // For the lead shard, with the open step's values; and what that has said in its last result.
-  void SetStanding(wire::Standing own) { standing_ = std::move(own); }
-  const wire::Standing& heard_standing() const { return heard_standing_; }
+  void SetReplicaStatus(wire::ReplicaStatus own) { replica_status_ = std::move(own); }
+  const wire::ReplicaStatus& joint_status() const { return joint_status_; }
 
   // A step that sends the residual alone. The pieces stay valid until it ends.
   struct Unsent {
@@ -106,24 +110,27 @@ class Worker {
   // In place of the pushes and Seal.
   absl::Status SealUnsent(Unsent unsent);
 
-  // In place of a whole step: sends an Aside to each shard. Finish it once not waiting(). In an
+  // In place of a whole step: sends a Collective to each shard. Finish it once not waiting(). In an
   // elastic job, both fail with Aborted, and do not end the worker, once the roster of the last
   // step is over.
-  absl::Status StartAsides(std::vector<Message> asides, absl::Time now);
-  absl::StatusOr<std::vector<Message>> FinishAsides();
+  absl::Status StartCollective(std::vector<Message> collectives, absl::Time now);
+  absl::StatusOr<std::vector<Message>> FinishCollective();
 
-  // With this worker's rank and the size of its cohort, as they are now.
-  const Config& place() const { return seat_ ? seat_->config() : config_; }
+  // With this worker's rank and the size of its roster, as they are now.
+  const Config& place() const { return engine_ ? engine_->config() : config_; }
 
   // ---- For an elastic job. worker_rosters.cc has these.
 
   // Null unless it is one.
-  Attendance* attendance() { return attendance_ ? &*attendance_ : nullptr; }
+  RosterClient* roster_client() { return roster_client_ ? &*roster_client_ : nullptr; }
   // The part of Tick that is due between steps too. It makes no pass over the vector.
   void Attend(absl::Time now);
   // While it is joining the worker is waiting(), and the timeout runs.
   void SetJoining(bool joining, absl::Time now);
+  bool joining() const { return joining_; }
   void Reposition(const Position& position);
+  // Takes the position that follows a sync, and stays in its roster.
+  void MovePastSync();
   // Drops all that is unsent, since the job may have counted it. A step with a gradient stays open,
   // only to get its result, and any other ends.
   absl::Status Forfeit();
@@ -135,8 +142,10 @@ class Worker {
          uint64_t incarnation, Log log);
 
   // The one that lasts as long as the worker.
-  Session& session() { return attendance_ ? attendance_->session() : seat_->session(); }
-  const Session& session() const { return attendance_ ? attendance_->session() : seat_->session(); }
+  Session& session() { return roster_client_ ? roster_client_->session() : engine_->session(); }
+  const Session& session() const {
+    return roster_client_ ? roster_client_->session() : engine_->session();
+  }
 
   absl::Status Dispatch(uint32_t shard, const absl::StatusOr<Message>& message, absl::Time now);
   // Adds the buffer to `pushes`, and opens the step if it is the first. Returns its pieces.
@@ -153,7 +162,7 @@ class Worker {
   bool exchanging() const;
   bool clips() const { return config_.max_grad_norm > 0; }
   // Whether what to scan for is known only once the step begins.
-  bool scans_late() const { return clips() || attendance_; }
+  bool scans_late() const { return clips() || roster_client_; }
   // Sets `input_`, with the clipping folded into the gradient's factor.
   absl::Status Prepare();
   // Scans, picks, and sends the first messages of the step.
@@ -165,10 +174,10 @@ class Worker {
   std::string Where();
   Session::Delay ExplainDelay(absl::Time now);
 
-  // Makes the seat that of the roster.
+  // Makes the engine that of the roster.
   absl::Status FollowRoster();
   absl::Status DispatchElastic(uint32_t shard, const Message& message, absl::Time now);
-  // Attempts the step, if it still needs that and the worker has a seat in which it has not.
+  // Attempts the step, if it still needs that and the worker is in a roster where it has not.
   absl::Status AttemptInRoster();
   void TakeFirstPlan();
   absl::StatusOr<StepStats> CommitRecord();
@@ -184,21 +193,22 @@ class Worker {
   const absl::Duration query_interval_;
   std::vector<Outgoing> outbox_;
   CarriedState carried_;
-  std::unique_ptr<Seat> seat_;  // Only an elastic job's may be null.
-  std::optional<Attendance> attendance_;
+  std::unique_ptr<RoundEngine> engine_;  // Only an elastic job's may be null.
+  std::optional<RosterClient> roster_client_;
   Scaling scaling_;
-  wire::Standing heard_standing_;
+  wire::ReplicaStatus joint_status_;
+  std::optional<uint64_t> training_step_;
 
   // ---- The open step.
   PushedBuffers pushed_{config_.layout, /*written=*/true};
   PushedBuffers weights_{config_.layout, /*written=*/false};
   std::optional<double> given_norm_;
   std::optional<Unsent> unsent_;
-  std::optional<wire::Standing> standing_;
+  std::optional<wire::ReplicaStatus> replica_status_;
   StepInput input_;
   double gradient_norm_ = 0;
   bool finite_ = true;
-  bool aside_ = false;
+  bool collective_ = false;
   bool scanning_ = false;
   bool unscanned_ = false;  // The gradient came through PushAll.
   Stage stage_ = Stage::kOpen;

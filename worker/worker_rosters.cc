@@ -8,8 +8,8 @@
 namespace thresher {
 
 void Worker::Attend(absl::Time now) {
-  if (!attendance_ || ended()) return;
-  attendance_->Tick(now);
+  if (!roster_client_ || ended()) return;
+  roster_client_->Tick(now);
   Check(FollowRoster()).IgnoreError();
 }
 
@@ -23,7 +23,12 @@ void Worker::SetJoining(bool joining, absl::Time now) {
 }
 
 void Worker::Reposition(const Position& position) {
-  attendance_->Reposition(position);
+  roster_client_->Reposition(position);
+  Check(FollowRoster()).IgnoreError();
+}
+
+void Worker::MovePastSync() {
+  roster_client_->MovePastSync();
   Check(FollowRoster()).IgnoreError();
 }
 
@@ -33,79 +38,82 @@ absl::Status Worker::Forfeit() {
   input_.gradient = Idle(input_.gradient);
   input_.idle = finite_ = true;
   input_.spoilt = false;
-  if (input_.standing) input_.standing->clear_fingerprint();
+  if (input_.replica_status) input_.replica_status->clear_fingerprint();
   sent_in_.clear();
   return absl::OkStatus();
 }
 
 absl::Status Worker::FollowRoster() {
-  const wire::Roster* roster = attendance_->roster();
-  carried_.progress().step = attendance_->journal().committed().step;
-  if (seat_ && (roster == nullptr || roster->id() != seat_->roster())) {
-    if (seat_->HasSentAll()) sent_in_.push_back(seat_->roster());
-    seat_.reset();
+  const wire::Roster* roster = roster_client_->roster();
+  carried_.progress().step = roster_client_->result_log().committed().step;
+  if (engine_ && (roster == nullptr || roster->id() != engine_->roster())) {
+    if (engine_->HasSentAll()) sent_in_.push_back(engine_->roster());
+    engine_.reset();
   }
-  if (seat_ || roster == nullptr) return absl::OkStatus();
+  if (engine_ || roster == nullptr) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(
-      seat_, Seat::Create(config_.ForRoster(attendance_->rank(),
-                                            static_cast<uint32_t>(roster->seats_size())),
-                          incarnation_, outbox_, {roster->id(), roster->position().round()}));
+      engine_,
+      RoundEngine::Create(
+          config_.ForRoster(roster_client_->rank(), static_cast<uint32_t>(roster->members_size())),
+          incarnation_, outbox_, {roster->id(), roster->position().round()}));
   return absl::OkStatus();
 }
 
 absl::Status Worker::DispatchElastic(uint32_t shard, const Message& message, absl::Time now) {
   const wire::Header& header = message.header;
   if (header.roster() <= kNoRoster || header.has_refusal()) {
-    THRESHER_ASSIGN_OR_RETURN(const bool fetched, attendance_->Handle(shard, message, now));
+    THRESHER_ASSIGN_OR_RETURN(const bool fetched, roster_client_->Handle(shard, message, now));
     // A long transfer is no reason to give up.
     if (fetched && (awaited_ || joining_) && !closing_) StartClock(now);
     // A shard that has had to be told of this worker may have lost its roster too.
-    if (header.has_welcome() && seat_) seat_->session().Query(shard);
+    if (header.has_welcome() && engine_) engine_->session().Query(shard);
     return FollowRoster();
   }
-  if (!seat_ || header.roster() != RosterTag(seat_->roster())) return absl::OkStatus();
-  // A restarted lead shard must have a bid before it lets a newcomer found the job anew.
-  if (header.has_rejoin() && shard == config_.shape.lead_shard()) attendance_->Amend();
-  THRESHER_ASSIGN_OR_RETURN(const bool moved, seat_->Handle(shard, message, now));
-  const Journal& journal = attendance_->journal();
-  if (moved && !aside_ && seat_->complete() && journal.next() == nullptr) {
-    attendance_->Append(seat_->MakeRecord(journal.committed()));
+  if (!engine_ || header.roster() != RosterTag(engine_->roster())) return absl::OkStatus();
+  // A restarted lead shard must have a status before it lets a newcomer found the job anew.
+  if (header.has_rejoin() && shard == config_.shape.lead_shard()) roster_client_->Amend();
+  THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, message, now));
+  const ResultLog& result_log = roster_client_->result_log();
+  if (moved && !collective_ && engine_->complete() && result_log.next() == nullptr) {
+    roster_client_->Append(
+        engine_->MakeRecord(result_log.committed(), roster_client_->roster()->job()));
   }
   return absl::OkStatus();
 }
 
 absl::Status Worker::AttemptInRoster() {
-  const Journal& journal = attendance_->journal();
-  if (!exchanging() || aside_ || attendance_->bid().fetching()) return absl::OkStatus();
-  // A replica has weights to catch up first, and asks for its seat by itself.
-  if (!config_.spec.has_replication() && attendance_->adrift()) {
-    attendance_->AskForSeat(Attendance::Terms::kAnywhere);
+  const ResultLog& result_log = roster_client_->result_log();
+  if (!exchanging() || collective_ || roster_client_->status().fetching()) return absl::OkStatus();
+  // A replica has weights to catch up first, and asks to join by itself.
+  if (!config_.spec.has_replication() && roster_client_->adrift()) {
+    roster_client_->AskToJoin(RosterClient::Terms::kAnywhere);
   }
-  if (!seat_ || seat_->in_round()) return absl::OkStatus();
-  const Position& position = journal.committed();
-  THRESHER_ASSERT(position.round == seat_->session().round());
+  if (!engine_ || engine_->in_round()) return absl::OkStatus();
+  const Position& position = result_log.committed();
+  THRESHER_ASSERT(position.round == engine_->session().round());
   // The round that it has passed over may have counted what it sent.
   if (std::exchange(attempted_at_, position) != position && !sent_in_.empty()) {
     THRESHER_RETURN_IF_ERROR(Forfeit());
   }
-  if (position.round == attendance_->roster()->position().round()) TakeFirstPlan();
+  if (position.round == roster_client_->roster()->position().round()) TakeFirstPlan();
   return Attempt();
 }
 
 void Worker::TakeFirstPlan() {
-  const Config& config = seat_->config();
+  const Config& config = engine_->config();
   const JobShape& shape = config.shape;
   Progress& progress = carried_.progress();
-  progress.assignment = seat_->exchange().method().FirstPlan(shape).ForPartition(
+  progress.assignment = engine_->exchange().method().FirstPlan(shape).ForPartition(
       shape.steered() ? shape.OwnedPartition(config.rank, progress.step) : config.rank);
-  const double threshold = attendance_->roster()->threshold();
+  const double threshold = roster_client_->roster()->threshold();
   if (shape.steered() && threshold > 0) progress.assignment.threshold = threshold;
 }
 
 absl::StatusOr<StepStats> Worker::CommitRecord() {
-  THRESHER_ASSIGN_OR_RETURN(const Results results,
-                            Results::Open(attendance_->journal().next()->bytes, config_.shape));
-  heard_standing_ = results.header.standing();
+  THRESHER_ASSIGN_OR_RETURN(
+      const Results results,
+      Results::Open(roster_client_->result_log().next()->bytes, config_.shape));
+  joint_status_ = results.header.replica_status();
   const bool counted = std::ranges::count(sent_in_, results.header.roster()) > 0;
   const Gradient nothing = Idle(input_.gradient);
   return results.Commit(config_.shape, carried_.backend(), counted ? input_.gradient : nothing,
@@ -121,11 +129,12 @@ Gradient Worker::Idle(const Gradient& gradient) {
 }
 
 bool Worker::IsReleasedFromRosters() {
-  if (seat_) return seat_->session().released();
-  if (!attendance_->adrift()) attendance_->StandBy();
-  const wire::Notice* notice = attendance_->notice();
-  return attendance_->journal().Find(attendance_->journal().head().round - 1) == nullptr ||
-         (notice != nullptr && !notice->mending());
+  if (engine_) return engine_->session().released();
+  if (!roster_client_->adrift()) roster_client_->StandBy();
+  const wire::RosterUpdate* update = roster_client_->update();
+  return roster_client_->result_log().Find(roster_client_->result_log().head().round - 1) ==
+             nullptr ||
+         (update != nullptr && !update->mending());
 }
 
 }  // namespace thresher

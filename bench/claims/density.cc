@@ -33,7 +33,7 @@ bool Measure(const ClientOptions& options, const example::Images& images, const 
     }
   }
   const auto total = static_cast<double>((phase.end - phase.begin) * kWorkers);
-  absl::PrintF("%8g %-22s %6d %7.2f%% %11.2f%% %9.1f%%\n", options.density, phase.name,
+  absl::PrintF("%8g %-22s %6d %7.2f%% %11.2f%% %9.1f%%\n", *options.density, phase.name,
                phase.end - phase.begin, 100 * over / total, 100 * near / total,
                100 * topped_up / total);
   return over == 0 && near >= 0.99 * total;

@@ -44,7 +44,7 @@ int main(int argc, char** argv) try {
   app.add_option("--option", options.method_options, "A name and a value");
   app.add_option("--topology", topology);
   app.add_option("--wire", wire);
-  app.add_option("--density", options.density);
+  app.add_option_function<double>("--density", [&](double density) { options.density = density; });
   app.add_option("--steps", training.steps);
   app.add_option("--batch-size", training.batch_size);
   app.add_option("--learning-rate", training.learning_rate);

@@ -70,6 +70,7 @@ class Fleet(contextlib.ExitStack):
         self._command = [str(programs / "train_replica"), "--elastic", "--report", *flags]
         self._variables = {
             "THRESHER_SERVERS": ",".join(each.address for each in self.shards),
+            "THRESHER_JOB": "fleet",
             "THRESHER_WORLD_SIZE": str(workers),
         }
         for _ in range(workers):

@@ -52,7 +52,12 @@ Training = tuple[nn.Module, Any, Callable[[], int]]
 
 @contextlib.contextmanager
 def with_thresher(job: Job, host: Host, model: Model, optimizer: Any) -> Iterator[Training]:
-    options: dict[str, Any] = {"servers": job.server, "elastic": True, "world_size": job.workers}
+    options: dict[str, Any] = {
+        "servers": job.server,
+        "elastic": True,
+        "job": "stalls",
+        "world_size": job.workers,
+    }
     if job.silence is not None:
         options["heartbeat_timeout"] = max(job.silence / 0.8, job.silence + 0.4)
     if job.system == "thresher-gradients":

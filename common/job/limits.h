@@ -62,7 +62,7 @@ inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 
 // What a shard is sent of weights in one round. It holds two rounds, and so little of a large
 // model.
-inline constexpr uint64_t kAsideBytes = uint64_t{4} << 20;
+inline constexpr uint64_t kCollectiveBytes = uint64_t{4} << 20;
 
 // A replica's settings and its note travel in a header, beside a bit for each tensor.
 inline constexpr size_t kMaxSettingsBytes = size_t{32} << 10;
@@ -70,14 +70,17 @@ inline constexpr size_t kMaxNoteBytes = size_t{64} << 10;
 
 // A roster travels in one header.
 inline constexpr uint32_t kMaxElasticWorkers = 1024;
-// What the lead shard keeps of a worker's bid.
-inline constexpr size_t kMaxBidBytes = 256;
+// What the lead shard keeps of a worker's status.
+inline constexpr size_t kMaxMemberStatusBytes = 256;
 
 // Short enough that a round's message never waits long behind one.
-inline constexpr uint64_t kErrandBytes = uint64_t{64} << 10;
-// What a shard holds of one job's errands, and what each costs it beside its own bytes.
-inline constexpr uint64_t kMaxErrandBytesHeld = uint64_t{64} << 20;
-inline constexpr uint64_t kErrandOverheadBytes = 512;
+inline constexpr uint64_t kFetchBytes = uint64_t{32} << 10;
+// What a shard holds of one job's fetcher, and what each costs it beside its own bytes.
+inline constexpr uint64_t kMaxFetchBytesHeld = uint64_t{64} << 20;
+inline constexpr uint64_t kFetchOverheadBytes = 512;
+
+// The elastic jobs that a shard remembers after their workers have gone. Each takes under 1 KiB.
+inline constexpr size_t kMaxRememberedJobs = 1U << 14;
 
 inline constexpr int kMaxThreads = 256;
 

@@ -18,8 +18,8 @@ inline uint32_t RosterTag(uint64_t id) { return static_cast<uint32_t>(id) | 2; }
 struct Position {
   // For state from elsewhere, of which `fingerprint` tells one from another. Even at step 0 it is
   // ahead of a worker that has only just started.
-  static Position Loaded(uint64_t step, uint64_t fingerprint) {
-    return {step + 1, step, Mix(Mix(step) ^ fingerprint)};
+  static Position Loaded(uint64_t step, uint64_t fingerprint, uint64_t job = 0) {
+    return {step + 1, step, Mix(Mix(step) ^ fingerprint), job};
   }
 
   bool operator==(const Position&) const = default;
@@ -27,13 +27,15 @@ struct Position {
   bool IsBehind(const Position& other) const {
     return std::tie(step, round) < std::tie(other.step, other.round);
   }
-  Position After(uint64_t roster, bool skipped) const {
-    return {round + 1, skipped ? step : step + 1, Mix(history ^ roster)};
+  // After a round of that roster, in the job with that id.
+  Position After(uint64_t roster, uint64_t job_id, bool skipped) const {
+    return {round + 1, skipped ? step : step + 1, Mix(history ^ roster), job_id};
   }
 
   uint64_t round = 0;
   uint64_t step = 0;  // Rounds that were not skipped.
   uint64_t history = 0;
+  uint64_t job = 0;  // The id of the job that has trained these weights, or 0.
 };
 
 inline wire::Position ToWire(const Position& position) {
@@ -41,11 +43,12 @@ inline wire::Position ToWire(const Position& position) {
   sent.set_round(position.round);
   sent.set_step(position.step);
   sent.set_history(position.history);
+  sent.set_job(position.job);
   return sent;
 }
 
 inline Position FromWire(const wire::Position& position) {
-  return {position.round(), position.step(), position.history()};
+  return {position.round(), position.step(), position.history(), position.job()};
 }
 
 // As in the metrics' label `cause`.

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <string>
+#include <vector>
 
 namespace thresher {
 
@@ -82,5 +84,22 @@ class FieldWriter {
   uint32_t filled_ = 0;
   uint64_t word_ = 0;
 };
+
+// Fields of one bit. It stops at the last that is set, so it is empty if none is.
+inline std::string PackBits(const std::vector<bool>& bits) {
+  const std::vector<uint8_t> fields(bits.begin(),
+                                    std::find(bits.rbegin(), bits.rend(), true).base());
+  std::string bytes(BytesForBits(fields.size()), '\0');
+  FieldWriter writer(reinterpret_cast<uint8_t*>(bytes.data()), 1);
+  writer.Append<uint8_t>(fields, 0);
+  writer.Finish();
+  return bytes;
+}
+
+// Fills `bits`, whose size stays. Those past the end of `bytes` are false.
+inline void UnpackBits(const std::string& bytes, std::vector<bool>& bits) {
+  ForEachField({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()}, 1, 0, bits.size(),
+               [&](size_t i, uint64_t field) { bits[i] = field != 0; });
+}
 
 }  // namespace thresher

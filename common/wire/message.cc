@@ -11,30 +11,17 @@
 #include "common/text.h"
 
 namespace thresher {
-namespace {
-
-// For a refusal that does not give its cause.
-Cause CauseOfRefusal(absl::StatusCode code) {
-  switch (code) {
-    case absl::StatusCode::kInvalidArgument: return Cause::kProtocol;
-    case absl::StatusCode::kFailedPrecondition: return Cause::kMismatch;
-    case absl::StatusCode::kAlreadyExists: return Cause::kRankTaken;
-    case absl::StatusCode::kPermissionDenied: return Cause::kKeyRefused;
-    case absl::StatusCode::kResourceExhausted: return Cause::kLimit;
-    default: return Cause::kUnknown;
-  }
-}
-
-}  // namespace
 
 Message MakeRefusal(const absl::Status& error) {
   Message message;
   wire::Refusal& refusal = *message.header.mutable_refusal();
   refusal.set_code(static_cast<uint32_t>(error.code()));
   refusal.set_reason(CleanReason(error.message()));
-  if (const std::optional<Fault> fault = AttachedFault(error)) {
-    *refusal.mutable_fault() = ToWire(*fault);
-  }
+  // A shard has no caller of its own: its arguments are messages, and its state is the job's.
+  Fault fault = CauseOf(error);
+  if (absl::IsInvalidArgument(error)) fault.cause = Cause::kProtocol;
+  if (absl::IsFailedPrecondition(error)) fault.cause = Cause::kMismatch;
+  *refusal.mutable_fault() = ToWire(AttachedFault(error).value_or(fault));
   return message;
 }
 
@@ -43,8 +30,7 @@ absl::Status RefusalError(const wire::Refusal& refusal) {
                      refusal.code() <= static_cast<uint32_t>(absl::StatusCode::kUnauthenticated);
   const auto code =
       known ? static_cast<absl::StatusCode>(refusal.code()) : absl::StatusCode::kUnknown;
-  return Blame({code, CleanReason(refusal.reason())},
-               refusal.has_fault() ? FromWire(refusal.fault()) : Fault{CauseOfRefusal(code)});
+  return Blame({code, CleanReason(refusal.reason())}, FromWire(refusal.fault()));
 }
 
 absl::Status DepartureError(uint32_t rank, const wire::Bye& bye) {

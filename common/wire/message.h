@@ -10,9 +10,8 @@
 
 namespace thresher {
 
-inline constexpr uint32_t kProtocolVersion = 1;
-// Within a version, this rises whenever a shard learns a field that it must not ignore.
-inline constexpr uint32_t kShardRevision = 5;
+// Processes of different versions refuse each other. Raise it whenever a message changes.
+inline constexpr uint32_t kProtocolVersion = 2;
 
 struct Message {
   Message() { header.set_version(kProtocolVersion); }

@@ -3,7 +3,7 @@
 //
 //   THRESHER_SERVERS=127.0.0.1:7470 THRESHER_WORLD_SIZE=2 THRESHER_RANK=0 train_replica
 //
-// With --elastic, leave out the rank, and start and kill them as you like.
+// With --elastic, set THRESHER_JOB in place of the rank, and start and kill them as you like.
 #include <thresher/replica.h>
 
 #include <CLI/CLI.hpp>

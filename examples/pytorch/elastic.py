@@ -3,7 +3,7 @@
 Start a shard with `thresher serve`. Then start this, kill it and start it again, as often as you
 like, while at least one copy lives:
 
-    THRESHER_SERVERS=127.0.0.1:7470 python examples/pytorch/elastic.py
+    THRESHER_SERVERS=127.0.0.1:7470 THRESHER_JOB=first python examples/pytorch/elastic.py
 """
 
 import argparse

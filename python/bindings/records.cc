@@ -1,6 +1,7 @@
 #include "python/bindings/records.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -12,6 +13,7 @@
 #include "python/bindings/arrays.h"
 #include "python/bindings/errors.h"
 #include "thresher/client.h"
+#include "worker/options/defaults.h"
 
 namespace thresher::python {
 namespace {
@@ -27,9 +29,6 @@ void BindOptions(nb::module_& module) {
       .def_rw("slice", &ClientOptions::slice)
       .def_rw("num_slices", &ClientOptions::num_slices)
       .def_rw("max_grad_norm", &ClientOptions::max_grad_norm)
-      .def_rw("density", &ClientOptions::density)
-      .def_rw("grain", &ClientOptions::grain)
-      .def_rw("compression", &ClientOptions::compression)
       .def_rw("method", &ClientOptions::method)
       .def_rw("method_options", &ClientOptions::method_options)
       .def_rw("warmup_steps", &ClientOptions::warmup_steps)
@@ -41,7 +40,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("elastic", &ClientOptions::elastic)
       .def_rw("min_workers", &ClientOptions::min_workers)
       .def_prop_rw(
-          "wire", [](const ClientOptions& o) { return NameOf(o.wire); },
+          "wire", [](const ClientOptions& o) { return NameOf(*o.wire); },
           [](ClientOptions& o, const std::string& name) { o.wire = Unwrap(ParseWireType(name)); })
       .def_prop_rw(
           "topology",
@@ -49,9 +48,16 @@ void BindOptions(nb::module_& module) {
           [](ClientOptions& o, const std::string& name) {
             o.topology = Unwrap(ParseTopology(name));
           });
-  const auto in_seconds = [&](const char* name, absl::Duration ClientOptions::*field) {
+  BindOption(options, "density", &ClientOptions::density);
+  BindOption(options, "grain", &ClientOptions::grain);
+  BindOption(options, "compression", &ClientOptions::compression);
+  options.def("settle_format", &SettleFormat).def("read_place_of_job", &ReadPlaceOfJob);
+  module.def("launcher_number",
+             [](const std::string& name) { return Unwrap(LauncherNumber(name)); });
+  const auto in_seconds = [&](const char* name, auto field) {
     options.def_prop_rw(
-        name, [field](const ClientOptions& o) { return absl::ToDoubleSeconds(o.*field); },
+        name,
+        [field](const ClientOptions& o) { return absl::ToDoubleSeconds(absl::Duration(o.*field)); },
         [name, field](ClientOptions& o, double seconds) {
           if (std::isnan(seconds)) Check(Invalid("%s is nan; expected seconds", name));
           o.*field = absl::Seconds(seconds);

@@ -9,6 +9,7 @@
 #include "python/bindings/arrays.h"
 #include "python/bindings/callbacks.h"
 #include "python/bindings/guarded.h"
+#include "python/bindings/records.h"
 #include "thresher/replica.h"
 #include "worker/replica/checkpoint.h"
 
@@ -87,8 +88,8 @@ auto Blocking(Result (Replica::*method)(Arguments...)) {
 }
 
 void BindOptions(nb::module_& module) {
-  nb::class_<ReplicaOptions, ClientOptions>(module, "ReplicaOptions")
-      .def(nb::init<>())
+  nb::class_<ReplicaOptions, ClientOptions> options(module, "ReplicaOptions");
+  options.def(nb::init<>())
       .def_prop_rw(
           "send", [](const ReplicaOptions& o) { return NameOf(o.send); },
           [](ReplicaOptions& o, const std::string& name) { o.send = Unwrap(ParseSend(name)); })
@@ -96,16 +97,16 @@ void BindOptions(nb::module_& module) {
           "delay", [](const ReplicaOptions& o) { return o.delay.value_or(0); },
           [](ReplicaOptions& o, int delay) { o.delay = delay; })
       .def_rw("layout", &ReplicaOptions::layout)
-      .def_rw("every", &ReplicaOptions::every)
-      .def_rw("look_ahead", &ReplicaOptions::look_ahead)
-      .def_rw("outer_lr", &ReplicaOptions::outer_lr)
-      .def_rw("outer_momentum", &ReplicaOptions::outer_momentum)
-      .def_rw("trend", &ReplicaOptions::trend)
-      .def_rw("decay", &ReplicaOptions::decay)
       .def_rw("scale_outer_lr", &ReplicaOptions::scale_outer_lr)
       .def_rw("starts_later", &ReplicaOptions::starts_later)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);
+  BindOption(options, "every", &ReplicaOptions::every);
+  BindOption(options, "look_ahead", &ReplicaOptions::look_ahead);
+  BindOption(options, "outer_lr", &ReplicaOptions::outer_lr);
+  BindOption(options, "outer_momentum", &ReplicaOptions::outer_momentum);
+  BindOption(options, "trend", &ReplicaOptions::trend);
+  BindOption(options, "decay", &ReplicaOptions::decay);
   nb::class_<GradientNotes>(module, "GradientNotes")
       .def(nb::init<>())
       .def_rw("loss_scale", &GradientNotes::loss_scale)
@@ -130,6 +131,8 @@ void BindState(nb::module_& module) {
           [](ReplicaState& s, const std::string& name) { s.send = Unwrap(ParseSend(name)); })
       .def_rw("step", &ReplicaState::step)
       .def_rw("due", &ReplicaState::due)
+      .def_rw("job", &ReplicaState::job)
+      .def_rw("job_id", &ReplicaState::job_id)
       .def_rw("exchange", &ReplicaState::exchange)
       .def_static(
           "portable",

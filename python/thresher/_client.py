@@ -15,11 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# The defaults are those of C++'s ClientOptions.
+# The defaults are those of C++'s ClientOptions. Where one depends on other options, it is None.
 _DEFAULT = _core.Options()
-_DENSITY = _fields.DefaultFloat(_DEFAULT.density)
-_GRAIN = _fields.DefaultInt(_DEFAULT.grain)
-_WIRE = _fields.DefaultText(_DEFAULT.wire)
 
 
 class Client:
@@ -43,16 +40,16 @@ class Client:
         rank: int = _DEFAULT.rank,
         world_size: int = _DEFAULT.world_size,
         compression: float | None = None,
-        density: float = _DENSITY,
-        grain: int = _GRAIN,
+        density: float | None = None,
+        grain: int | None = None,
         method: str = _DEFAULT.method,
         method_options: Mapping[str, object] | None = None,
         topology: str = _DEFAULT.topology,
-        wire: str = _WIRE,
+        wire: str | None = None,
         warmup_steps: int = _DEFAULT.warmup_steps,
         warmup_density: float = _DEFAULT.warmup_density,
         timeout: float = _DEFAULT.timeout,
-        heartbeat_timeout: float = _DEFAULT.heartbeat_timeout,
+        heartbeat_timeout: float | None = None,
         close_timeout: float = _DEFAULT.close_timeout,
         key: _fields.Keys = None,
         server_keys: _fields.Keys = None,

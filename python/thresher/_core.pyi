@@ -36,6 +36,10 @@ class Options:
     elastic: bool
     min_workers: int
     grace: float
+    def settle_format(self, usual: float, every: int, /) -> None: ...
+    def read_place_of_job(self) -> None: ...
+
+def launcher_number(name: str, /) -> int | None: ...
 
 class ServerOptions:
     listen: str
@@ -167,6 +171,8 @@ class ReplicaState:
     send: str
     step: int
     due: int
+    job: str
+    job_id: int
     exchange: State
     @staticmethod
     def portable(states: Sequence[ReplicaState], /) -> ReplicaState: ...

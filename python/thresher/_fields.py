@@ -13,16 +13,8 @@ class DefaultFloat(float):
     """A default that can be told from the same value given by the caller."""
 
 
-class DefaultInt(int):
-    """Likewise."""
-
-
-class DefaultText(str):
-    """Likewise."""
-
-
 def is_default(value: object) -> bool:
-    return isinstance(value, DefaultFloat | DefaultInt | DefaultText)
+    return isinstance(value, DefaultFloat)
 
 
 def key_source(field: str, keys: Keys) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state, _state
 
@@ -17,7 +17,16 @@ if TYPE_CHECKING:
 # An array for each name, a list of arrays, or one array.
 Arrays = Mapping[str, Any] | Sequence[Any] | Any
 
-_FORMAT_OPTIONS = {"compression", "density", "grain", "wire", "method", "topology"}
+
+class _Progress(NamedTuple):
+    step: int
+    stats: _core.StepStats | None
+    sent_bytes: int
+    received_bytes: int
+    workers: int
+    member: int
+    stop_requested: bool
+    left_out: bool
 
 
 class Notes(Protocol):
@@ -89,7 +98,7 @@ class Replica:
             "check_replicas": check_replicas,
             "layout": list(layout),
         }
-        native = _native_options(own, _with_environment(options))
+        native = _native_options(own, options)
         if handover is not None:
             native.layout = [*(native.layout or ["plain arrays"]), *handover.layout()]
         named = _by_name(weights)
@@ -99,37 +108,37 @@ class Replica:
         self._native = _core.Replica(native, self._names, exported, handover, notes)
         self._finished = False
         self._format = self._native.format()
-        self._progress = self._native.progress()
+        self._progress = _Progress(*self._native.progress())
         weakref.finalize(self, _close, self._native)
 
     @property
     def step(self) -> int:
         """The optimizer's steps so far, across checkpoints. After `finish`, the most of any."""
-        return self._progress[0]
+        return self._progress.step
 
     @property
     def workers(self) -> int:
         """In an elastic job, as of the last exchange. So is `member`."""
-        return self._progress[4]
+        return self._progress.workers
 
     @property
     def member(self) -> int:
         """A small number that no other worker has, to choose data by."""
-        return self._progress[5]
+        return self._progress.member
 
     @property
     def stats(self) -> _core.StepStats | None:
         """Of the last exchange that has finished."""
-        return self._progress[1]
+        return self._progress.stats
 
     @property
     def sent_bytes(self) -> int:
         """In all, weights at the start included. So is `received_bytes`."""
-        return self._progress[2]
+        return self._progress.sent_bytes
 
     @property
     def received_bytes(self) -> int:
-        return self._progress[3]
+        return self._progress.received_bytes
 
     @property
     def density(self) -> float:
@@ -264,11 +273,11 @@ class Replica:
 
     @property
     def _stop_requested(self) -> bool:
-        return self._progress[6]
+        return self._progress.stop_requested
 
     @property
     def _left_out(self) -> bool:
-        return self._progress[7]
+        return self._progress.left_out
 
     def _unread_state(self) -> dict[str, Any]:
         """`state_dict` without the copy. It is valid until the next step."""
@@ -300,7 +309,7 @@ class Replica:
             yield
         finally:
             with contextlib.suppress(_errors.Error):
-                self._progress = self._native.progress()
+                self._progress = _Progress(*self._native.progress())
 
     def _export(
         self, kind: str, arrays: Mapping[str, Any], stream: int | None
@@ -316,42 +325,18 @@ class Replica:
         return exported
 
 
-def compression_of_an_exchange(given: Mapping[str, Any]) -> float:
-    """For a replica with these options, or 0 if they fix its format."""
-    chosen = given.keys() & _FORMAT_OPTIONS
-    options = _native_options({"every": given.get("every")}, {name: given[name] for name in chosen})
-    return options.compression / max(1, options.every)
-
-
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:
-    """`own` has a replica's own options, with None for a default, and `given` a client's."""
+    """`own` has a replica's own options, and `given` a client's. C++ fills in the defaults."""
     options = _core.ReplicaOptions()
-    _fields.assign(options, {name: value for name, value in own.items() if value is not None})
-    every = options.every if options.send == "updates" else 1
-    _options.fill(options, _options.with_format(given, options.compression, every))
-    if options.send == "gradients":
-        # C++ cannot tell these from its defaults.
-        for name, neutral in (("every", 1), ("look_ahead", 0), ("outer_lr", 1)):
-            if own.get(name) not in (None, neutral):
-                raise ValueError(f"{name} is for updates, and send is gradients")
-            setattr(options, name, getattr(_core.ReplicaOptions(), name))
-    return options
-
-
-def _with_environment(given: Mapping[str, Any]) -> dict[str, Any]:
-    given = {
-        name: value for name, value in given.items() if value is not None or name == "compression"
-    }
-    found: dict[str, Any] = _options.from_environment("servers", "job", "run", *_options.KEYS)
-    if not given.keys() >= {"rank", "world_size"}:
-        found |= _options.numbers_from_environment("") | _options.numbers_from_environment(
-            "THRESHER_"
-        )
-    if given.get("elastic"):
-        found.pop("rank", None)
-    if "servers" not in found | given:
+    options.read_place_of_job()
+    for name in ("rank", "world_size"):
+        if given.get(name) is None and (number := _core.launcher_number(name.upper())) is not None:
+            setattr(options, name, number)
+    if not options.servers and given.get("servers") is None:
         raise ValueError("a replica needs servers=, or THRESHER_SERVERS")
-    return found | given
+    _fields.assign(options, _options.only_given(own))
+    _options.fill(options, given)
+    return options
 
 
 def _by_name(arrays: Arrays) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from thresher import _core, _fields, _state
 
 _VERSION = 1
 _FIELDS = ("send", "step", "due")
+JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
 
 
 def is_replicas(saved: object) -> bool:
@@ -16,7 +17,7 @@ def is_replicas(saved: object) -> bool:
 
 
 def to_dict(state: _core.ReplicaState) -> dict[str, Any]:
-    fields = {field: getattr(state, field) for field in _FIELDS}
+    fields = {field: getattr(state, field) for field in _FIELDS + JOB_FIELDS * bool(state.job_id)}
     exchange = _state.progress_to_dict(state.exchange)
     return {"version": _VERSION, **fields, "exchange": exchange, **state.take_arrays()}
 
@@ -34,6 +35,7 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
     check_layout(saved)
     state = _core.ReplicaState()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
+    _fields.assign(state, {field: saved[field] for field in JOB_FIELDS if field in saved})
     state.exchange = _state.progress_from_dict(saved["exchange"])
     kinds = {kind: saved.get(kind, {}) for kind in _core.REPLICA_ARRAYS}
     for name in {name: None for arrays in kinds.values() for name in arrays} or names:

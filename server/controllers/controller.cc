@@ -29,8 +29,7 @@ ControllerOr MakeController(const wire::JobSpec& spec) {
       return entry.make(spec);
     }
   }
-  return Invalid("this shard has no controller for method %s; it may be an older release",
-                 Quote(spec.method()));
+  return Invalid("this shard has no controller for method %s", Quote(spec.method()));
 }
 
 }  // namespace thresher

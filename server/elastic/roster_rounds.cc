@@ -39,12 +39,13 @@ bool RosterRounds::Handle(uint64_t worker, const PeerId& peer, const Message& me
   return true;
 }
 
-void RosterRounds::TakePulse(const wire::Header& pulse, absl::Time now) {
-  const auto found = ranks_.find(pulse.pulse().incarnation());
+void RosterRounds::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now) {
+  const auto found = ranks_.find(heartbeat.heartbeat().incarnation());
   if (found == ranks_.end()) return;
-  wire::Header ranked = pulse;
+  wire::Header ranked = heartbeat;
   ranked.set_rank(found->second);
-  job_->TakePulse(ranked, now);
+  wire::Echo unused;
+  job_->TakeHeartbeat(ranked, now, unused);
 }
 
 void RosterRounds::KeepOnly(uint64_t roster) {

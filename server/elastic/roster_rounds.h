@@ -21,7 +21,7 @@ class RosterRounds final : private Outbox {
   void Admit(Applicant applicant);
   // Returns false if the worker must say Hello again.
   bool Handle(uint64_t worker, const PeerId& peer, const Message& message, absl::Time now);
-  void TakePulse(const wire::Header& pulse, absl::Time now);
+  void TakeHeartbeat(const wire::Header& heartbeat, absl::Time now);
 
   // Each ends the job if that is its roster, or one of its workers.
   void KeepOnly(uint64_t roster);

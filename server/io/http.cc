@@ -29,7 +29,7 @@ using boost::system::error_code;
 using Pages = std::map<std::string, HttpServer::Page>;
 
 constexpr auto kPatience = std::chrono::seconds(5);
-// Within the descriptors that a shard sets aside for itself.
+// Within the descriptors that a shard sets collective for itself.
 constexpr int kMaxConnections = 32;
 // So that a long scrape does not fail a probe.
 constexpr int kThreads = 2;

@@ -62,10 +62,10 @@ void Reporter::OnRefused(const absl::Status& reason) {
   log_.Warn(absl::StrCat("refused: ", last_refusal_));
 }
 
-void Reporter::OnHallOpened(const JobId& job, const JobShape& shape, bool leads) {
+void Reporter::OnElasticJobStarted(const JobId& job, const JobShape& shape, bool leads) {
   metrics_.StartJob(job, shape, leads);
   OnTransferred(job, 0);
-  if (leads) OnAttendance(job, {});
+  if (leads) OnMembership(job, {});
   if (job.slice == 0) log_.Info(Describe(job) + " is here, and is elastic");
 }
 
@@ -92,8 +92,12 @@ void Reporter::OnMemberDropped(const JobId& job, uint32_t member, wire::Drop why
   metrics_.Find(job)->RecordDrop(why);
 }
 
-void Reporter::OnAttendance(const JobId& job, const wire::Attendance& attendance) {
-  if (job.slice == 0) metrics_.Find(job)->RecordAttendance(attendance);
+void Reporter::OnJobFinished(const JobId& job, uint64_t step) {
+  if (job.slice == 0) log_.Info(absl::StrFormat("%s has finished at step %d", Describe(job), step));
+}
+
+void Reporter::OnMembership(const JobId& job, const wire::MembershipStatus& membership) {
+  if (job.slice == 0) metrics_.Find(job)->RecordMembership(membership);
 }
 
 }  // namespace thresher

@@ -29,12 +29,13 @@ class Reporter final : public ShardObserver {
   void OnResultAwaited() override;
   void OnJobEnded(const JobId& job) override;
   void OnRefused(const absl::Status& reason) override;
-  void OnHallOpened(const JobId& job, const JobShape& shape, bool leads) override;
+  void OnElasticJobStarted(const JobId& job, const JobShape& shape, bool leads) override;
   void OnRosterStarted(const JobId& job, const JobShape& shape) override;
   void OnTransferred(const JobId& job, uint64_t size_bytes) override;
   void OnMemberJoined(const JobId& job, uint32_t member, uint64_t step) override;
   void OnMemberDropped(const JobId& job, uint32_t member, wire::Drop why) override;
-  void OnAttendance(const JobId& job, const wire::Attendance& attendance) override;
+  void OnJobFinished(const JobId& job, uint64_t step) override;
+  void OnMembership(const JobId& job, const wire::MembershipStatus& membership) override;
 
  private:
   const Log log_;

@@ -54,7 +54,7 @@ ShardLoop::ShardLoop(Log log, ShardLimits limits)
       metrics_(limits.max_buffered_bytes),
       turned_at_millis_(absl::ToUnixMillis(MonotonicNow())),
       busy_(MonotonicNow()),
-      shard_({this, &reporter_}, limits) {
+      shard_({this, &reporter_}, MonotonicNow(), limits) {
   stop_sender_.set(zmq::sockopt::linger, 0);
   stop_receiver_.bind("inproc://stop");
   stop_sender_.connect("inproc://stop");

@@ -79,9 +79,9 @@ void Lobby::DropDisconnected(absl::Time now) {
   DropLost([&](const Applicant& other) { return !events_.outbox->IsConnected(other.peer); }, now);
 }
 
-bool Lobby::TakePulse(const wire::Header& pulse, absl::Time now) {
+bool Lobby::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now) {
   const auto sender =
-      std::ranges::find(applicants_, pulse.pulse().incarnation(), &Applicant::incarnation);
+      std::ranges::find(applicants_, heartbeat.heartbeat().incarnation(), &Applicant::incarnation);
   if (sender == applicants_.end()) return false;
   sender->silence = absl::ZeroDuration();
   sender->heard_at = now;
@@ -261,7 +261,7 @@ void Lobby::DropSilentHolders(absl::Time now) {
   std::vector<PeerId> displaced;
   for (const Applicant& other : applicants_) {
     const Applicant*& first = firsts[{other.rank, other.shard}];
-    if (first != nullptr && now - first->heard_at > kLongestPulseGap) {
+    if (first != nullptr && now - first->heard_at > kLongestHeartbeatGap) {
       displaced.push_back(std::exchange(first, nullptr)->peer);
     }
     if (first == nullptr) first = &other;
@@ -279,7 +279,7 @@ bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_hear
   RefuseWhere([&](const Applicant& other) {
     const auto [first, is_first] = seen.try_emplace({other.rank, other.shard}, other.heard_at);
     const absl::Time rival_heard_at = is_first ? holder_heard_at(other.rank) : first->second;
-    if (is_first && now - rival_heard_at > kLongestPulseGap) return absl::OkStatus();
+    if (is_first && now - rival_heard_at > kLongestHeartbeatGap) return absl::OkStatus();
     if (now < other.arrived + kConflictGrace || rival_heard_at <= other.arrived) {
       unjudged = true;
       return absl::OkStatus();

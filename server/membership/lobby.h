@@ -22,7 +22,7 @@ inline constexpr absl::Duration kConflictGrace = absl::Milliseconds(500);
 
 // A process that has been silent for longer may be dead though its connection is open, as when its
 // host has lost power or a forked child holds its sockets. It no longer keeps others from its rank.
-inline constexpr absl::Duration kLongestPulseGap = absl::Seconds(2);
+inline constexpr absl::Duration kLongestHeartbeatGap = absl::Seconds(2);
 
 // Every rank of one run, in rank order.
 struct Cohort {
@@ -49,8 +49,8 @@ class Lobby {
   void Forget(const PeerId& peer);
   void DropDisconnected(absl::Time now);
 
-  // Returns false if the pulse is from no applicant.
-  bool TakePulse(const wire::Header& pulse, absl::Time now);
+  // Returns false if the heartbeat is from no applicant.
+  bool TakeHeartbeat(const wire::Header& heartbeat, absl::Time now);
   // Forgets the silent, and refuses those whose wait has become hopeless. `running` says that an
   // earlier run of this name still has workers here.
   void Age(absl::Duration elapsed, bool running, absl::Time now);

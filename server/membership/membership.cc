@@ -32,7 +32,6 @@ void Membership::Admit(const Applicant& applicant) {
   events_.observer->OnResending(id_, applicant.resending);
   Message welcome;
   welcome.header.mutable_welcome()->set_cohort(cohort_);
-  welcome.header.mutable_welcome()->set_revision(kShardRevision);
   events_.outbox->Send(applicant.peer, welcome);
 }
 

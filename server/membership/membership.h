@@ -39,9 +39,11 @@ class Membership {
 
   // Notes a sign of life from a rank that is in `round`, and so has finished those before.
   void Hear(uint32_t rank, uint64_t round, absl::Time now);
+  void CountMessage(uint32_t rank) { ++members_[rank].messages; }
+  uint64_t messages(uint32_t rank) const { return members_[rank].messages; }
   absl::Time HeardAt(uint32_t rank) const { return members_[rank].heard_at; }
   // Whether a member is connected, and one has been heard of late.
-  bool Lively() const { return !Deserted() && silence_ < kLongestPulseGap; }
+  bool Lively() const { return !Deserted() && silence_ < kLongestHeartbeatGap; }
   // Whether `rank` has neither left nor said that it has finished the rounds before `round`.
   bool IsBehind(uint32_t rank, uint64_t round) const {
     return members_[rank].departure.ok() && members_[rank].finished < round;
@@ -63,6 +65,7 @@ class Membership {
   struct Member {
     uint64_t incarnation = 0;
     std::optional<PeerId> peer;
+    uint64_t messages = 1;   // As in Echo.
     uint64_t finished = 0;   // How many rounds it has said that it has finished.
     absl::Duration silence;  // Counted only while other ranks were heard.
     absl::Time heard_at;

@@ -70,7 +70,8 @@ void JobMetrics::RecordRound(uint32_t slice, const RoundSummary& summary) {
   usual_work_.queue += (work.queue - usual_work_.queue) / 4;
   usual_work_.sum += (work.sum - usual_work_.sum) / 4;
   if (leads_ && slice == 0) {
-    own_.In(summary.skipped ? all_.skipped : all_.steps).Increment();
+    own_.In(summary.skipped ? all_.skipped : all_.steps)
+        .Increment(static_cast<double>(summary.num_steps));
     own_.In(all_.target).Set(Ratio(summary.target, slice_size_));
   }
   RecordLags(summary);
@@ -176,10 +177,10 @@ void JobMetrics::RecordTransferred(uint64_t size_bytes) {
   own_.In(all_.transferred).Increment(static_cast<double>(size_bytes));
 }
 
-void JobMetrics::RecordAttendance(const wire::Attendance& attendance) {
-  own_.In(all_.workers).Set(attendance.members_size());
-  own_.In(all_.min_workers).Set(attendance.min_workers());
-  own_.In(all_.joining).Set(attendance.joining());
+void JobMetrics::RecordMembership(const wire::MembershipStatus& membership) {
+  own_.In(all_.workers).Set(membership.members_size());
+  own_.In(all_.min_workers).Set(membership.min_workers());
+  own_.In(all_.joining).Set(membership.joining());
   own_.In(all_.joins);
   for (int why = wire::DROP_LEFT; why < wire::Drop_ARRAYSIZE; ++why) {
     own_.In(all_.drops, NameOf(static_cast<wire::Drop>(why)), "cause");

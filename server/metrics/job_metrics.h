@@ -33,7 +33,7 @@ class JobMetrics {
   void RecordTransferred(uint64_t size_bytes);
   void RecordJoin() { own_.In(all_.joins).Increment(); }
   void RecordDrop(wire::Drop why) { own_.In(all_.drops, NameOf(why), "cause").Increment(); }
-  void RecordAttendance(const wire::Attendance& attendance);
+  void RecordMembership(const wire::MembershipStatus& membership);
 
  private:
   struct Slice {

@@ -13,21 +13,23 @@
 namespace thresher {
 namespace {
 
-std::string Describe(const wire::Aside& aside) {
-  switch (aside.purpose()) {
-    case wire::Aside::PURPOSE_MEET: return "comparing weights";
-    case wire::Aside::PURPOSE_COPY:
-      return absl::StrFormat("copying %d bytes from rank %d", aside.size_bytes(), aside.source());
-    case wire::Aside::PURPOSE_MEAN:
-      return absl::StrFormat("averaging %d bytes of type %d", aside.size_bytes(), aside.dtype());
+std::string Describe(const wire::Collective& collective) {
+  switch (collective.purpose()) {
+    case wire::Collective::PURPOSE_COMPARE: return "comparing weights";
+    case wire::Collective::PURPOSE_COPY:
+      return absl::StrFormat("copying %d bytes from rank %d", collective.size_bytes(),
+                             collective.source());
+    case wire::Collective::PURPOSE_MEAN:
+      return absl::StrFormat("averaging %d bytes of type %d", collective.size_bytes(),
+                             collective.dtype());
     default: return "";
   }
 }
 
-const wire::Standing* StandingOf(const Message& part) {
+const wire::ReplicaStatus* StatusOf(const Message& part) {
   const wire::Header& header = part.header;
-  if (header.aside().has_standing()) return &header.aside().standing();
-  return header.values().has_standing() ? &header.values().standing() : nullptr;
+  if (header.collective().has_replica_status()) return &header.collective().replica_status();
+  return header.values().has_replica_status() ? &header.values().replica_status() : nullptr;
 }
 
 void KeepCommonBits(const std::string& others, std::string& bits) {
@@ -36,7 +38,7 @@ void KeepCommonBits(const std::string& others, std::string& bits) {
 }
 
 // `camps` has the ranks with each fingerprint, ascending.
-void NameStrays(const std::map<uint64_t, std::vector<uint32_t>>& camps, wire::Standing& all) {
+void NameStrays(const std::map<uint64_t, std::vector<uint32_t>>& camps, wire::ReplicaStatus& all) {
   if (camps.size() < 2) return;
   const auto largest = std::ranges::max_element(camps, {}, [](const auto& camp) {
     return std::pair(camp.second.size(), -int64_t{camp.second[0]});
@@ -79,11 +81,11 @@ Message ExactMean(std::span<const Payload> payloads) {
 }
 
 // The first note, with the mean of the values of all that are on its topic.
-void JoinNotes(std::span<const Message> parts, wire::Standing& all) {
+void JoinNotes(std::span<const Message> parts, wire::ReplicaStatus& all) {
   std::vector<double> sums;
   int count = 0;
   for (const Message& part : parts) {
-    const wire::Standing& own = *StandingOf(part);
+    const wire::ReplicaStatus& own = *StatusOf(part);
     const wire::Note& note = own.note();
     if (!own.has_note() || part.header.idle() || note.ByteSizeLong() > kMaxNoteBytes + 64) continue;
     if (count == 0) {
@@ -99,10 +101,10 @@ void JoinNotes(std::span<const Message> parts, wire::Standing& all) {
   }
 }
 
-void NameTwins(std::span<const Message> parts, wire::Standing& all) {
+void NameTwins(std::span<const Message> parts, wire::ReplicaStatus& all) {
   std::map<uint64_t, uint32_t> first_with;
   for (uint32_t rank = 0; rank < parts.size(); ++rank) {
-    const wire::Standing& own = *StandingOf(parts[rank]);
+    const wire::ReplicaStatus& own = *StatusOf(parts[rank]);
     for (const uint64_t hash : {own.change_hash(), own.batch_hash()}) {
       const uint32_t first = hash == 0 ? rank : first_with.emplace(hash, rank).first->second;
       if (first == rank) continue;
@@ -112,15 +114,19 @@ void NameTwins(std::span<const Message> parts, wire::Standing& all) {
   }
 }
 
-void JoinSyncs(std::span<const Message> parts, wire::Standing& all) {
+void JoinSyncs(std::span<const Message> parts, wire::ReplicaStatus& all) {
+  for (const Message& part : parts) {
+    all.set_exchanges(std::max(all.exchanges(), StatusOf(part)->exchanges()));
+  }
   all.set_stale(true);
   for (uint32_t rank = 0; rank < parts.size(); ++rank) {
-    const wire::Standing& own = *StandingOf(parts[rank]);
+    const wire::ReplicaStatus& own = *StatusOf(parts[rank]);
     all.set_merge(std::max(all.merge(), own.merge()));
     all.set_trains_on(all.trains_on() || own.trains_on());
     all.set_asks_to_stop(all.asks_to_stop() || own.asks_to_stop());
-    all.set_num_stale(all.num_stale() + (own.stale() ? 1 : 0));
-    if (own.stale() || !all.stale()) continue;
+    const bool stale = own.stale() || own.exchanges() < all.exchanges();
+    all.set_num_stale(all.num_stale() + (stale ? 1 : 0));
+    if (stale || !all.stale()) continue;
     all.set_stale(false);
     all.set_first(rank);
   }
@@ -128,29 +134,29 @@ void JoinSyncs(std::span<const Message> parts, wire::Standing& all) {
 
 }  // namespace
 
-absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides) {
-  const wire::Aside& first = asides[0].header.aside();
+absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives) {
+  const wire::Collective& first = collectives[0].header.collective();
   const std::string purpose = Describe(first);
-  const bool mean = first.purpose() == wire::Aside::PURPOSE_MEAN;
-  const bool copy = first.purpose() == wire::Aside::PURPOSE_COPY;
+  const bool mean = first.purpose() == wire::Collective::PURPOSE_MEAN;
+  const bool copy = first.purpose() == wire::Collective::PURPOSE_COPY;
   const auto dtype = static_cast<DType>(first.dtype());
-  if (purpose.empty() || first.source() >= asides.size() ||
+  if (purpose.empty() || first.source() >= collectives.size() ||
       (mean && (first.dtype() > 2 || first.size_bytes() % SizeOf(dtype) != 0))) {
-    return BlameSender(Invalid("rank 0 sent an aside that makes no sense"), 0);
+    return BlameSender(Invalid("rank 0 sent a collective that makes no sense"), 0);
   }
   std::vector<Payload> payloads;
-  for (uint32_t rank = 0; rank < asides.size(); ++rank) {
-    if (const std::string own = Describe(asides[rank].header.aside()); own != purpose) {
+  for (uint32_t rank = 0; rank < collectives.size(); ++rank) {
+    if (const std::string own = Describe(collectives[rank].header.collective()); own != purpose) {
       return BlameRank(Precondition("rank 0 is %s while rank %d is %s", purpose, rank, own),
                        Cause::kMismatch, rank);
     }
     const bool gives =
-        mean ? !asides[rank].header.aside().abstains() : copy && rank == first.source();
+        mean ? !collectives[rank].header.collective().abstains() : copy && rank == first.source();
     const uint64_t due = gives ? first.size_bytes() : 0;
-    if (const size_t size = asides[rank].payload.size(); size != due) {
+    if (const size_t size = collectives[rank].payload.size(); size != due) {
       return BlameSender(Invalid("rank %d sent %d bytes, where %d are due", rank, size, due), rank);
     }
-    if (gives) payloads.push_back(asides[rank].payload);
+    if (gives) payloads.push_back(collectives[rank].payload);
   }
   if (mean && payloads.empty()) return BlameSender(Invalid("no rank sent values to average"), 0);
   if (mean)
@@ -160,23 +166,23 @@ absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides) {
   return result;
 }
 
-void JoinStandings(std::span<const Message> parts, wire::Result& result) {
-  if (!std::ranges::all_of(parts, StandingOf)) return;
-  wire::Standing& all = *result.mutable_standing();
-  all.set_finished(true);
+void JoinStatuses(std::span<const Message> parts, wire::Result& result) {
+  if (!std::ranges::all_of(parts, StatusOf)) return;
+  wire::ReplicaStatus& all = *result.mutable_replica_status();
+  all.set_waiting(true);
   bool has_settings = false;
   std::map<uint64_t, std::vector<uint32_t>> camps;
   for (uint32_t rank = 0; rank < parts.size(); ++rank) {
-    const wire::Standing& own = *StandingOf(parts[rank]);
-    if (own.fingerprint_if_any_case() == wire::Standing::kFingerprint) {
+    const wire::ReplicaStatus& own = *StatusOf(parts[rank]);
+    if (own.fingerprint_if_any_case() == wire::ReplicaStatus::kFingerprint) {
       camps[own.fingerprint()].push_back(rank);
     }
     all.set_steps(std::max(all.steps(), own.steps()));
-    if (own.finished()) continue;
+    if (own.waiting()) continue;
     const bool idle = parts[rank].header.idle();
     // An idle rank's settings may be from long ago.
-    if (all.finished() || (!idle && !has_settings)) {
-      all.set_finished(false);
+    if (all.waiting() || (!idle && !has_settings)) {
+      all.set_waiting(false);
       all.set_settings(own.settings().substr(0, kMaxSettingsBytes));
       all.set_unused(own.unused().substr(0, kMaxTensors / 8));
       has_settings = !idle;

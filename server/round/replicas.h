@@ -8,10 +8,11 @@
 
 namespace thresher {
 
-// From each rank's Aside, a message with the result's payload.
-absl::StatusOr<Message> AnswerAsides(std::span<const Message> asides);
+// From each rank's Collective, a message with the result's payload.
+absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives);
 
-// From each rank's Values or Aside, sets the result's standing, if the ranks gave theirs.
-void JoinStandings(std::span<const Message> parts, wire::Result& result);
+// From each rank's Values or Collective, sets the result's joint status, if the ranks gave
+// theirs.
+void JoinStatuses(std::span<const Message> parts, wire::Result& result);
 
 }  // namespace thresher

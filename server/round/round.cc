@@ -41,13 +41,13 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
     THRESHER_RETURN_IF_ERROR(BadPicks(AddPicks(rank, message), rank));
     part.picked = true;
     if (++num_picked_ == parts_.size()) THRESHER_RETURN_IF_ERROR(FinishPicking());
-  } else if ((message.header.has_values() || summary_.aside) && !contributed_.Has(rank)) {
+  } else if ((message.header.has_values() || summary_.collective) && !contributed_.Has(rank)) {
     // After a restart, values that answer the old shard's selection may precede others' picks.
     THRESHER_RETURN_IF_ERROR(Keep(values_[rank] = message));
     contributed_.Note(rank, now);
   }
   if (picking() || !contributed_.all()) return absl::OkStatus();
-  if (summary_.aside) return FinishAside();
+  if (summary_.collective) return FinishCollective();
   NoteTimes(now);
   return FinishSumming();
 }
@@ -73,16 +73,16 @@ std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
 }
 
 absl::Status Round::CheckKind(uint32_t rank, const Message& message) {
-  const bool aside = message.header.has_aside();
+  const bool collective = message.header.has_collective();
   if (!first_rank_) {
     first_rank_ = rank;
-    summary_.aside = aside;
+    summary_.collective = collective;
   }
-  if (aside == summary_.aside) return absl::OkStatus();
-  const uint32_t odd = aside ? rank : *first_rank_;
-  return BlameRank(Precondition("rank %d is starting afresh or has ended, while rank %d is "
+  if (collective == summary_.collective) return absl::OkStatus();
+  const uint32_t odd = collective ? rank : *first_rank_;
+  return BlameRank(Precondition("rank %d is starting, resuming or ending, while rank %d is "
                                 "training; load every rank's state from the same checkpoint",
-                                odd, aside ? *first_rank_ : rank),
+                                odd, collective ? *first_rank_ : rank),
                    Cause::kMismatch, odd);
 }
 
@@ -184,15 +184,15 @@ absl::Status Round::FinishSumming() {
   return Complete(std::move(result));
 }
 
-absl::Status Round::FinishAside() {
-  THRESHER_ASSIGN_OR_RETURN(Message result, AnswerAsides(values_));
-  const wire::Aside& aside = values_[0].header.aside();
-  if (aside.purpose() == wire::Aside::PURPOSE_COPY) source_ = aside.source();
+absl::Status Round::FinishCollective() {
+  THRESHER_ASSIGN_OR_RETURN(Message result, AnswerCollectives(values_));
+  const wire::Collective& collective = values_[0].header.collective();
+  if (collective.purpose() == wire::Collective::PURPOSE_COPY) source_ = collective.source();
   return Complete(std::move(result));
 }
 
 absl::Status Round::Complete(Message result) {
-  JoinStandings(values_, *result.header.mutable_result());
+  JoinStatuses(values_, *result.header.mutable_result());
   values_.clear();
   chunks_ = ChunkSums(0, job_.shape.wire());
   THRESHER_RETURN_IF_ERROR(Keep(result));

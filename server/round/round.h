@@ -1,5 +1,5 @@
 // One exchange of one job at one shard: picks in, selection out, values in, result out, and
-// relays passed on meanwhile. Or else an aside from each rank, and a result.
+// relays passed on meanwhile. Or else a collective from each rank, and a result.
 #pragma once
 
 #include <cstdint>
@@ -38,10 +38,13 @@ class Round {
   // `job` outlives the round.
   Round(const JobContext& job, uint64_t step, absl::Time now);
 
-  // Takes Ready, Picks, a Chunk, Values, a Relay or an Aside. A repeat is ignored.
+  // Takes Ready, Picks, a Chunk, Values, a Relay or a Collective. A repeat is ignored.
   // After an error the round can never complete.
   absl::Status Add(uint32_t rank, const Message& message, absl::Time now);
 
+  void NoteTrainingStep(uint64_t step) {
+    summary_.training_step = std::max(summary_.training_step, step);
+  }
   uint64_t step() const { return summary_.step; }
   absl::Time started() const { return started_; }
   bool complete() const { return complete_; }
@@ -72,9 +75,9 @@ class Round {
   };
 
   bool picking() const {
-    return !summary_.aside && job_.shape.picks() && num_picked_ < parts_.size();
+    return !summary_.collective && job_.shape.picks() && num_picked_ < parts_.size();
   }
-  // The first message says whether the round is an aside.
+  // The first message says whether the round is a collective.
   absl::Status CheckKind(uint32_t rank, const Message& message);
   void NoteIdle(uint32_t rank);
   absl::Status AddPicks(uint32_t rank, const Message& message);
@@ -83,7 +86,7 @@ class Round {
   absl::Status Keep(Message& message) const;
   absl::Status FinishPicking();
   absl::Status FinishSumming();
-  absl::Status FinishAside();
+  absl::Status FinishCollective();
   absl::Status Complete(Message result);
   absl::StatusOr<Message> Sum();
   void NoteTimes(absl::Time now);

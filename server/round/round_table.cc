@@ -26,7 +26,11 @@ absl::StatusOr<RoundTable::Effect> RoundTable::Add(uint32_t rank, const Message&
   const uint64_t step = message.header.step();
   Round& round = rounds_.try_emplace(number, job_, step, now).first->second;
   THRESHER_ASSERT(rounds_.size() <= 2);
-  THRESHER_RETURN_IF_ERROR(CheckStep(round, rank, step));
+  // The round itself refuses a mix of collectives and exchanges, in plainer words.
+  if (!message.header.has_collective() && !round.summary().collective) {
+    THRESHER_RETURN_IF_ERROR(CheckStep(round, rank, step));
+  }
+  round.NoteTrainingStep(message.header.training_step());
   const size_t common_before = round.num_common();
   THRESHER_RETURN_IF_ERROR(round.Add(rank, message, now));
   if (round.num_common() == common_before) return Effect::kOwnReplies;

@@ -1,6 +1,7 @@
 #include "tests/support/churn.h"
 
 #include "tests/support/matchers.h"
+#include "tests/support/replica_churn.h"
 
 namespace thresher::test {
 namespace {
@@ -12,7 +13,14 @@ TEST(Churn, KeepsEveryInvariant) {
   }
 }
 
-TEST(Churn, MemberBidsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
+// `simulate SEED 1 replicas` shows what happens in one.
+TEST(Churn, WholeReplicasKeepEveryInvariant) {
+  for (uint64_t seed = 0; seed < 500; ++seed) {
+    EXPECT_EQ(RunReplicaChurn(seed), absl::OkStatus()) << "seed " << seed;
+  }
+}
+
+TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());
 }

@@ -1,19 +1,21 @@
-// simulate FIRST COUNT [elastic] runs that many schedules of faults from that seed. With a count of
-// 1, it shows each event.
+// simulate FIRST COUNT [elastic|replicas] runs that many schedules of faults from that seed. With a
+// count of 1, it shows each event.
 #include <cstdlib>
 #include <iostream>
 
 #include "absl/strings/numbers.h"
 #include "tests/support/churn.h"
+#include "tests/support/replica_churn.h"
 #include "tests/support/storm.h"
 
 int main(int argc, char** argv) try {
   uint64_t first = 0;
   uint64_t count = 0;
   const bool elastic = argc == 4 && absl::string_view(argv[3]) == "elastic";
-  if ((argc != 3 && !elastic) || !absl::SimpleAtoi(argv[1], &first) ||
+  const bool replicas = argc == 4 && absl::string_view(argv[3]) == "replicas";
+  if ((argc != 3 && !elastic && !replicas) || !absl::SimpleAtoi(argv[1], &first) ||
       !absl::SimpleAtoi(argv[2], &count)) {
-    std::cerr << "usage: simulate FIRST_SEED COUNT [elastic]\n";
+    std::cerr << "usage: simulate FIRST_SEED COUNT [elastic|replicas]\n";
     return 2;
   }
   const std::vector<thresher::test::Variant> variants = thresher::test::AllVariantsAndFormats();
@@ -21,11 +23,12 @@ int main(int argc, char** argv) try {
   for (uint64_t seed = first; seed < first + count; ++seed) {
     std::ostream* const trace = count == 1 ? &std::cout : nullptr;
     const absl::Status status =
-        elastic ? thresher::test::RunChurn(seed, trace)
-                : thresher::test::RunStorm(variants[seed % variants.size()], seed, trace);
+        replicas  ? thresher::test::RunReplicaChurn(seed, trace)
+        : elastic ? thresher::test::RunChurn(seed, trace)
+                  : thresher::test::RunStorm(variants[seed % variants.size()], seed, trace);
     if (status.ok()) continue;
     ++num_broken;
-    std::cout << "seed " << seed << ": " << status.message() << '\n';
+    std::cout << "seed " << seed << ": " << status.message() << '\n' << std::flush;
   }
   std::cout << count << " schedules, " << num_broken << " with a broken invariant\n";
   return num_broken == 0 ? EXIT_SUCCESS : EXIT_FAILURE;

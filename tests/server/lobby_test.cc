@@ -27,7 +27,9 @@ class LobbyTest : public testing::Test, private Outbox, private ShardObserver {
     uint64_t incarnation = 0;
   };
 
-  void Limit(ShardLimits limits) { shard_.emplace(ShardEvents{this, this}, limits); }
+  void Limit(ShardLimits limits) {
+    shard_.emplace(ShardEvents{this, this}, absl::UnixEpoch(), limits);
+  }
 
   // Takes a tick.
   void Join(const PeerId& peer, Process process) {
@@ -68,14 +70,14 @@ class LobbyTest : public testing::Test, private Outbox, private ShardObserver {
   }
   std::string NoteFor(const PeerId& peer) { return Ask(peer).note(); }
 
-  // With pulses from all who are alive.
+  // With heartbeats from all who are alive.
   void Wait(absl::Duration time) {
     for (const absl::Time end = now_ + time; now_ < end; shard_->Tick(now_)) {
       now_ += kTick;
       for (const auto& [peer, process] : alive_) {
-        Message pulse;
-        pulse.header.mutable_pulse()->set_incarnation(process.incarnation);
-        Say(peer, pulse);
+        Message heartbeat;
+        heartbeat.header.mutable_heartbeat()->set_incarnation(process.incarnation);
+        Say(peer, heartbeat);
       }
     }
   }
@@ -107,7 +109,7 @@ class LobbyTest : public testing::Test, private Outbox, private ShardObserver {
   uint64_t num_processes_ = 0;
   wire::Waiting waiting_;
   absl::Time now_ = absl::UnixEpoch();
-  std::optional<Shard> shard_{std::in_place, ShardEvents{this, this}};
+  std::optional<Shard> shard_{std::in_place, ShardEvents{this, this}, absl::UnixEpoch()};
 };
 
 TEST_F(LobbyTest, ConnectionsAreCountedOverAllJobsAndForRanksYetToCome) {

@@ -1,4 +1,4 @@
-// What a shard makes of replicas' standings and asides.
+// What a shard makes of replicas' standings and collectives.
 #include "server/round/replicas.h"
 
 #include "tests/support/matchers.h"
@@ -8,85 +8,86 @@ namespace {
 
 using testing::ElementsAre;
 
-wire::Standing& StandingIn(Message& message) {
-  return *message.header.mutable_values()->mutable_standing();
+wire::ReplicaStatus& StatusIn(Message& message) {
+  return *message.header.mutable_values()->mutable_replica_status();
 }
 
-wire::Standing Joined(std::span<const Message> parts) {
+wire::ReplicaStatus Joined(std::span<const Message> parts) {
   wire::Result result;
-  JoinStandings(parts, result);
-  return result.standing();
+  JoinStatuses(parts, result);
+  return result.replica_status();
 }
 
-TEST(Standings, StraysAreThoseOutsideTheLargestCampAndAreListedInPart) {
+TEST(ReplicaStatus, StraysAreThoseOutsideTheLargestCampAndAreListedInPart) {
   std::vector<Message> parts(50);
   for (uint64_t rank = 0; rank < parts.size(); ++rank) {
-    wire::Standing& own = StandingIn(parts[rank]);
+    wire::ReplicaStatus& own = StatusIn(parts[rank]);
     if (rank != 3) own.set_fingerprint(rank < 20 ? rank + 1 : 0);
   }
-  const wire::Standing all = Joined(parts);
+  const wire::ReplicaStatus all = Joined(parts);
   EXPECT_EQ(all.typical(), 20U);
   EXPECT_EQ(all.num_strays(), 19U);
   EXPECT_THAT(all.strays(), ElementsAre(0, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16));
   EXPECT_THAT(Joined(std::span(parts).first(2)).strays(), ElementsAre(1));
 }
 
-TEST(Standings, OnlyUnfinishedRanksGiveSettingsAndUnusedTensors) {
+TEST(ReplicaStatus, OnlyUnfinishedRanksGiveSettingsAndUnusedTensors) {
   std::vector<Message> parts(3);
-  StandingIn(parts[0]).set_finished(true);
-  StandingIn(parts[1]).set_settings("first");
-  StandingIn(parts[1]).set_unused("\x07\x01");
-  StandingIn(parts[2]).set_unused("\x0d");
-  for (const size_t rank : {1U, 2U}) StandingIn(parts[rank]).set_steps(9);
-  const wire::Standing all = Joined(parts);
-  EXPECT_FALSE(all.finished());
+  StatusIn(parts[0]).set_waiting(true);
+  StatusIn(parts[1]).set_settings("first");
+  StatusIn(parts[1]).set_unused("\x07\x01");
+  StatusIn(parts[2]).set_unused("\x0d");
+  for (const size_t rank : {1U, 2U}) StatusIn(parts[rank]).set_steps(9);
+  const wire::ReplicaStatus all = Joined(parts);
+  EXPECT_FALSE(all.waiting());
   EXPECT_EQ(all.settings(), "first");
   EXPECT_EQ(all.unused(), "\x05");
   EXPECT_EQ(all.steps(), 9U);
-  EXPECT_TRUE(Joined(std::span(parts).first(1)).finished());
+  EXPECT_TRUE(Joined(std::span(parts).first(1)).waiting());
 }
 
-TEST(Asides, ThoseThatMakeNoSenseAreRefused) {
+TEST(Collectives, ThoseThatMakeNoSenseAreRefused) {
   const auto answer = [](int purpose, uint32_t source, uint64_t size, size_t sent) {
     Message message;
-    wire::Aside& aside = *message.header.mutable_aside();
-    aside.set_purpose(static_cast<wire::Aside::Purpose>(purpose));
-    aside.set_source(source);
-    aside.set_size_bytes(size);
+    wire::Collective& collective = *message.header.mutable_collective();
+    collective.set_purpose(static_cast<wire::Collective::Purpose>(purpose));
+    collective.set_source(source);
+    collective.set_size_bytes(size);
     message.SetPayload(Payload(std::vector<uint8_t>(sent, 0xff)));
-    return AnswerAsides({&message, 1});
+    return AnswerCollectives({&message, 1});
   };
-  EXPECT_EQ(answer(wire::Aside::PURPOSE_COPY, 0, 3, 3).value().payload.size(), 3U);
+  EXPECT_EQ(answer(wire::Collective::PURPOSE_COPY, 0, 3, 3).value().payload.size(), 3U);
   EXPECT_TRUE(FailsWith(answer(7, 0, 0, 0), {"makes no sense"}));
-  EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_COPY, 1, 0, 0), {"makes no sense"}));
-  EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_MEAN, 0, 3, 3), {"makes no sense"}));
-  EXPECT_TRUE(FailsWith(answer(wire::Aside::PURPOSE_MEAN, 0, 8, 4), {"4 bytes, where 8 are due"}));
+  EXPECT_TRUE(FailsWith(answer(wire::Collective::PURPOSE_COPY, 1, 0, 0), {"makes no sense"}));
+  EXPECT_TRUE(FailsWith(answer(wire::Collective::PURPOSE_MEAN, 0, 3, 3), {"makes no sense"}));
+  EXPECT_TRUE(
+      FailsWith(answer(wire::Collective::PURPOSE_MEAN, 0, 8, 4), {"4 bytes, where 8 are due"}));
 }
 
-TEST(Asides, AMeanKeepsEqualValuesAndLeavesOutThoseWhoAbstain) {
+TEST(Collectives, AMeanKeepsEqualValuesAndLeavesOutThoseWhoAbstain) {
   const auto giving = [](std::vector<float> values) {
     Message message;
-    wire::Aside& aside = *message.header.mutable_aside();
-    aside.set_purpose(wire::Aside::PURPOSE_MEAN);
-    aside.set_size_bytes(12);
-    aside.set_abstains(values.empty());
+    wire::Collective& collective = *message.header.mutable_collective();
+    collective.set_purpose(wire::Collective::PURPOSE_MEAN);
+    collective.set_size_bytes(12);
+    collective.set_abstains(values.empty());
     const auto* const bytes = reinterpret_cast<const uint8_t*>(values.data());
     message.SetPayload(Payload(std::vector(bytes, bytes + sizeof(float) * values.size())));
     return message;
   };
-  std::vector<Message> asides = {giving({})};
-  EXPECT_TRUE(FailsWith(AnswerAsides(asides), {"no rank sent values"}));
-  for (const float own : {1.0F, 2.0F, 6.0F}) asides.push_back(giving({own, 1e-4F, 3e38F}));
-  const Payload mean = AnswerAsides(asides).value().payload;
+  std::vector<Message> collectives = {giving({})};
+  EXPECT_TRUE(FailsWith(AnswerCollectives(collectives), {"no rank sent values"}));
+  for (const float own : {1.0F, 2.0F, 6.0F}) collectives.push_back(giving({own, 1e-4F, 3e38F}));
+  const Payload mean = AnswerCollectives(collectives).value().payload;
   EXPECT_THAT(std::span(reinterpret_cast<const float*>(mean.bytes().data()), 3),
               ElementsAre(3, 1e-4F, 3e38F));
 }
 
-TEST(Standings, ANoteIsTheFirstWithTheMeanOfThoseOnItsTopic) {
+TEST(ReplicaStatus, ANoteIsTheFirstWithTheMeanOfThoseOnItsTopic) {
   std::vector<Message> parts(4);
-  StandingIn(parts[0]);
+  StatusIn(parts[0]);
   for (const uint32_t rank : {1U, 2U, 3U}) {
-    wire::Note& note = *StandingIn(parts[rank]).mutable_note();
+    wire::Note& note = *StatusIn(parts[rank]).mutable_note();
     note.set_topic(rank % 2);
     note.add_values(static_cast<float>(rank * rank));
     note.set_data(std::to_string(rank));
@@ -97,12 +98,12 @@ TEST(Standings, ANoteIsTheFirstWithTheMeanOfThoseOnItsTopic) {
   EXPECT_EQ(note.data(), "1");
 }
 
-TEST(Standings, TwoRanksWithTheSameHashAreNamed) {
+TEST(ReplicaStatus, TwoRanksWithTheSameHashAreNamed) {
   std::vector<Message> parts(4);
-  for (Message& part : parts) StandingIn(part);
-  StandingIn(parts[1]).set_batch_hash(7);
+  for (Message& part : parts) StatusIn(part);
+  StatusIn(parts[1]).set_batch_hash(7);
   EXPECT_THAT(Joined(parts).twins(), ElementsAre());
-  StandingIn(parts[3]).set_batch_hash(7);
+  StatusIn(parts[3]).set_batch_hash(7);
   EXPECT_THAT(Joined(parts).twins(), ElementsAre(1, 3));
 }
 

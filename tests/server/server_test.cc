@@ -49,7 +49,7 @@ std::map<std::string, double> ScrapeAll(const Cluster& cluster) {
 TEST(Metrics, AgreeWithTheWorkersOwnCounts) {
   for (const int n : {1, 3}) {
     Cluster cluster(2, n, kAnyPort);
-    // Only shards count pulses, which go by the clock and must stay small beside the steps.
+    // Only shards count heartbeats, which go by the clock and must stay small beside the steps.
     cluster.options.density = 0.25;
     std::vector<Client> clients = cluster.ConnectAll({{"v", 200'000}});
     double sent = 0;

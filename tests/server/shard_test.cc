@@ -112,7 +112,7 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
 
   std::vector<std::string> sent_;
   absl::Time now_ = absl::UnixEpoch();
-  Shard shard_{{this, this}};
+  Shard shard_{{this, this}, absl::UnixEpoch()};
 };
 
 TEST_F(ShardTest, RepeatedValuesCountOnceAndNeverInALaterRound) {

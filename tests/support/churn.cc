@@ -29,6 +29,7 @@ absl::Status Broken(const absl::FormatSpec<Args...>& format, const Args&... args
 ClientOptions OptionsFor(std::mt19937_64& random) {
   ClientOptions options;
   options.elastic = true;
+  options.job = "churn";
   options.world_size = static_cast<int>(1 + random() % 4);
   options.min_workers = random() % 3 == 0 ? 2 : 1;
   if (random() % 4 == 0) options.grace = absl::Seconds(1);
@@ -141,8 +142,8 @@ class Churn {
   void Show(Path path, const wire::Header& header) {
     Note("w", path.rank, path.up ? " > s" : " < s", path.shard, ": kind ", header.body_case(),
          ", roster ", header.roster(), ", round ", header.round(),
-         header.has_bid() ? absl::StrCat(", stance ", header.bid().stance()) : "",
-         header.has_notice() ? ", " + header.notice().waiting() : "");
+         header.has_member_status() ? absl::StrCat(", state ", header.member_status().state()) : "",
+         header.has_roster_update() ? ", " + header.roster_update().waiting() : "");
   }
 
   void Tick() {
@@ -261,10 +262,10 @@ class Churn {
   absl::Status Finish(size_t number) {
     Process& process = processes_[number];
     Worker& worker = network_.worker(number);
-    const Journal& journal = worker.attendance()->journal();
-    const Position before = journal.committed();
+    const ResultLog& result_log = worker.roster_client()->result_log();
+    const Position before = result_log.committed();
     THRESHER_ASSIGN_OR_RETURN(const StepStats stats, worker.Finish());
-    const Position after = journal.committed();
+    const Position after = result_log.committed();
     Note("w", number, " commits round ", before.round, " of ", stats.workers, " workers");
     if (stats.step != before.step) return Broken("worker %d reports another step", number);
     if (!process.commits.empty() && before.IsBehind(process.commits.back())) {

@@ -28,6 +28,7 @@ class Network::Host final : public Outbox, public ShardObserver {
                     bool rebuilt) override {
     if (rebuilt) Log("rebuilt the job");
   }
+  void OnJobFinished(const JobId& /*job*/, uint64_t /*step*/) override { Log("finished the job"); }
   void OnWorkerLost(const JobId& /*job*/, uint32_t rank) override {
     Log(absl::StrCat("lost w", rank));
   }
@@ -63,7 +64,8 @@ Network::Network(ClientOptions options, uint32_t shards, std::vector<Tensor> ten
     own.slice = process / own.world_size;
     StartWorker(own);
   }
-  if (worker(0).needs_weights()) weights_ = Noise(worker(0).config().shape.num_grains(), 0);
+  if (!workers_.empty() && worker(0).needs_weights())
+    weights_ = Noise(worker(0).config().shape.num_grains(), 0);
 }
 
 Network::~Network() = default;
@@ -71,13 +73,24 @@ Network::~Network() = default;
 void Network::StartWorker(const ClientOptions& options) {
   Config config = Config::Create(options, tensors_).value();
   config.chunk_bytes = chunk_bytes_;
+  AddWorker(std::move(config), random_());
+}
+
+ClientOptions Network::NoWorkers() {
+  ClientOptions options;
+  options.world_size = 0;
+  return options;
+}
+
+size_t Network::AddWorker(Config config, uint64_t incarnation) {
   monitors_.emplace_back();
   for (uint32_t shard = 0; shard < hosts_.size(); ++shard) {
     monitors_.back().emplace_back(config, shard);
     hosts_[shard]->connections.emplace_back().peer = absl::StrCat(++num_connections_);
   }
   killed_.push_back(false);
-  workers_.push_back(Worker::Create(std::move(config), random_(), log_).value());
+  workers_.push_back(Worker::Create(std::move(config), incarnation, log_).value());
+  return workers_.size() - 1;
 }
 
 const Shard* Network::shard(uint32_t number) const {
@@ -152,9 +165,9 @@ void Network::Beat(uint32_t shard, size_t rank) {
     Pending();
     Disconnect(shard, rank, /*lose_all=*/true);
   }
-  const auto lost = [&](bool up) { return loses_pulse && loses_pulse({shard, rank, up}); };
-  if (host.shard && !host.connections[rank].severed && !lost(/*up=*/true)) {
-    host.shard->Handle("pulse", worker(rank).Pulse(), now_);
+  const auto lost = [&](bool up) { return loses_heartbeat && loses_heartbeat({shard, rank, up}); };
+  if (host.shard && host.connections[rank].passes_heartbeats && !lost(/*up=*/true)) {
+    host.shard->Handle("heartbeat", worker(rank).Heartbeat(), now_);
     if (!lost(/*up=*/false)) monitor.NoteEcho(host.echo);
   }
   worker(rank).TakeNews(shard, monitor.TakeNews());
@@ -172,9 +185,15 @@ void Network::Disconnect(uint32_t shard, size_t rank, bool lose_all) {
   }
   connection.peer = absl::StrCat(++num_connections_);
   connection.severed = false;
+  connection.passes_heartbeats = true;
 }
 
 void Network::Sever(uint32_t shard, size_t rank) {
+  SeverMessages(shard, rank);
+  hosts_[shard]->connections[rank].passes_heartbeats = false;
+}
+
+void Network::SeverMessages(uint32_t shard, size_t rank) {
   hosts_[shard]->connections[rank].severed = true;
 }
 
@@ -188,7 +207,7 @@ void Network::StopShard(uint32_t shard) {
 
 void Network::StartShard(uint32_t shard) {
   Host& host = *hosts_[shard];
-  host.shard.emplace(ShardEvents{&host, &host});
+  host.shard.emplace(ShardEvents{&host, &host}, now_);
   for (size_t rank = 0; rank < killed_.size(); ++rank) {
     host.connections[rank].peer = alive(rank) ? absl::StrCat(++num_connections_) : "";
     if (!alive(rank)) host.connections[rank].up.clear();

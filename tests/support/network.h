@@ -34,6 +34,8 @@ class Network {
   // processes: all ranks of slice 0, and then those of slice 1.
   Network(ClientOptions options, uint32_t shards, std::vector<Tensor> tensors, uint64_t seed,
           uint64_t chunk_bytes = kChunkBytes);
+  // With no workers.
+  Network(uint32_t shards, uint64_t seed) : Network(NoWorkers(), shards, {}, seed) {}
   ~Network();
 
   size_t num_workers() const { return workers_.size(); }
@@ -54,7 +56,8 @@ class Network {
   // With `repeat`, the message stays to be delivered again.
   void Deliver(Path path, bool repeat = false);
 
-  // Moves the clock by a tick, with a pulse from each worker that has not been frozen or killed.
+  // Moves the clock by a tick, with a heartbeat from each worker that has not been frozen or
+  // killed.
   void Tick();
   static constexpr absl::Duration kTick = absl::Milliseconds(250);
 
@@ -63,6 +66,8 @@ class Network {
   void Disconnect(uint32_t shard, size_t rank, bool lose_all = false);
   // Nothing more passes either way, and neither end is told. Only a new connection mends it.
   void Sever(uint32_t shard, size_t rank);
+  // The same, but heartbeats and their echoes still pass.
+  void SeverMessages(uint32_t shard, size_t rank);
   void StopShard(uint32_t shard);
   void StartShard(uint32_t shard);
   // A frozen worker keeps its connections open.
@@ -70,6 +75,10 @@ class Network {
   void Thaw(size_t rank);
   // Starts one more worker of an elastic job.
   void AddWorker() { StartWorker(options_); }
+  // Starts any worker that has servers() in its config. Returns its number.
+  size_t AddWorker(Config config, uint64_t incarnation);
+  const std::vector<std::string>& servers() const { return options_.servers; }
+  const Log& log() const { return log_; }
 
   // Payload bytes so far, both ways.
   uint64_t ShardBytes(uint32_t shard) const;
@@ -77,8 +86,8 @@ class Network {
   // Optional: told of each message as it is delivered, and of what shards would log.
   std::function<void(Path, const Message&)> on_delivery;
   std::function<void(const std::string&)> on_log;
-  // Optional: whether a pulse, or on the way down its echo, is lost.
-  std::function<bool(Path)> loses_pulse;
+  // Optional: whether a heartbeat, or on the way down its echo, is lost.
+  std::function<bool(Path)> loses_heartbeat;
 
  private:
   class Host;
@@ -88,10 +97,12 @@ class Network {
     std::deque<Message> down;
     std::deque<std::pair<PeerId, Message>> stragglers;  // Sent on earlier connections.
     bool severed = false;
+    bool passes_heartbeats = true;
   };
 
+  static ClientOptions NoWorkers();
   void StartWorker(const ClientOptions& options);
-  // What Heartbeat does for one shard.
+  // What HeartbeatSender does for one shard.
   void Beat(uint32_t shard, size_t rank);
 
   ClientOptions options_;

@@ -92,7 +92,7 @@ void Scenario::StartJob(const Words& command) {
   options.topology = ParseTopology(set["topology"]).value();
   options.density = std::stod(set["density"]);
   options.wire = WireType::kFloat32;
-  options.heartbeat_timeout /= haste_;
+  options.heartbeat_timeout = *options.heartbeat_timeout / haste_;
   options.close_timeout /= haste_;
   const auto shards = static_cast<uint32_t>(std::stoul(set["shards"]));
   const std::vector<Tensor> tensors = {{"v", std::stoul(set["values"])}};

@@ -109,8 +109,10 @@ class Storm {
         faults_left_(Below(25)),
         fault_gap_(2 + Below(12 * ranks_.size() * script.shards)),
         fatal_(Below(6) == 0),
-        lost_pulse_fifths_(Below(2) * Below(6)) {
-    network_.loses_pulse = [this](Path) { return stormy() && Below(5) < lost_pulse_fifths_; };
+        lost_heartbeat_fifths_(Below(2) * Below(6)) {
+    network_.loses_heartbeat = [this](Path) {
+      return stormy() && Below(5) < lost_heartbeat_fifths_;
+    };
     network_.on_delivery = [this](Path path, const Message& message) { Watch(path, message); };
   }
 
@@ -313,7 +315,7 @@ class Storm {
   uint64_t faults_left_;
   const uint64_t fault_gap_;
   const bool fatal_;
-  const uint64_t lost_pulse_fifths_;
+  const uint64_t lost_heartbeat_fifths_;
   absl::Time calm_at_ = absl::UnixEpoch() + kLongestStorm;  // When every connection works again.
   std::optional<size_t> killed_;
   std::map<std::tuple<Path, uint64_t, int, uint32_t>, std::vector<uint8_t>> seen_;

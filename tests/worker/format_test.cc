@@ -6,7 +6,7 @@
 #include "kernels/coding.h"
 #include "tests/support/matchers.h"
 #include "tests/support/simulation.h"
-#include "worker/compression.h"
+#include "worker/options/compression.h"
 
 namespace thresher::test {
 namespace {

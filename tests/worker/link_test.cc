@@ -1,11 +1,12 @@
 // What a worker makes of a shard's echoes and of its welcome.
 #include "tests/support/matchers.h"
+#include "tests/support/simulation.h"
 #include "worker/session/link_monitor.h"
 
 namespace thresher::test {
 namespace {
 
-constexpr absl::Duration kPulse = absl::Milliseconds(250);
+constexpr absl::Duration kHeartbeat = absl::Milliseconds(250);
 
 Config OneShardConfig() {
   ClientOptions options;
@@ -15,54 +16,54 @@ Config OneShardConfig() {
 
 absl::Duration TimeUntilRedial(LinkMonitor& monitor) {
   absl::Duration time;
-  for (; !monitor.ShouldRedial() && time < absl::Hours(1); time += kPulse) monitor.Age(kPulse);
+  for (; !monitor.ShouldRedial() && time < absl::Hours(1); time += kHeartbeat)
+    monitor.Age(kHeartbeat);
   return time;
 }
 
 TEST(LinkMonitor, RedialsASilentShardAndSoonerOneThatRebuffs) {
   LinkMonitor monitor(OneShardConfig(), 0);
   monitor.NoteStage(LinkStage::kUp);
-  EXPECT_EQ(TimeUntilRedial(monitor), absl::Seconds(8) + kPulse);
+  EXPECT_EQ(TimeUntilRedial(monitor), absl::Seconds(8) + kHeartbeat);
   monitor.NoteRedial(monitor.news().reconnect_to);
   EXPECT_TRUE(monitor.TakeNews().must_reconnect);
   EXPECT_FALSE(monitor.TakeNews().must_reconnect);
   monitor.NoteStage(LinkStage::kHandshakeFailed);
-  EXPECT_EQ(TimeUntilRedial(monitor), absl::Seconds(2) + kPulse);
+  EXPECT_EQ(TimeUntilRedial(monitor), absl::Seconds(2) + kHeartbeat);
 }
 
 TEST(LinkMonitor, CountsSilenceFromTheFirstEchoAndWhileItRuns) {
   LinkMonitor monitor(OneShardConfig(), 0);
   monitor.NoteStage(LinkStage::kUp);
-  monitor.Age(kPulse);
+  monitor.Age(kHeartbeat);
   EXPECT_EQ(monitor.news().since_last_echo, absl::ZeroDuration());
   monitor.NoteEcho({});
   monitor.Age(absl::Hours(1));
-  EXPECT_EQ(monitor.news().since_last_echo, 2 * kPulse);
+  EXPECT_EQ(monitor.news().since_last_echo, 2 * kHeartbeat);
   EXPECT_FALSE(monitor.ShouldLookUp());
-  monitor.Age(2 * kPulse);
+  monitor.Age(2 * kHeartbeat);
   EXPECT_TRUE(monitor.ShouldLookUp());
   monitor.NoteRedial(monitor.news().reconnect_to);
-  EXPECT_EQ(monitor.news().since_last_echo, 4 * kPulse);
+  EXPECT_EQ(monitor.news().since_last_echo, 4 * kHeartbeat);
 }
 
-TEST(Session, SendsNothingToAShardThatIsTooOldForAnOption) {
-  Config config = OneShardConfig();
-  config.shard_needs = {{"plain", 0}, {"novel", 2}};
-  std::vector<Outgoing> outbox;
-  Session session(config, 1, outbox, {});
-  session.Send({0, Message()});
-  const auto welcome = [&](uint32_t revision) {
-    outbox.clear();
-    Message message;
-    message.header.mutable_welcome()->set_cohort(1);
-    message.header.mutable_welcome()->set_revision(revision);
-    return session.Handle(0, message, absl::UnixEpoch());
-  };
-  EXPECT_OK(welcome(2));
-  EXPECT_EQ(outbox.size(), 1U);
-  // The shard has been restarted from an older program.
-  EXPECT_TRUE(FailsWith(welcome(1), {"too old for novel", "revision 2 where it has 1"}));
-  EXPECT_THAT(outbox, testing::IsEmpty());
+// A NAT can drop one of a worker's two connections, and tell neither end.
+TEST(LinkMonitor, DialsAgainIfOnlyHeartbeatsGetThrough) {
+  for (const bool elastic : {false, true}) {
+    ClientOptions options;
+    options.job = "nat";
+    options.world_size = 2;
+    options.elastic = elastic;
+    Simulation job(options, 2, {{"w", 100}}, /*seed=*/1);
+    for (uint32_t shard = 0; shard < 2; ++shard) {
+      Vectors gradients = {Noise(100, 1), Noise(100, 2)};
+      job.Step(gradients);
+      job.SeverMessages(shard, /*rank=*/1);
+      const absl::Time start = job.now();
+      EXPECT_EQ(job.Step(gradients)[0].workers, 2);
+      EXPECT_LT(job.now() - start, absl::Seconds(elastic ? 8 : 30));
+    }
+  }
 }
 
 }  // namespace

@@ -133,7 +133,7 @@ TEST_F(Replicas, RankThatStartsAfreshBesideOneThatTrainsIsNamed) {
     std::vector<float> weights(kSize);
     Replica replica = Join(rank, weights);
     const absl::Status status = rank == 1 ? replica.Restart() : replica.Finish();
-    EXPECT_TRUE(FailsWith(status, {"rank 1 is starting afresh"}));
+    EXPECT_TRUE(FailsWith(status, {"rank 1 is starting, resuming or ending"}));
     EXPECT_EQ(CauseOf(status), (Fault{Cause::kMismatch, 1}));
     return 0;
   });

@@ -1,4 +1,4 @@
-// Answers other workers' errands.
+// Answers other workers' fetcher.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,14 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/job/limits.h"
 #include "kernels/backend.h"
-#include "worker/elastic/journal.h"
+#include "worker/elastic/result_log.h"
 
 namespace thresher {
 
-// A part of the arrays has this many values of each.
-inline constexpr uint64_t kPartValues = 16384;
+// A part of the arrays, of which there are at most two, has this many values of each.
+inline constexpr uint64_t kPartValues = kFetchBytes / (2 * sizeof(float));
 
 inline Range ValuesOfPart(uint64_t part, uint64_t num_values) {
   return {part * kPartValues, std::min(num_values, (part + 1) * kPartValues)};
@@ -24,10 +25,10 @@ inline Range ValuesOfPart(uint64_t part, uint64_t num_values) {
 // waits here until it has been fetched. Does no I/O and reads no clock.
 class Donor {
  public:
-  // `journal` outlives this.
-  explicit Donor(const Journal& journal) : journal_(journal) {}
+  // `result_log` outlives this.
+  explicit Donor(const ResultLog& result_log) : result_log_(result_log) {}
 
-  // Arrays of the back end that hold what the journal has committed. They outlive every call.
+  // Arrays of the back end that hold what the log has committed. They outlive every call.
   void Lend(Backend& backend, std::vector<const float*> arrays);
 
   // Nothing if the question has no answer. Fails only if the back end does.
@@ -38,11 +39,11 @@ class Donor {
   bool InDemand(absl::Time now) const;
 
   struct Want {
-    wire::Errand::Item item = {};
+    wire::Fetch::Item item = {};
     uint64_t least_step = 0;
     Payload note;
   };
-  // The key of a snapshot that can be made now, or 0.
+  // The key of a snapshot that can be made now, or 0. Slices with the same requests agree.
   uint64_t NextWanted() const;
   // Null unless that one can be.
   const Want* FindWant(uint64_t key) const;
@@ -56,11 +57,11 @@ class Donor {
     absl::Time asked_at;
   };
 
-  wire::Errand::Verdict GiveRecords(Message& answer) const;
-  absl::StatusOr<wire::Errand::Verdict> GiveArrays(Message& answer) const;
-  wire::Errand::Verdict GiveSnapshot(const Payload& note, Message& answer, absl::Time now);
+  wire::Fetch::Verdict GiveRecords(Message& answer) const;
+  absl::StatusOr<wire::Fetch::Verdict> GiveArrays(Message& answer) const;
+  wire::Fetch::Verdict GiveSnapshot(const Payload& note, Message& answer, absl::Time now);
 
-  const Journal& journal_;
+  const ResultLog& result_log_;
   Backend* backend_ = nullptr;
   std::vector<const float*> arrays_;
   std::map<uint64_t, Snapshot> snapshots_;

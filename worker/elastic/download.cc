@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/job/limits.h"
-#include "worker/elastic/sections.h"
+#include "worker/round/sections.h"
 
 namespace thresher {
 namespace {
@@ -13,18 +13,18 @@ constexpr uint64_t kMostReserved = uint64_t{4} << 30;
 
 }  // namespace
 
-void Download::Advance(Errands& errands) {
+void Download::Advance(Fetcher& fetcher) {
   for (; !failed_ && !parts_.empty() && !parts_.front()->open(); parts_.pop_front()) {
     Take(*parts_.front());
   }
   while (!failed_ && asked_bytes_ < size_bytes_.value_or(1) &&
-         (parts_.empty() || errands.HasRoom())) {
-    question_.set_offset(std::exchange(asked_bytes_, asked_bytes_ + kErrandBytes));
-    parts_.push_back(errands.Ask(question_, std::exchange(note_, {})));
+         (parts_.empty() || fetcher.HasRoom())) {
+    question_.set_offset(std::exchange(asked_bytes_, asked_bytes_ + kFetchBytes));
+    parts_.push_back(fetcher.Ask(question_, std::exchange(note_, {})));
   }
 }
 
-void Download::Take(const Errand& part) {
+void Download::Take(const Request& part) {
   if (part.given() && !started()) {
     size_bytes_ = part.answer.size_bytes();
     bytes_.reserve(std::min(*size_bytes_, kMostReserved));
@@ -32,14 +32,14 @@ void Download::Take(const Errand& part) {
     question_.set_key(part.answer.key());
   }
   failed_ =
-      !part.given() || part.bytes.size() != std::min(kErrandBytes, *size_bytes_ - bytes_.size());
+      !part.given() || part.bytes.size() != std::min(kFetchBytes, *size_bytes_ - bytes_.size());
   if (!failed_) bytes_.insert(bytes_.end(), part.bytes.bytes().begin(), part.bytes.bytes().end());
 }
 
-std::vector<Record> RecordFeed::Advance(Errands& errands, const JobShape& shape) {
+std::vector<Record> RecordFeed::Advance(Fetcher& fetcher, const JobShape& shape) {
   std::vector<Record> records;
   if (download_) {
-    download_->Advance(errands);
+    download_->Advance(fetcher);
     if (!download_->failed() && !download_->whole()) return records;
     // If the donor has only died on the way, another is asked.
     failed_ = !download_->started();
@@ -47,10 +47,10 @@ std::vector<Record> RecordFeed::Advance(Errands& errands, const JobShape& shape)
     download_.reset();
   }
   if (failed_) return records;
-  wire::Errand question;
-  question.set_item(wire::Errand::ITEM_RECORDS);
+  wire::Fetch question;
+  question.set_item(wire::Fetch::ITEM_RECORDS);
   *question.mutable_position() = ToWire(cursor_);
-  download_.emplace(std::move(question)).Advance(errands);
+  download_.emplace(std::move(question)).Advance(fetcher);
   return records;
 }
 

@@ -1,4 +1,4 @@
-// Fetches from other workers what takes more than one errand.
+// Fetches from other workers what takes more than one request.
 #pragma once
 
 #include <cstdint>
@@ -7,18 +7,18 @@
 #include <optional>
 #include <vector>
 
-#include "worker/elastic/errands.h"
-#include "worker/elastic/record.h"
+#include "worker/elastic/fetcher.h"
+#include "worker/round/record.h"
 
 namespace thresher {
 
 // One item. Whoever gives the first part is asked for the rest.
 class Download {
  public:
-  explicit Download(wire::Errand question, Payload note = {})
+  explicit Download(wire::Fetch question, Payload note = {})
       : question_(std::move(question)), note_(std::move(note)) {}
 
-  void Advance(Errands& errands);
+  void Advance(Fetcher& fetcher);
 
   bool failed() const { return failed_; }
   // Whether the first part has come.
@@ -30,11 +30,11 @@ class Download {
   Payload Finish() && { return Payload(std::move(bytes_)); }
 
  private:
-  void Take(const Errand& part);
+  void Take(const Request& part);
 
-  wire::Errand question_;
+  wire::Fetch question_;
   Payload note_;
-  std::deque<std::shared_ptr<const Errand>> parts_;
+  std::deque<std::shared_ptr<const Request>> parts_;
   std::optional<uint64_t> size_bytes_;
   uint64_t asked_bytes_ = 0;
   std::vector<uint8_t> bytes_;
@@ -47,7 +47,7 @@ class RecordFeed {
   explicit RecordFeed(const Position& from) : cursor_(from) {}
 
   // Returns those that have come since the last call.
-  std::vector<Record> Advance(Errands& errands, const JobShape& shape);
+  std::vector<Record> Advance(Fetcher& fetcher, const JobShape& shape);
 
   const Position& cursor() const { return cursor_; }
   // No donor has kept the next one, or has ever been at the cursor.

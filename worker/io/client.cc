@@ -1,12 +1,10 @@
 #include "thresher/client.h"
 
 #include <algorithm>
-#include <exception>
 #include <numeric>
 
-#include "common/process.h"
 #include "common/status.h"
-#include "worker/io/driver.h"
+#include "worker/io/fork_guard.h"
 
 namespace thresher {
 namespace {
@@ -19,40 +17,14 @@ std::vector<size_t> AllOf(const std::vector<Tensor>& tensors) {
 
 }  // namespace
 
-// Keeps a forked child away from the driver.
-class Client::Impl {
+class Client::Impl : public ForkGuard {
  public:
-  explicit Impl(std::unique_ptr<Worker> worker) : driver_(std::move(worker)) {}
+  explicit Impl(std::unique_ptr<Worker> worker) : ForkGuard(std::move(worker), "client") {}
 
-  bool InOwningProcess() const { return owner_.IsThisOne(); }
-  const Config& config() const { return driver_.worker().config(); }
   const Layout& layout() const { return config().layout; }
-  bool needs_weights() const { return driver_.worker().needs_weights(); }
-
-  absl::StatusOr<Driver*> driver() {
-    if (InOwningProcess()) return &driver_;
-    return Precondition("a client cannot be used in a forked child; create a new one there");
-  }
-
-  template <typename Call>
-  std::invoke_result_t<Call, Worker&> WithWorker(Call call) {
-    THRESHER_RETURN_IF_ERROR(driver().status());
-    return driver_.With(call);
-  }
-
-  void NoteFailure(const std::string& reason) {
-    WithWorker([&](Worker& worker) { return worker.NoteFailure(reason); }).IgnoreError();
-  }
-
- private:
-  const OwningProcess owner_;
-  Driver driver_;
 };
 
-void Client::Deleter::operator()(Impl* impl) const {
-  if (std::uncaught_exceptions() > 0) impl->NoteFailure("it has thrown an exception");
-  if (impl->InOwningProcess()) delete impl;
-}
+void Client::Deleter::operator()(Impl* impl) const { ForkGuard::Delete(impl); }
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options, std::vector<Tensor> tensors) {
   THRESHER_ASSIGN_OR_RETURN(Config config, Config::Create(options, std::move(tensors)));
@@ -83,16 +55,15 @@ absl::Status Client::Push(size_t tensor, const Buffer& buffer) {
 }
 
 absl::Status Client::Push(std::span<const size_t> tensors, const Buffer& buffer) {
-  THRESHER_ASSIGN_OR_RETURN(Driver* const driver, impl_->driver());
-  return driver->With([&](Worker& worker) { return worker.Push(tensors, buffer); },
-                      Stopwatch::kSelect);
+  return impl_->WithWorker([&](Worker& worker) { return worker.Push(tensors, buffer); },
+                           Stopwatch::kSelect);
 }
 
 absl::Status Client::PushAll(std::span<const Buffer> buffers) {
   return impl_->WithWorker([&](Worker& worker) { return worker.PushAll(buffers); });
 }
 
-bool Client::needs_weights() const { return impl_->needs_weights(); }
+bool Client::needs_weights() const { return impl_->view().worker().needs_weights(); }
 
 absl::Status Client::PushWeights(const std::string& tensor, const Buffer& buffer) {
   THRESHER_ASSIGN_OR_RETURN(const size_t place, impl_->layout().Find(tensor));
@@ -172,9 +143,7 @@ absl::StatusOr<ClientState> Client::SaveProgress() {
   });
 }
 
-void Client::Close() {
-  if (const absl::StatusOr<Driver*> driver = impl_->driver(); driver.ok()) (*driver)->Close();
-}
+void Client::Close() { impl_->Close(); }
 
 const std::vector<Tensor>& Client::tensors() const { return impl_->layout().tensors(); }
 

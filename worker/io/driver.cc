@@ -13,7 +13,6 @@ namespace {
 
 // Four for each shard, and as many again while old ones are being closed.
 constexpr int kMaxSockets = 8 * kMaxShards + 8;
-constexpr absl::Duration kRunLimit = absl::Milliseconds(250);
 // Others wait for an elastic worker's answers between its calls too. The watch can miss the sign of
 // a message that comes while the caller has the lock, and so looks this often.
 constexpr absl::Duration kElasticWatchInterval = absl::Milliseconds(20);
@@ -36,7 +35,7 @@ Driver::Driver(std::unique_ptr<Worker> worker)
     : worker_(std::move(worker)),
       context_(IoThreadsFor(worker_->config().servers.size()), kMaxSockets),
       transport_(context_, worker_->config().servers, !worker_->config().server_ranks.empty()),
-      heartbeat_(context_, worker_->config(), worker_->Pulse()) {
+      heartbeat_(context_, worker_->config(), worker_->Heartbeat()) {
   Receive();  // Connects to the names that have been looked up, and says Hello.
   watch_ = std::thread([this] {
     BlockSignals();
@@ -82,49 +81,35 @@ absl::StatusOr<StepStats> Driver::Wait() {
   Charge(Stopwatch::kSelect);
   THRESHER_RETURN_IF_ERROR(started);
   RunWhileWaiting();
-  THRESHER_ASSIGN_OR_RETURN(StepStats stats, Finish());
-  total_traffic_ = transport_.traffic();
-  const Transport::Traffic before = std::exchange(traffic_in_stats_, total_traffic_);
-  stats.sent_bytes = total_traffic_.sent_bytes - before.sent_bytes;
-  stats.received_bytes = total_traffic_.received_bytes - before.received_bytes;
-  stopwatch_.EndStep(stats, phase_totals_);
-  phase_totals_.set_distance(stats.distance);
-  heartbeat_.Tell(worker_->round(), phase_totals_);
-  return stats;
+  return Finish();
 }
 
-absl::Status Driver::RunUntil(absl::FunctionRef<bool(Worker&)> done) {
+ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
+  using enum ReplicaMachine::State;
+  using Work = ReplicaMachine::Work;
   const absl::Time called = MonotonicNow();
   RecallExchange();
   const MutexLock lock(mutex_);
-  stopwatch_.Expose(Charge(Stopwatch::kCompute) - called);
-  for (bool over = false; !over && !worker_->ended();) {
-    const std::optional<absl::Duration> nap = Turn();
-    const bool is_done = !worker_->ended() && done(*worker_);
-    const absl::Time now = Charge(Stopwatch::kSelect);
+  absl::Time now = Charge(Stopwatch::kCompute);
+  stopwatch_.Expose(now - called);
+  Work work = Work::kGoOn;
+  for (bool quiet = false; work != Work::kNone && work != Work::kVote;) {
+    const ReplicaMachine::State state = machine.state();
+    work = machine.Advance(MonotonicNow());
+    now = Charge(state == kExchanging ? Stopwatch::kSelect : Stopwatch::kCopy);
     worker_->Attend(now);
     Flush();
-    over = is_done || now >= called + kRunLimit;
-    if (!over)
-      Nap(nap ? std::min(worker_->next_tick(), called + kRunLimit) - now : absl::Duration());
+    if (state == kComparing || state == kMerging) {
+      stopwatch_ = Stopwatch(now);
+      heartbeat_.Tell(worker_->round(), phase_totals_);
+    }
+    if (work == Work::kCommit) machine.TakeCommit(Finish());
+    if (work == Work::kWait && quiet) Nap(machine.next_tick() - now);
+    quiet = work == Work::kWait && Turn().has_value();
   }
-  Flush();
   total_traffic_ = transport_.traffic();
-  return worker_->failure();
-}
-
-absl::StatusOr<std::vector<Message>> Driver::ExchangeAsides(std::vector<Message> asides) {
-  RecallExchange();
-  const MutexLock lock(mutex_);
-  THRESHER_RETURN_IF_ERROR(worker_->StartAsides(std::move(asides), MonotonicNow()));
-  Flush();
-  RunWhileWaiting();
-  absl::StatusOr<std::vector<Message>> results = worker_->FinishAsides();
-  Flush();
-  total_traffic_ = transport_.traffic();
-  stopwatch_ = Stopwatch(MonotonicNow());
-  heartbeat_.Tell(worker_->round(), phase_totals_);
-  return results;
+  if (worker_->sealed() && (work == Work::kNone || worker_->waiting())) RunInBackground();
+  return work;
 }
 
 absl::StatusOr<StepStats> Driver::Finish() {
@@ -137,11 +122,19 @@ absl::StatusOr<StepStats> Driver::Finish() {
   phase_totals_.set_residual_norm(norm);
   // The norm takes a pass, and so comes seldom enough to cost under 0.5% of the time.
   if (measure) next_norm_ = end + std::max(absl::Seconds(1), 200 * (end - start));
+  THRESHER_RETURN_IF_ERROR(stats.status());
+  total_traffic_ = transport_.traffic();
+  const Transport::Traffic before = std::exchange(traffic_in_stats_, total_traffic_);
+  stats->sent_bytes = total_traffic_.sent_bytes - before.sent_bytes;
+  stats->received_bytes = total_traffic_.received_bytes - before.received_bytes;
+  stopwatch_.EndStep(*stats, phase_totals_);
+  phase_totals_.set_distance(stats->distance);
+  heartbeat_.Tell(worker_->round(), phase_totals_);
   return stats;
 }
 
-// If the caller holds the lock, this thread stops listening for messages until its next pulse or
-// echo, so that a step's traffic does not keep waking it.
+// If the caller holds the lock, this thread stops listening for messages until its next heartbeat
+// or echo, so that a step's traffic does not keep waking it.
 void Driver::KeepWatch() {
   while (!ended_) {
     heartbeat_.Beat(MonotonicNow());
@@ -235,8 +228,8 @@ void Driver::Flush() {
   for (const Outgoing& out : worker_->outbox()) transport_.Send(out.shard, out.message);
   worker_->outbox().clear();
   ended_ = worker_->ended();
-  if (Attendance* attendance = worker_->attendance()) {
-    snapshot_wanted_ = attendance->donor().NextWanted() != 0;
+  if (RosterClient* roster_client = worker_->roster_client()) {
+    snapshot_wanted_ = roster_client->donor().NextWanted() != 0;
   }
 }
 

@@ -12,8 +12,9 @@
 #include "common/mutex.h"
 #include "common/net/clock.h"
 #include "worker/io/background.h"
-#include "worker/io/heartbeat.h"
+#include "worker/io/heartbeat_sender.h"
 #include "worker/io/transport.h"
+#include "worker/replica/machine.h"
 #include "worker/step/stopwatch.h"
 #include "worker/worker.h"
 
@@ -21,8 +22,8 @@ namespace thresher {
 
 // The caller's thread drives the worker during its calls, so a step never waits for a handover.
 // Between calls a second thread does, for a shard that restarts while the caller is busy elsewhere.
-// That one also sends the pulses, so an exchange in the background, with its long passes, gets a
-// third.
+// That one also sends the heartbeats, so an exchange in the background, with its long passes, gets
+// a third.
 class Driver {
  public:
   // A worker whose `interrupted` is safe for the background.
@@ -53,19 +54,16 @@ class Driver {
   }
 
   absl::StatusOr<StepStats> Wait();
-  // Handles messages until done(worker), which is called under the lock, or for a quarter of a
-  // second. Fails once the worker has ended.
-  absl::Status RunUntil(absl::FunctionRef<bool(Worker&)> done);
+  // Advances the machine, whose worker is this one, until its call is over or it needs a vote. The
+  // bytes of its collectives count for the next step, and their time for none.
+  ReplicaMachine::Work Run(ReplicaMachine& machine);
   // Whether another worker is waiting for this one's snapshot. Takes no lock.
   bool snapshot_wanted() const { return snapshot_wanted_; }
-  // Takes an Aside for each shard, and returns their results. Its bytes count for the next step,
-  // and its time for none.
-  absl::StatusOr<std::vector<Message>> ExchangeAsides(std::vector<Message> asides);
-  // Up to the end of the last step or aside.
+  // Up to the end of the last step or collective.
   Transport::Traffic total_traffic() const { return total_traffic_; }
 
  private:
-  // The second thread's loop: sends pulses, and handles messages between the caller's calls.
+  // The second thread's loop: sends heartbeats, and handles messages between the caller's calls.
   void KeepWatch();
 
   void RunInBackground();
@@ -77,6 +75,7 @@ class Driver {
   std::optional<absl::Duration> Turn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Nap(absl::Duration time) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunWhileWaiting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Commits the step, and adds its bytes and times to the stats.
   absl::StatusOr<StepStats> Finish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns whether there was any message.
   bool Receive() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -86,7 +85,7 @@ class Driver {
   const std::unique_ptr<Worker> worker_ ABSL_PT_GUARDED_BY(mutex_);
   zmq::context_t context_;
   Transport transport_ ABSL_GUARDED_BY(mutex_);
-  Heartbeat heartbeat_;
+  HeartbeatSender heartbeat_;
   Stopwatch stopwatch_ ABSL_GUARDED_BY(mutex_){MonotonicNow()};
   // These four are for the caller's thread only.
   wire::PhaseTotals phase_totals_;

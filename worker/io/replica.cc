@@ -1,63 +1,101 @@
 #include "thresher/replica.h"
 
 #include <algorithm>
-#include <exception>
+#include <cstring>
+#include <random>
 
-#include "common/process.h"
-#include "common/status.h"
-#include "worker/io/replica_loop.h"
+#include "absl/time/clock.h"
+#include "worker/io/fork_guard.h"
+#include "worker/replica/machine.h"
 #include "worker/replica/options.h"
 
 namespace thresher {
+namespace {
 
-// Keeps a forked child away from the loop.
-class Replica::Impl : public ReplicaLoop {
+// Each slice's `own`, in the order of the slices. T is made of 64-bit numbers.
+template <typename T>
+absl::StatusOr<std::vector<T>> GatherFromSlices(const Config& config, const Handover& handover,
+                                                const T& own) {
+  std::vector<T> all(config.elastic() ? config.shape.num_slices() : 1);
+  if (all.size() == 1) return std::vector{own};
+  all[config.slice] = own;
+  std::vector<uint64_t> numbers(all.size() * sizeof(T) / sizeof(uint64_t));
+  std::memcpy(numbers.data(), all.data(), all.size() * sizeof(T));
+  THRESHER_RETURN_IF_ERROR(handover.sum(numbers));
+  std::memcpy(static_cast<void*>(all.data()), numbers.data(), all.size() * sizeof(T));
+  return all;
+}
+
+// What the slices of an elastic worker have in common.
+struct Identity {
+  uint64_t incarnation = 0;
+  uint64_t precedence = 0;
+};
+
+absl::StatusOr<Identity> ChooseIdentity(const Config& config, const Handover& handover) {
+  std::random_device device;
+  const Identity own = {std::uniform_int_distribution<uint64_t>(1)(device),
+                        config.precedence + static_cast<uint64_t>(absl::ToUnixMillis(absl::Now()))};
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<Identity> all,
+                            GatherFromSlices(config, handover, own));
+  return all[0];
+}
+
+}  // namespace
+
+// Does the work that the machine hands back.
+class Replica::Impl : public ForkGuard {
  public:
-  using ReplicaLoop::ReplicaLoop;
+  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<ReplicaMachine> machine, Handover handover)
+      : ForkGuard(std::move(worker), "replica"),
+        machine_(std::move(machine)),
+        handover_(std::move(handover)) {}
+  // An exchange in the background reads the machine's weights.
+  ~Impl() { Close(); }
 
-  absl::Status CheckProcess() const {
-    if (owner_.IsThisOne()) return absl::OkStatus();
-    return Precondition("a replica cannot be used in a forked child");
+  ReplicaMachine& machine() { return *machine_; }
+
+  // Runs the call that begin(machine) begins.
+  template <typename Begin>
+  absl::Status Run(Begin begin) {
+    THRESHER_ASSIGN_OR_RETURN(Driver* const own, driver());
+    begin(*machine_);
+    while (machine_->busy() && own->Run(*machine_) == ReplicaMachine::Work::kVote) {
+      machine_->TakeVotes(GatherFromSlices(config(), handover_, machine_->vote()));
+    }
+    return machine_->result();
   }
 
+  // For what needs no other worker.
   template <typename Call>
-  absl::Status OnWeights(Call call) {
-    THRESHER_RETURN_IF_ERROR(CheckProcess());
-    return WithWeights(call);
-  }
-
-  void NoteFailure(const std::string& reason) {
-    if (!CheckProcess().ok()) return;
-    driver().With([&](Worker& worker) { return worker.NoteFailure(reason); }).IgnoreError();
+  auto With(Call call) {
+    return WithWorker([&](Worker&) { return call(*machine_); }, Stopwatch::kCopy);
   }
 
  private:
-  const OwningProcess owner_ = {};
+  const std::unique_ptr<ReplicaMachine> machine_;
+  const Handover handover_;
 };
 
-void Replica::Deleter::operator()(Impl* impl) const {
-  if (std::uncaught_exceptions() > 0) impl->NoteFailure("it has thrown an exception");
-  if (impl->CheckProcess().ok()) delete impl;
-}
+void Replica::Deleter::operator()(Impl* impl) const { ForkGuard::Delete(impl); }
 
 absl::StatusOr<Replica> Replica::Create(const ReplicaOptions& options,
                                         const std::vector<Weights>& weights) {
   THRESHER_ASSIGN_OR_RETURN(Config config, ReplicaConfig(options, weights));
   const Log log(options.logger);
-  std::optional<uint64_t> incarnation;
-  if (config.elastic()) {
-    // The slices of a worker are known by one number.
-    THRESHER_ASSIGN_OR_RETURN(incarnation, Site(config, options.handover).Draw());
-  }
-  THRESHER_ASSIGN_OR_RETURN(auto worker, Driver::MakeWorker(std::move(config), log, incarnation));
+  THRESHER_ASSIGN_OR_RETURN(const Identity identity, ChooseIdentity(config, options.handover));
+  config.precedence = identity.precedence;
+  THRESHER_ASSIGN_OR_RETURN(auto worker,
+                            Driver::MakeWorker(std::move(config), log, identity.incarnation));
   std::vector<Buffer> buffers(weights.size());
   std::ranges::transform(weights, buffers.begin(), &Weights::buffer);
   THRESHER_ASSIGN_OR_RETURN(auto shared,
                             SharedWeights::Create(worker->config(), worker->carried(), buffers));
+  auto machine = std::make_unique<ReplicaMachine>(*worker, std::move(shared), options, log);
   try {
     Replica replica(std::unique_ptr<Impl, Deleter>(
-        new Impl(std::move(worker), std::move(shared), options, log)));
-    THRESHER_RETURN_IF_ERROR(replica.impl_->Enter());
+        new Impl(std::move(worker), std::move(machine), options.handover)));
+    THRESHER_RETURN_IF_ERROR(replica.impl_->Run([](ReplicaMachine&) {}));
     return replica;
   } catch (const zmq::error_t& error) {
     return Driver::SocketError(error);
@@ -70,105 +108,104 @@ Replica& Replica::operator=(Replica&& other) noexcept = default;
 Replica::~Replica() = default;
 
 absl::StatusOr<Replica::Outcome> Replica::AfterStep() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->AfterStep();
+  const bool wanted = impl_->view().snapshot_wanted();
+  THRESHER_RETURN_IF_ERROR(impl_->Run([&](ReplicaMachine& m) { m.AfterStep(wanted); }));
+  return impl_->machine().outcome();
 }
 
 absl::StatusOr<StepStats> Replica::BeforeStep(std::span<const Buffer> gradients,
                                               GradientNotes* notes) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
   GradientNotes none;
-  return impl_->BeforeStep(gradients, notes != nullptr ? *notes : none);
+  THRESHER_RETURN_IF_ERROR(impl_->Run(
+      [&](ReplicaMachine& m) { m.BeforeStep(gradients, notes != nullptr ? *notes : none); }));
+  return stats().value_or(StepStats());
 }
 
-absl::Status Replica::Sync() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->Sync({});
-}
+absl::Status Replica::Sync() { return Sync({}); }
 
 absl::Status Replica::Finish(bool exact) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  if (impl_->finished()) return absl::OkStatus();
-  return impl_->Sync({.merge = exact ? MergeRule::kMean : MergeRule::kSparse, .last = true});
+  THRESHER_RETURN_IF_ERROR(impl_->driver().status());
+  if (impl_->machine().state() == ReplicaMachine::State::kFinished) return absl::OkStatus();
+  return Sync({.merge = exact ? MergeRule::kMean : MergeRule::kSparse, .last = true});
+}
+
+absl::Status Replica::Sync(const SyncOptions& options) {
+  for (bool done = false; !done;) {
+    THRESHER_RETURN_IF_ERROR(BeginSync(options));
+    THRESHER_ASSIGN_OR_RETURN(done, EndSync());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Replica::BeginSync(const SyncOptions& options) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->BeginSync(options);
+  return impl_->Run([&](ReplicaMachine& m) { m.BeginSync(options); });
 }
 
 absl::StatusOr<bool> Replica::EndSync() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->EndSync();
+  THRESHER_RETURN_IF_ERROR(impl_->Run([](ReplicaMachine& m) { m.EndSync(); }));
+  return !impl_->machine().syncing();
 }
 
-bool Replica::left_out() const { return impl_->left_out(); }
-bool Replica::stop_requested() const { return impl_->stop_requested(); }
+bool Replica::left_out() const { return impl_->machine().left_out(); }
+bool Replica::stop_requested() const { return impl_->machine().stop_requested(); }
 
 void Replica::Close() {
-  if (impl_->CheckProcess().ok()) impl_->Close();
+  impl_->Close();
+  impl_->machine().NoteClosed();
 }
 
 void Replica::NoteFailure(const std::string& reason) { impl_->NoteFailure(reason); }
 
 absl::Status Replica::ShowSharedWeights() {
-  return impl_->OnWeights([](SharedWeights& weights) { return weights.Show(); });
+  return impl_->With([](ReplicaMachine& m) { return m.weights().Show(); });
 }
 
 absl::Status Replica::ShowOwnWeights() {
-  return impl_->OnWeights([](SharedWeights& weights) { return weights.Hide(); });
+  return impl_->With([](ReplicaMachine& m) { return m.weights().Hide(); });
 }
 
 absl::Status Replica::Rebind(std::span<const Buffer> buffers) {
-  return impl_->OnWeights([&](SharedWeights& weights) { return weights.Bind(buffers); });
+  return impl_->With([&](ReplicaMachine& m) { return m.weights().Bind(buffers); });
 }
 
 absl::Status Replica::Restart() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->Restart();
+  return impl_->Run([](ReplicaMachine& m) { m.Restart(); });
 }
 
 absl::Status Replica::Broadcast(std::span<std::byte> bytes) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->Broadcast(bytes);
+  return impl_->Run([&](ReplicaMachine& m) { m.Broadcast(bytes); });
 }
 
 absl::Status Replica::Average(std::span<float> values) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->Average(values);
+  return impl_->Run([&](ReplicaMachine& m) { m.Average(values); });
 }
 
 absl::StatusOr<ReplicaState> Replica::SaveState() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveState(Checkpoint::Kind::kExact);
+  return impl_->With([](ReplicaMachine& m) { return m.SaveState(Checkpoint::Kind::kExact); });
 }
 
 absl::StatusOr<ReplicaState> Replica::SavePortableState() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveState(Checkpoint::Kind::kPortable);
+  return impl_->With([](ReplicaMachine& m) { return m.SaveState(Checkpoint::Kind::kPortable); });
 }
 
 absl::StatusOr<ReplicaState> Replica::SaveProgress() {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveState(Checkpoint::Kind::kProgress);
+  return impl_->With([](ReplicaMachine& m) { return m.SaveState(Checkpoint::Kind::kProgress); });
 }
 
 absl::StatusOr<std::vector<float>> Replica::SaveArray(size_t tensor, ReplicaState::Array array) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->SaveArray(tensor, array);
+  return impl_->With([&](ReplicaMachine& m) { return m.checkpoint().SaveArray(tensor, array); });
 }
 
 absl::Status Replica::LoadState(const ReplicaState& state) {
-  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
-  return impl_->LoadState(state);
+  return impl_->Run([&](ReplicaMachine& m) { m.LoadState(state); });
 }
 
-uint64_t Replica::step() const { return impl_->step(); }
-int Replica::workers() const { return impl_->workers(); }
-int Replica::member() const { return impl_->member(); }
-const std::optional<StepStats>& Replica::stats() const { return impl_->stats(); }
-uint64_t Replica::sent_bytes() const { return impl_->driver().total_traffic().sent_bytes; }
-uint64_t Replica::received_bytes() const { return impl_->driver().total_traffic().received_bytes; }
+uint64_t Replica::step() const { return impl_->machine().step(); }
+int Replica::workers() const { return impl_->machine().workers(); }
+int Replica::member() const { return impl_->machine().member(); }
+const std::optional<StepStats>& Replica::stats() const { return impl_->machine().stats(); }
+uint64_t Replica::sent_bytes() const { return impl_->view().total_traffic().sent_bytes; }
+uint64_t Replica::received_bytes() const { return impl_->view().total_traffic().received_bytes; }
 double Replica::density() const { return impl_->config().spec.density(); }
 int Replica::grain() const { return static_cast<int>(std::max(1U, impl_->config().spec.grain())); }
 WireType Replica::wire() const { return impl_->config().shape.wire(); }

@@ -8,6 +8,7 @@
 #include "common/wire/bit_packing.h"
 #include "kernels/top.h"
 #include "worker/methods/deft_plan.h"
+#include "worker/methods/method.h"
 #include "worker/step/picker.h"
 
 namespace thresher {

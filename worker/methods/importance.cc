@@ -7,6 +7,7 @@
 #include "common/job/limits.h"
 #include "common/status.h"
 #include "kernels/top.h"
+#include "worker/methods/method.h"
 #include "worker/step/picker.h"
 
 namespace thresher {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "worker/methods/method.h"
 #include "worker/step/picker.h"
 
 namespace thresher {

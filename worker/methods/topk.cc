@@ -1,5 +1,6 @@
 // Every rank picks its own k largest, so the selection grows with the number of ranks.
 #include "common/status.h"
+#include "worker/methods/method.h"
 #include "worker/step/picker.h"
 
 namespace thresher {

@@ -6,6 +6,7 @@
 
 #include "common/status.h"
 #include "common/wire/codec.h"
+#include "worker/methods/method.h"
 #include "worker/step/picker.h"
 
 namespace thresher {

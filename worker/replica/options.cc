@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "worker/options/defaults.h"
 
 namespace thresher {
 namespace {
@@ -16,43 +17,42 @@ absl::Status CheckForGradients(const ReplicaOptions& options) {
     return Invalid("delay is %d, and gradients that come late ruin training; send updates",
                    *options.delay);
   }
-  const ReplicaOptions defaults;
   const char* given = nullptr;
-  if (options.outer_momentum != defaults.outer_momentum) given = "outer_momentum";
-  if (options.decay != defaults.decay) given = "decay";
-  if (options.trend != defaults.trend) given = "trend";
-  if (options.outer_lr != defaults.outer_lr) given = "outer_lr";
+  if (options.outer_momentum != 0) given = "outer_momentum";
+  if (options.decay != 0) given = "decay";
+  if (options.trend != 0) given = "trend";
+  if (options.outer_lr != 1) given = "outer_lr";
   if (options.scale_outer_lr) given = "scale_outer_lr";
-  if (options.look_ahead != defaults.look_ahead) given = "look_ahead";
-  if (options.every != defaults.every && options.every != 1) given = "every";
+  if (options.look_ahead.given() && options.look_ahead != 0) given = "look_ahead";
+  if (options.every.given() && options.every != 1) given = "every";
   if (given == nullptr) return absl::OkStatus();
   return Invalid("%s is for updates, and send is gradients", given);
 }
 
 absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& out) {
-  if (options.every < 1) return Invalid("every is %d; expected 1 or more steps", options.every);
+  if (options.every < 1) return Invalid("every is %d; expected 1 or more steps", *options.every);
   const int delay = options.delay.value_or(options.every - options.every / 2);
   if (delay < 0 || delay > options.every) {
-    return Invalid("delay is %d; expected 0 to %d, which is `every`", delay, options.every);
+    return Invalid("delay is %d; expected 0 to %d, which is `every`", delay, *options.every);
   }
   if (!(options.look_ahead >= 0 && options.look_ahead <= 1)) {
-    return Invalid("look_ahead is %g; expected 0 to 1", options.look_ahead);
+    return Invalid("look_ahead is %g; expected 0 to 1", *options.look_ahead);
   }
   if (!(options.outer_lr > 0 && std::isfinite(static_cast<float>(options.outer_lr)))) {
-    return Invalid("outer_lr is %g; expected a rate above 0", options.outer_lr);
+    return Invalid("outer_lr is %g; expected a rate above 0", *options.outer_lr);
   }
   if (!(options.outer_momentum >= 0 && options.outer_momentum < 1)) {
     return Invalid("outer_momentum is %g; expected at least 0, and below 1",
-                   options.outer_momentum);
+                   *options.outer_momentum);
   }
   if (!(options.trend >= 0 && options.trend <= 100)) {
-    return Invalid("trend is %g; expected 0 to 100", options.trend);
+    return Invalid("trend is %g; expected 0 to 100", *options.trend);
   }
   if (options.trend > 0 && options.outer_momentum > 0) {
     return Invalid("trend and outer_momentum are two kinds of momentum; give only one");
   }
   if (!(options.decay >= 0 && options.decay <= 1)) {
-    return Invalid("decay is %g; expected 0 to 1", options.decay);
+    return Invalid("decay is %g; expected 0 to 1", *options.decay);
   }
   if (options.max_grad_norm != 0) {
     return Invalid("max_grad_norm needs the gradients, and send is updates; clip before each step");
@@ -73,23 +73,7 @@ const char* NameOf(DType dtype) {
   return dtype == DType::kBFloat16 ? "bf16" : "fp16";
 }
 
-absl::StatusOr<ReplicaOptions> ForReplica(absl::StatusOr<ClientOptions> found) {
-  THRESHER_RETURN_IF_ERROR(found.status());
-  ReplicaOptions options;
-  found->compression = options.compression;
-  static_cast<ClientOptions&>(options) = *std::move(found);
-  return options;
-}
-
 }  // namespace
-
-absl::StatusOr<ReplicaOptions> ReplicaOptions::FromEnv() {
-  return ForReplica(ClientOptions::FromEnv());
-}
-
-absl::StatusOr<ReplicaOptions> ReplicaOptions::ElasticFromEnv() {
-  return ForReplica(ClientOptions::ElasticFromEnv());
-}
 
 absl::StatusOr<Send> ParseSend(const std::string& name) {
   for (const Send send : {Send::kUpdates, Send::kGradients}) {
@@ -108,8 +92,9 @@ absl::StatusOr<wire::Replication> ReplicationOf(const ReplicaOptions& options) {
   return replication;
 }
 
-absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& options,
+absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
                                      const std::vector<Weights>& weights) {
+  const ReplicaOptions options = WithDefaults(given);
   THRESHER_ASSIGN_OR_RETURN(wire::Replication replication, ReplicationOf(options));
   for (const std::string& line : options.layout) replication.add_layout(line);
   if (options.layout.empty()) replication.add_layout("plain arrays");

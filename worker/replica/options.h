@@ -13,7 +13,7 @@ namespace thresher {
 // All but the layout.
 absl::StatusOr<wire::Replication> ReplicationOf(const ReplicaOptions& options);
 
-absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& options,
+absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
                                      const std::vector<Weights>& weights);
 
 inline bool HasMomentum(const wire::Replication& options) {

@@ -61,7 +61,9 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
                         header.step(),
                         header.due(),
                         ProgressIn(header.exchange()),
-                        {}};
+                        {},
+                        header.job(),
+                        header.job_id()};
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -79,6 +81,8 @@ absl::Status ReplicaState::WriteFile(const std::string& path) const {
   header.set_step(step);
   header.set_due(due);
   header.set_arrays(*present);
+  header.set_job(job);
+  header.set_job_id(job_id);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();
@@ -96,7 +100,7 @@ absl::StatusOr<ReplicaState> ReplicaState::Portable(std::span<const ReplicaState
   std::vector<ClientState> unsent;
   for (const ReplicaState& state : states) unsent.push_back(UnsentOf(state, furthest));
   THRESHER_ASSIGN_OR_RETURN(ClientState mean, ClientState::Portable(unsent));
-  ReplicaState merged = {furthest.send, 0, 0, {}, {}};
+  ReplicaState merged = {furthest.send, 0, 0, {}, {}, furthest.job, furthest.job_id};
   for (const ReplicaState& state : states) {
     if (state.send != merged.send || (state.exchange.step == furthest.exchange.step &&
                                       !std::ranges::equal(state.tensors, furthest.tensors, {},

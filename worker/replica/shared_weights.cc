@@ -5,7 +5,7 @@
 
 #include "common/status.h"
 #include "worker/replica/options.h"
-#include "worker/step/pushed_buffers.h"
+#include "worker/round/pushed_buffers.h"
 
 namespace thresher {
 
@@ -97,7 +97,7 @@ absl::StatusOr<bool> SharedWeights::Absorb() {
 
 absl::Status SharedWeights::Revert() { return Run(Sweep::kRevert).status(); }
 
-Worker::Unsent SharedWeights::unsent(const wire::Standing& all) {
+Worker::Unsent SharedWeights::unsent(const wire::ReplicaStatus& all) {
   const auto apply = [this, &all](std::span<const Update> updates, WireType wire,
                                   StepStats& stats) {
     if (sharing_.shared == nullptr) return absl::OkStatus();
@@ -107,7 +107,7 @@ Worker::Unsent SharedWeights::unsent(const wire::Standing& all) {
     sharing.step.rate *= gain;
     sharing.step.momentum_rate *= gain;
     sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
-    if (all.finished()) sharing.momentum = nullptr;
+    if (all.waiting()) sharing.momentum = nullptr;
     THRESHER_ASSIGN_OR_RETURN(const Survey survey, Borrowing([&] {
                                 return backend_.Share(weights_, sharing, updates, wire);
                               }));
@@ -181,6 +181,13 @@ absl::Status SharedWeights::Replace(std::span<const std::vector<float>> values,
   }
   NoteLoaded(fingerprint, /*absorbed=*/false);
   return absl::OkStatus();
+}
+
+absl::Status SharedWeights::RevertToCopied() {
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey,
+                            backend_.SweepWeights(Sweep::kSurvey, shared_, sharing_));
+  NoteLoaded(survey.fingerprint, /*absorbed=*/false);
+  return Revert();
 }
 
 void SharedWeights::NoteLoaded(uint64_t fingerprint, bool absorbed) {

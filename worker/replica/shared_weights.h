@@ -45,8 +45,8 @@ class SharedWeights {
   // Drops all that is unsent.
   absl::Status Revert();
   // For a step that sends the residual and applies the result. Without arrays it sends nothing.
-  // `all` is how the ranks stand by then: once all have finished, the momentum rests.
-  Worker::Unsent unsent(const wire::Standing& all);
+  // `all` is how the ranks stand by then: once all wait for a sync, the momentum rests.
+  Worker::Unsent unsent(const wire::ReplicaStatus& all);
 
   absl::Status Show();
   absl::Status Hide();
@@ -65,6 +65,9 @@ class SharedWeights {
   std::vector<float*> arrays() const;
   // Sets those from host memory. The weights are still to be reverted.
   absl::Status Replace(std::span<const std::vector<float>> values, uint64_t fingerprint);
+
+  // Revert, after the arrays have been written in place.
+  absl::Status RevertToCopied();
 
   // After the arrays and weights have been written.
   void NoteLoaded(uint64_t fingerprint, bool absorbed);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/time/time.h"
 #include "worker/config.h"
@@ -9,7 +10,7 @@
 
 namespace thresher {
 
-absl::Duration PulseInterval(const Config& config);
+absl::Duration HeartbeatInterval(const Config& config);
 
 // Does no I/O and reads no clock.
 class LinkMonitor {
@@ -20,7 +21,7 @@ class LinkMonitor {
   void NoteEcho(const wire::Echo& echo);
   // Both connections are being made again, to `endpoint`.
   void NoteRedial(const Endpoint& endpoint);
-  // Counts silence. Call it at each pulse, with the time since the one before.
+  // Counts silence. Call it at each heartbeat, with the time since the one before.
   void Age(absl::Duration elapsed);
 
   // Whether the connections are to be given up and made again.
@@ -29,8 +30,7 @@ class LinkMonitor {
   bool ShouldLookUp() const;
 
   const LinkNews& news() const { return news_; }
-  // Returns news(), and clears `unknown_to_shard` and `must_reconnect` so that each is acted on
-  // once.
+  // Returns news(), and clears what asks for an action, so that each is taken once.
   LinkNews TakeNews();
 
  private:
@@ -39,6 +39,14 @@ class LinkMonitor {
   LinkNews news_;
   bool answered_ = false;
   absl::Duration unheard_;  // Since the last echo, or since the connections were made.
+
+  // A NAT can drop the connection for messages, and keep the one for heartbeats. That shows as a
+  // count in the echoes that stands still, although the worker has sent something.
+  uint64_t messages_ = 0;
+  bool watches_messages_ = false;
+  absl::Duration quiet_;                      // Since the count has changed.
+  std::optional<absl::Duration> unanswered_;  // Since the worker has sent something, after that.
+  absl::Duration patience_;
 };
 
 }  // namespace thresher

@@ -66,7 +66,7 @@ void Session::Post(uint32_t shard, Message message) {
 }
 
 bool Session::IsUp(uint32_t shard) const {
-  const absl::Duration patience = std::max(absl::Seconds(1), 4 * PulseInterval(config_));
+  const absl::Duration patience = std::max(absl::Seconds(1), 4 * HeartbeatInterval(config_));
   return links_[shard].welcomed && links_[shard].news.since_last_echo <= patience;
 }
 
@@ -74,7 +74,7 @@ absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, abs
   const wire::Header& header = message.header;
   Link& link = links_[shard];
   link.heard = now;
-  if (header.has_refusal()) return ExplainRefusal(link, header.refusal());
+  if (header.has_refusal()) return RefusalError(header.refusal());
   if (header.version() != kProtocolVersion) {
     return Precondition("it has protocol version %d and this rank has version %d", header.version(),
                         kProtocolVersion);
@@ -123,15 +123,22 @@ absl::Status Session::TakeNews(uint32_t shard, const LinkNews& news) {
         config_.server_ranks[shard], absl::FormatDuration(SilenceLimit(config_.spec))));
     return Blame(loss, FaultOfShard(Cause::kRankLost, shard));
   }
-  if (news.unknown_to_shard || news.must_reconnect) Query(shard);
+  if (news.unknown_to_shard || news.must_reconnect) {
+    Query(shard);
+  } else if (news.must_ping) {
+    Message ping;
+    Stamp(ping);
+    ping.header.mutable_ping();
+    Emit(shard, std::move(ping));
+  }
   return absl::OkStatus();
 }
 
-Message Session::Pulse() const {
-  Message pulse;
-  Stamp(pulse);
-  pulse.header.mutable_pulse()->set_incarnation(incarnation_);
-  return pulse;
+Message Session::Heartbeat() const {
+  Message heartbeat;
+  Stamp(heartbeat);
+  heartbeat.header.mutable_heartbeat()->set_incarnation(incarnation_);
+  return heartbeat;
 }
 
 void Session::Query(uint32_t shard, bool closing) {
@@ -212,21 +219,7 @@ void Session::SayHello(uint32_t shard) {
   Emit(shard, std::move(message));
 }
 
-absl::Status Session::ExplainRefusal(const Link& link, const wire::Refusal& refusal) const {
-  absl::Status error = RefusalError(refusal);
-  if (link.welcomed || config_.shard_needs.empty() || !absl::IsInvalidArgument(error)) return error;
-  // This release has found the spec valid, so one that does not is older.
-  return Precondition("it is too old for %s, so upgrade it: %s", config_.shard_needs[0].option,
-                      error.message());
-}
-
 absl::Status Session::AcceptWelcome(uint32_t shard, const wire::Welcome& welcome) {
-  // At every welcome, since a shard may be restarted from an older program.
-  for (const ShardNeed& need : config_.shard_needs) {
-    if (welcome.revision() >= need.revision) continue;
-    return Precondition("it is too old for %s, which needs revision %d where it has %d; upgrade it",
-                        need.option, need.revision, welcome.revision());
-  }
   if (cohort_ != 0 && welcome.cohort() != cohort_) {
     return Blame(absl::AbortedError("it has grouped this rank with other processes than before; a "
                                     "rank was restarted, or two launches share this job name"),

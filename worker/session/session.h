@@ -14,11 +14,12 @@
 
 namespace thresher {
 
-// What the pulses have shown of the way to one shard.
+// What the heartbeats have shown of the way to one shard.
 struct LinkNews {
   LinkStage stage = LinkStage::kUnreachable;
   absl::Duration since_last_echo = {};  // Zero until the first.
   bool unknown_to_shard = false;        // The shard has no connection to this worker.
+  bool must_ping = false;               // The shard has had no message from it for a while.
   bool must_reconnect = false;          // The connections may be dead without knowing it.
   Endpoint reconnect_to = {};
 };
@@ -56,8 +57,8 @@ class Session {
 
   // Fails if the shard will never serve this worker.
   absl::Status TakeNews(uint32_t shard, const LinkNews& news);
-  // A pulse to send again and again. The caller must update its round as rounds finish.
-  Message Pulse() const;
+  // A heartbeat to send again and again. The caller must update its round as rounds finish.
+  Message Heartbeat() const;
 
   // Asks the shard whom it is waiting for. This is also how a restarted shard is noticed.
   void Query(uint32_t shard, bool closing = false);
@@ -97,7 +98,6 @@ class Session {
   void Stamp(Message& message) const;
   void Emit(uint32_t shard, Message message);
   void SayHello(uint32_t shard);
-  absl::Status ExplainRefusal(const Link& link, const wire::Refusal& refusal) const;
   absl::Status AcceptWelcome(uint32_t shard, const wire::Welcome& welcome);
 
   const Config& config_;

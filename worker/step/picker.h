@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "worker/methods/method.h"
+#include "worker/step/method.h"
 
 namespace thresher {
 

@@ -10,7 +10,7 @@ namespace thresher {
 
 // The numbers travel between workers and shards, and never change.
 enum class Cause : uint8_t {
-  kUnknown = 0,  // No failure, or a shard of another release has not said why.
+  kUnknown = 0,  // There is no failure.
   kInvalidArgument = 1,
   kMisuse = 2,  // A call at the wrong time, as on a closed client.
   kInterrupted = 3,
@@ -31,6 +31,8 @@ enum class Cause : uint8_t {
   kKeyRefused = 16,
   kLimit = 17,     // There is no room, in memory or under one of a shard's limits.
   kProtocol = 18,  // A message was malformed, or of another version.
+
+  kJobFinished = 19,  // The elastic job of this name has ended, or may have, without this worker.
 };
 
 struct Fault {

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "thresher/buffer.h"
+#include "thresher/option.h"
 
 namespace spdlog {
 class logger;
@@ -34,14 +35,15 @@ struct ClientOptions {
   // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job`, `run`, `key` and `server_keys` come
   // from THRESHER_JOB and so on, if those are set.
   static absl::StatusOr<ClientOptions> FromEnv();
-  // The same with `elastic`, which takes no rank and needs no world size.
+  // The same with `elastic`, which needs neither a rank nor a world size.
   static absl::StatusOr<ClientOptions> ElasticFromEnv();
 
   // ---- The same on every rank.
 
   // Each shard as host:port. A range such as shard-{0..3}:7470 stands for several.
   std::vector<std::string> servers;
-  // Printable ASCII. Names the job in errors and metrics.
+  // Printable ASCII, with blanks at either end left out. Names the job in errors and metrics. An
+  // elastic job must have a name of its own.
   std::string job = "default";
   // Optional. Runs with different ids never meet, even under one job name.
   std::string run;
@@ -51,18 +53,19 @@ struct ClientOptions {
   int num_slices = 1;
 
   // The fraction of the values sent in a step, above 0 and at most 1. See also `compression`.
-  double density = 0.01;
+  Option<double> density = Option<double>::Default(0.01);
   // trim, exdyna, micro, deft, importance, spardl, topk, threshold or dense. See docs/methods.md.
   std::string method = "trim";
   std::map<std::string, std::string> method_options;
   Topology topology = Topology::kServers;
-  WireType wire = WireType::kBFloat16;
+  Option<WireType> wire = Option<WireType>::Default(WireType::kBFloat16);
   // Over this many steps the density falls geometrically from `warmup_density` to `density`.
   uint64_t warmup_steps = 0;
   double warmup_density = 0.25;
   // A rank that dies, freezes or is cut off is reported to the others within this time. One that is
   // only busy is not: a thread of the client's own answers for it.
-  absl::Duration heartbeat_timeout = absl::Seconds(30);
+  // The default is 8 s in an elastic job, and 30 s otherwise.
+  Option<absl::Duration> heartbeat_timeout = Option<absl::Duration>::Default(absl::Seconds(30));
 
   // ---- This rank's own.
 
@@ -92,16 +95,17 @@ struct ClientOptions {
   // ---- Also the same on every rank.
 
   // This many neighbouring values are selected together: 1, or a power of two up to 64.
-  int grain = 1;
-  // Unless 0, picks density, grain and wire, which must be left as they are. A worker's bytes are
+  Option<int> grain = Option<int>::Default(1);
+  // Unless 0, picks density, grain and wire, which must not be given. A worker's bytes are
   // then at least this many times fewer than 8 for each value and step.
-  double compression = 0;
-  // Workers may come and go: see docs/elastic.md. Leave `rank` at 0. The job's first round waits
-  // for `world_size` workers, which need not agree on that, and later ones for `min_workers`. If it
-  // is left as it is, `heartbeat_timeout` is then 8 s.
+  Option<double> compression = Option<double>::Default(0);
+  // Workers may come and go: see docs/elastic.md. The job's first round waits for `world_size`
+  // workers, which need not agree on that, and later ones for `min_workers`. `rank` then only says
+  // whose weights the job begins with: the lowest rank's, and among equals the earliest worker's.
   bool elastic = false;
   int min_workers = 1;
   // With `elastic`: a worker that is later than half of the others by more than this is dropped.
+  // Without it, a worker is dropped once it has held another up for half of that one's `timeout`.
   absl::Duration grace = absl::InfiniteDuration();
 };
 

@@ -102,8 +102,8 @@ class Replica {
   // See Client::NoteFailure.
   void NoteFailure(const std::string& reason);
 
-  // Puts the shared weights in the buffers, to evaluate or save them, until the second call. This
-  // worker's own wait in host memory. Needs no other worker.
+  // Puts the shared weights in the buffers, to evaluate or save them, until the second call.
+  // Meanwhile, the worker's own weights are kept in host memory. Needs no other worker.
   absl::Status ShowSharedWeights();
   absl::Status ShowOwnWeights();
 
@@ -130,7 +130,9 @@ class Replica {
   // arrays, and then each of those by its tensor's place. An array that the state lacks is empty.
   absl::StatusOr<ReplicaState> SaveProgress();
   absl::StatusOr<std::vector<float>> SaveArray(size_t tensor, ReplicaState::Array array);
-  // With Send::kUpdates this also sets the weights.
+  // With Send::kUpdates this also sets the weights. In a job that is not elastic, every rank loads
+  // a state. The next step waits for the others, and those with an older one go on from the
+  // furthest.
   absl::Status LoadState(const ReplicaState& state);
 
   // The optimizer's steps so far, across checkpoints. After Finish, the most of any worker.
@@ -155,6 +157,7 @@ class Replica {
     void operator()(Impl* impl) const;
   };
   explicit Replica(std::unique_ptr<Impl, Deleter> impl);
+  absl::Status Sync(const SyncOptions& options);
 
   std::unique_ptr<Impl, Deleter> impl_;
 };

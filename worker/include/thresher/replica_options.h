@@ -21,8 +21,9 @@ enum class Send : uint8_t {
 
 // `compression` counts the optimizer's steps, and `density` and `warmup_steps` count exchanges.
 struct ReplicaOptions : ClientOptions {
-  // Set `compression` to 0 to give a density, grain, wire or method.
-  ReplicaOptions() { compression = 200; }
+  // `compression` applies unless a density, grain, wire, method or topology is given. Setting it to
+  // 0, and giving none of those, sends every value in fp32.
+  ReplicaOptions() { compression.SetDefault(200); }
   // See ClientOptions::FromEnv.
   static absl::StatusOr<ReplicaOptions> FromEnv();
   static absl::StatusOr<ReplicaOptions> ElasticFromEnv();
@@ -36,27 +37,27 @@ struct ReplicaOptions : ClientOptions {
   // ---- Likewise, and only for updates.
 
   // The steps from one exchange to the next.
-  int every = 2;
+  Option<int> every = Option<int>::Default(2);
   // The steps from the start of an exchange to its result, which hide it. At most `every`, and by
   // default half of that, rounded up.
   std::optional<int> delay;
   // The share of its unsent change that a worker keeps in its weights, from 0 to 1.
-  double look_ahead = 0.65;
+  Option<double> look_ahead = Option<double>::Default(0.65);
   // The shared weights follow the mean change by SGD with this rate and Nesterov's momentum.
-  double outer_lr = 1;
-  double outer_momentum = 0;
+  Option<double> outer_lr = Option<double>::Default(1);
+  Option<double> outer_momentum = Option<double>::Default(0);
   // Multiplies `outer_lr` by the square root of the number of workers, at most by 2. It is for Adam
   // with a β1 of at most 0.7, and ruins training at 0.9. Adam divides by the gradient's noise,
   // which is larger for one worker's batch than for all, so the mean step is shorter than a dense
   // one.
   bool scale_outer_lr = false;
   // In place of `outer_momentum`: the shared weights also move by this many times their mean step
-  // over about the last 100 steps. That speeds up what lasts and not what swings. 1 trains better
-  // than 0, and takes 4 more bytes for each value.
-  double trend = 0;
+  // over about the last 100 steps. That speeds up what lasts and not what swings. It takes 4 more
+  // bytes for each value. The default is 1, unless `outer_lr` or `outer_momentum` is given.
+  Option<double> trend = Option<double>::Default(0);
   // The share of its unsent change that a worker drops at each exchange. Where a value waits for
-  // dozens of exchanges, 0.03 with 1.5 times the outer rate trains better: what is sent is fresher.
-  double decay = 0;
+  // dozens of exchanges, the defaults are 0.03 for this, 1.5 for `outer_lr` and 0.7 for `trend`.
+  Option<double> decay = Option<double>::Default(0);
 
   // ---- This rank's own.
 

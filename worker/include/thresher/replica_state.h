@@ -44,6 +44,9 @@ struct ReplicaState {
   uint64_t due = 0;      // The step at which the exchange under way is applied, or 0 for none.
   ClientState exchange;  // Without residuals. Its step counts exchanges.
   std::vector<Arrays> tensors;
+  // The name and the id of the elastic job that has trained it. Empty and 0 if there is none.
+  std::string job = {};
+  uint64_t job_id = 0;
 };
 
 }  // namespace thresher

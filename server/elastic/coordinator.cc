@@ -1,0 +1,442 @@
+#include "server/elastic/coordinator.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "common/job/limits.h"
+#include "common/status.h"
+#include "common/values.h"
+
+namespace thresher {
+namespace {
+
+// Newcomers wait this long at a new shard, in case a job that it has lost has yet to find it.
+constexpr absl::Duration kFoundingDelay = absl::Milliseconds(750);
+
+constexpr auto kReady = wire::MemberStatus::STATE_READY;
+constexpr auto kInRoster = wire::MemberStatus::STATE_IN_ROSTER;
+
+}  // namespace
+
+Coordinator::Coordinator(JobId id, const wire::JobSpec& spec, ShardObserver& observer,
+                         JobMemory& memory, absl::Duration uptime)
+    : id_(std::move(id)),
+      observer_(observer),
+      memory_(memory),
+      has_replicas_(spec.has_replication()),
+      min_workers_(spec.elasticity().min_workers()),
+      grace_(spec.elasticity().grace_ms() == 0
+                 ? std::nullopt
+                 : std::optional(absl::Milliseconds(spec.elasticity().grace_ms()))),
+      silence_limit_(SilenceLimit(spec)),
+      first_uptime_(uptime),
+      drops_(wire::Drop_ARRAYSIZE) {}
+
+void Coordinator::TakeStatus(uint64_t worker, const wire::MemberStatus& status) {
+  Candidate& candidate = candidates_[worker];
+  if (status.serial() <= candidate.status.serial()) return;
+  if (status.epoch() != candidate.status.epoch()) candidate.dropped = wire::DROP_NONE;
+  wire::MemberStatus kept = status;
+  kept.clear_last_members();
+  if (kept.ByteSizeLong() > kMaxMemberStatusBytes) return;
+  candidate.status = kept;
+  for (const uint64_t member : status.last_members()) {
+    if (last_roster_ != 0 || named_.size() >= kMaxElasticWorkers) break;
+    named_.insert(member);
+    if (!gone_.contains(member)) members_.insert(member);
+  }
+  to_notify_.insert(worker);
+  const bool routine = running_ && status.roster() == running_->id() && candidate.is(kInRoster) &&
+                       status.final_weights() == 0;
+  if (!routine) Settle();
+}
+
+void Coordinator::Remove(uint64_t worker, wire::Drop why) {
+  Drop(worker, why);
+  candidates_.erase(worker);
+  changed_ |= !running_;
+  Settle();
+}
+
+void Coordinator::DropAlso(uint64_t worker, wire::Drop why) {
+  const auto found = candidates_.find(worker);
+  if (found == candidates_.end() || found->second.is(wire::MemberStatus::STATE_STANDING_BY)) return;
+  const size_t known = new_drops_.size();
+  Drop(worker, why);
+  new_drops_.resize(known);
+  Settle();
+}
+
+void Coordinator::Age(absl::Duration elapsed, uint64_t round, std::span<const uint32_t> awaited) {
+  age_ += elapsed;
+  if (std::exchange(awaited_round_, round) != round) AgeLate(elapsed, {}, {});
+  if (running_) {
+    std::vector<uint64_t> late;
+    std::vector<uint64_t> punctual;
+    const bool ending =
+        !memory_.end && std::ranges::any_of(running_->members(), [&](const auto& member) {
+          return candidates_.at(member.worker()).status.final_weights() != 0;
+        });
+    for (uint32_t rank = 0; const wire::Roster::Member& member : running_->members()) {
+      const bool is_late = ending ? candidates_.at(member.worker()).status.final_weights() == 0
+                                  : std::ranges::binary_search(awaited, rank++);
+      (is_late ? late : punctual).push_back(member.worker());
+    }
+    AgeLate(elapsed, late, punctual);
+  } else {
+    View view = Look();
+    view.ready.insert(view.ready.end(), view.done.begin(), view.done.end());
+    AgeLate(elapsed, view.awaited, view.ready);
+  }
+  AgeCutOff(elapsed);
+  Settle();
+}
+
+std::vector<std::pair<uint64_t, wire::RosterUpdate>> Coordinator::TakeUpdates() {
+  if (std::exchange(changed_, false)) {
+    for (const auto& [worker, candidate] : candidates_) to_notify_.insert(worker);
+  }
+  std::optional<View> view;
+  std::vector<std::pair<uint64_t, wire::RosterUpdate>> updates;
+  for (const uint64_t worker : std::exchange(to_notify_, {})) {
+    if (candidates_.contains(worker)) updates.emplace_back(worker, UpdateFor(worker, view));
+  }
+  return updates;
+}
+
+wire::MembershipStatus Coordinator::Describe() const {
+  wire::MembershipStatus membership;
+  membership.set_min_workers(min_workers_);
+  if (running_) {
+    for (const wire::Roster::Member& member : running_->members())
+      membership.add_members(member.number());
+  } else {
+    membership.set_waiting(Obstacle(Look()));
+  }
+  for (const auto& [worker, candidate] : candidates_) {
+    if (!members_.contains(worker)) {
+      membership.set_joining(membership.joining() + 1);
+    } else if (!running_ && candidate.status.member() > 0) {
+      membership.add_members(candidate.status.member() - 1);
+    }
+  }
+  membership.set_joins(joins_);
+  membership.mutable_drops()->Add(drops_.begin(), drops_.end());
+  return membership;
+}
+
+Coordinator::View Coordinator::Look() const {
+  View view;
+  view.job = ChooseJob();
+  if (const Candidate* furthest = FindFurthest(view.job)) {
+    view.head = furthest->position();
+    view.training_step = has_replicas_ ? furthest->status.training_step() : view.head.step;
+    view.final_weights = furthest->status.final_weights();
+  }
+  uint32_t founders = 1;
+  bool all_syncing = true;
+  for (const auto& [worker, candidate] : candidates_) {
+    if (candidate.job() != 0 && candidate.job() != view.job) continue;
+    const wire::MemberStatus& status = candidate.status;
+    view.founding &= !status.founded();
+    founders = std::max(founders, status.founders());
+    const bool at_head = candidate.dropped == wire::DROP_NONE && candidate.position() == view.head;
+    if (running_ ? FindInRoster(worker) != nullptr : at_head) view.donors.push_back(worker);
+    if (at_head && status.final_weights() != 0) {
+      view.done.push_back(worker);
+    } else if (WantsToJoin(worker, candidate)) {
+      (at_head || status.floats() ? view.ready : view.awaited).push_back(worker);
+      all_syncing &= status.syncing();
+    } else if (candidate.is(kInRoster) || (status.syncing() && members_.contains(worker))) {
+      // A member whose sync was interrupted stands by for a moment. The job must not end meanwhile.
+      view.awaited.push_back(worker);
+    }
+  }
+  if (last_roster_ == 0 && age_ < silence_limit_) view.unheard = CountUnheard();
+  // Those who only want to finish need no help.
+  view.needed = all_syncing && !view.ready.empty() ? 1 : min_workers_;
+  if (view.founding) view.needed = std::max(min_workers_, founders);
+  return view;
+}
+
+size_t Coordinator::CountUnheard() const {
+  return static_cast<size_t>(std::ranges::count_if(
+      members_, [&](uint64_t worker) { return !candidates_.contains(worker); }));
+}
+
+// The job that has the name keeps it while any of its workers is here. There is one exception. Had
+// the shard not been restarted, it would still count the members of an earlier job as alive for
+// the silence limit, and would not have let another job take the name. So they get it back.
+uint64_t Coordinator::ChooseJob() const {
+  const bool just_started = first_uptime_ + age_ < silence_limit_;
+  std::pair<std::tuple<bool, bool, bool, uint64_t>, uint64_t> best = {};
+  for (const auto& [worker, candidate] : candidates_) {
+    if (candidate.job() == 0) continue;
+    const bool has_name = candidate.job() == memory_.job;
+    const bool current = candidate.status.contact() == wire::MemberStatus::CONTACT_CURRENT;
+    const bool earlier = has_name ? !memory_.founded_here : current;
+    best = std::max(best, {{just_started && earlier, has_name, current, candidate.position().step},
+                           candidate.job()});
+  }
+  return best.second;
+}
+
+// Between positions that are equally far, the later roster's wins: the other is that of a worker
+// that was dropped. The last two ties go by the workers alone, so that the slices of a job agree.
+const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
+  const auto claim = [](const Candidate& candidate) {
+    const Position position = candidate.position();
+    return std::tuple(candidate.dropped == wire::DROP_NONE, position.step, position.round,
+                      candidate.status.generation(), ~candidate.status.precedence());
+  };
+  const Candidate* best = nullptr;
+  for (const auto& [worker, candidate] : candidates_) {
+    if (candidate.job() != job) continue;
+    if (best == nullptr || claim(candidate) > claim(*best)) best = &candidate;
+  }
+  return best;
+}
+
+Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View& view) const {
+  if (view.job != 0 && view.job == memory_.job) {
+    if (candidate.job() != 0 && candidate.job() != view.job) {
+      return wire::RosterUpdate::REJECTION_OTHER_JOB;
+    }
+  } else if (candidate.job() == view.job && age_ >= silence_limit_ && MayHaveEnded(view)) {
+    return wire::RosterUpdate::REJECTION_MAYBE_FINISHED;
+  }
+  // It would load the job's state, and its next checkpoint would replace the better one.
+  const bool ahead =
+      candidate.job() == 0 && view.job != 0 && view.head.IsBehind(candidate.position());
+  return ahead ? wire::RosterUpdate::REJECTION_AHEAD : wire::RosterUpdate::REJECTION_NONE;
+}
+
+bool Coordinator::MayHaveEnded(const View& view) const {
+  if (view.job == 0 || view.job == memory_.job || view.job == memory_.previous_job) return false;
+  const auto is_here = [&](uint64_t worker) { return candidates_.contains(worker); };
+  const bool all_are_here = !named_.empty() && std::ranges::all_of(named_, is_here);
+  return !all_are_here && std::ranges::all_of(candidates_, [&](const auto& entry) {
+    return entry.second.job() != view.job ||
+           entry.second.status.contact() == wire::MemberStatus::CONTACT_LAPSED;
+  });
+}
+
+bool Coordinator::WantsToJoin(uint64_t worker, const Candidate& candidate) const {
+  return candidate.is(kReady) && (!candidate.status.cut_off() || members_.contains(worker));
+}
+
+const wire::Roster::Member* Coordinator::FindInRoster(uint64_t worker) const {
+  if (!running_) return nullptr;
+  const auto found = std::ranges::find(running_->members(), worker, &wire::Roster::Member::worker);
+  return found == running_->members().end() ? nullptr : &*found;
+}
+
+void Coordinator::Settle() {
+  if (running_ && MustDissolve()) {
+    running_.reset();
+    changed_ = true;
+  }
+  if (memory_.end) return;
+  const View view = Look();
+  if (view.unheard > 0 || MayHaveEnded(view)) return;
+  const auto is_done = [&](uint64_t worker) {
+    return !candidates_.contains(worker) || std::ranges::count(view.done, worker) > 0;
+  };
+  if (!view.done.empty() && std::ranges::all_of(members_, is_done)) {
+    memory_.end = {view.final_weights, view.training_step};
+    changed_ = true;
+    return observer_.OnJobFinished(id_, view.training_step);
+  }
+  if (running_ || !view.awaited.empty() || view.ready.size() < view.needed) return;
+  if (!members_.empty() || age_ >= kFoundingDelay) Form(view);
+}
+
+bool Coordinator::MustDissolve() const {
+  bool merging = false;
+  for (const wire::Roster::Member& member : running_->members()) {
+    const auto found = candidates_.find(member.worker());
+    if (found == candidates_.end() || found->second.dropped != wire::DROP_NONE) return true;
+    if (found->second.status.epoch() != member.epoch()) return true;
+    merging |= found->second.status.merging();
+  }
+  return !merging && std::ranges::any_of(candidates_, [&](const auto& entry) {
+    return WantsToJoin(entry.first, entry.second) && FindInRoster(entry.first) == nullptr;
+  });
+}
+
+uint64_t Coordinator::NameJob(const View& view) {
+  if (!has_replicas_) return 0;
+  const auto is_member = [&](uint64_t worker) { return members_.contains(worker); };
+  // A job whose first round is still to come keeps its id through a change of members.
+  const bool goes_on =
+      view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, is_member);
+  if (goes_on || (view.job != 0 && view.job == memory_.job)) return memory_.job;
+  memory_.founded_here =
+      view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {
+        return candidates_.at(worker).status.contact() == wire::MemberStatus::CONTACT_NONE;
+      });
+  // A worker's incarnation is random, and is the same in all of its slices.
+  const uint64_t first = *std::ranges::min_element(
+      view.ready, {}, [&](uint64_t worker) { return candidates_.at(worker).status.precedence(); });
+  memory_.previous_job = std::exchange(memory_.job, view.job != 0 ? view.job : first);
+  return memory_.job;
+}
+
+void Coordinator::Form(const View& view) {
+  std::vector<uint64_t> order = view.ready;
+  // Members keep their numbers, whatever those who come back used to have.
+  std::stable_partition(order.begin(), order.end(),
+                        [&](uint64_t worker) { return members_.contains(worker); });
+  std::map<uint32_t, uint64_t> by_number;
+  std::vector<uint64_t> unnumbered;
+  for (const uint64_t worker : order) {
+    const uint32_t had = candidates_.at(worker).status.member();
+    if (had == 0 || !by_number.emplace(had - 1, worker).second) unnumbered.push_back(worker);
+  }
+  for (uint32_t number = 0; const uint64_t worker : unnumbered) {
+    while (!by_number.emplace(number, worker).second) ++number;
+  }
+
+  wire::Roster& roster = running_.emplace();
+  *roster.mutable_position() = ToWire(view.head);
+  roster.set_job(NameJob(view));
+  uint64_t id = Mix(view.head.history ^ view.head.round);
+  for (const auto& [number, worker] : by_number) {
+    Candidate& candidate = candidates_.at(worker);
+    wire::Roster::Member& member = *roster.add_members();
+    member.set_worker(worker);
+    member.set_epoch(candidate.status.epoch());
+    member.set_number(number);
+    id = Mix(Mix(id ^ worker) + member.epoch());
+    if (const double own = candidate.status.threshold(); own <= kLargest<float>) {
+      roster.set_threshold(std::max(roster.threshold(), own));
+    }
+    roster.set_generation(std::max(roster.generation(), candidate.status.generation() + 1));
+    candidate.late_for = candidate.outnumbered_for = std::nullopt;
+    if (std::exchange(candidate.sits_out, false) || members_.contains(worker)) continue;
+    ++joins_;
+    observer_.OnMemberJoined(id_, number, view.training_step);
+  }
+  roster.set_id(last_roster_ = id | 2);
+  for (auto& [worker, candidate] : candidates_) {
+    candidate.sits_out |= members_.contains(worker) && FindInRoster(worker) == nullptr;
+  }
+  members_ = {view.ready.begin(), view.ready.end()};
+  gone_.clear();
+  changed_ = true;
+}
+
+void Coordinator::Drop(uint64_t worker, wire::Drop why) {
+  if (last_roster_ == 0 && gone_.size() < kMaxElasticWorkers) gone_.insert(worker);
+  const auto found = candidates_.find(worker);
+  if (found != candidates_.end()) found->second.dropped = why;
+  if (why != wire::DROP_LEFT) new_drops_.emplace_back(worker, why);
+  to_notify_.insert(worker);
+  const bool was_member = members_.erase(worker) > 0;
+  if (found == candidates_.end()) return;
+  if (!std::exchange(found->second.sits_out, false) && !was_member) return;
+  const wire::Roster::Member* member = FindInRoster(worker);
+  ++drops_[why];
+  observer_.OnMemberDropped(
+      id_, member != nullptr ? member->number() : std::max(1U, found->second.status.member()) - 1,
+      why);
+}
+
+// If nobody can reach a shard, the fault is the shard's.
+void Coordinator::AgeCutOff(absl::Duration elapsed) {
+  const bool witnessed = std::ranges::any_of(candidates_, [&](const auto& entry) {
+    return members_.contains(entry.first) && !entry.second.status.cut_off();
+  });
+  for (auto& [worker, candidate] : candidates_) {
+    const bool counts = witnessed && candidate.status.cut_off() && members_.contains(worker);
+    candidate.cut_off_for = counts ? candidate.cut_off_for + elapsed : absl::ZeroDuration();
+    if (candidate.cut_off_for > silence_limit_) Drop(worker, wire::DROP_CUT_OFF);
+  }
+}
+
+// `grace` applies only once half of the roster is waiting, and could go on without the late ones.
+// Those who wait for a sync are always early, and so count for that only against each other. Apart
+// from `grace`, a worker is dropped as stuck before anyone who waits for it would time out.
+void Coordinator::AgeLate(absl::Duration elapsed, std::span<const uint64_t> awaited,
+                          std::span<const uint64_t> punctual) {
+  const auto trains = [&](uint64_t worker) { return !candidates_.at(worker).status.syncing(); };
+  const auto trainers = static_cast<size_t>(std::ranges::count_if(punctual, trains));
+  absl::Duration patience = absl::InfiniteDuration();
+  for (const uint64_t worker : punctual) {
+    patience = std::min(patience, absl::Milliseconds(candidates_.at(worker).status.patience_ms()));
+  }
+  patience = std::max(patience, grace_.value_or(patience));
+  for (auto& [worker, candidate] : candidates_) {
+    if (punctual.empty() || candidate.status.fetching() ||
+        std::ranges::count(awaited, worker) == 0) {
+      candidate.late_for = candidate.outnumbered_for = std::nullopt;
+      continue;
+    }
+    const bool outnumbered = (trains(worker) ? trainers : punctual.size()) >=
+                             std::max<size_t>(min_workers_, awaited.size());
+    // The first tick may have come just after the wait began, and so counts for nothing.
+    candidate.late_for = candidate.late_for.value_or(-elapsed) + elapsed;
+    candidate.outnumbered_for = candidate.outnumbered_for.value_or(-elapsed) + elapsed;
+    if (!outnumbered) candidate.outnumbered_for.reset();
+    if (candidate.late_for >= patience || (grace_ && candidate.outnumbered_for >= grace_)) {
+      Drop(worker, wire::DROP_LATE);
+    }
+  }
+}
+
+std::string Coordinator::Obstacle(const View& view) const {
+  if (memory_.end) return "";
+  if (!view.done.empty()) return "its members to hold the final weights";
+  const size_t coming = view.ready.size() + view.awaited.size() + view.unheard;
+  if (coming < view.needed) {
+    return absl::StrFormat("%d more %s: %d %s ready, and %s is %d", view.needed - coming,
+                           view.needed - coming == 1 ? "worker" : "workers", coming,
+                           coming == 1 ? "is" : "are",
+                           view.needed > min_workers_ ? "world_size" : "min_workers", view.needed);
+  }
+  if (view.unheard > 0) {
+    return absl::StrFormat("%d of its members to find the restarted lead shard", view.unheard);
+  }
+  if (view.awaited.empty()) return "any members from before the lead shard's start";
+  return absl::StrFormat("%d of its members to reach step %d", view.awaited.size(),
+                         view.training_step);
+}
+
+wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& view) const {
+  const Candidate& candidate = candidates_.at(worker);
+  wire::RosterUpdate update;
+  update.set_epoch(candidate.status.epoch());
+  update.set_running(running_ ? running_->id() : 0);
+  update.set_dropped(candidate.dropped);
+  if (memory_.end) {
+    update.set_ended(candidate.status.final_weights() == memory_.end->final_weights);
+    if (!update.ended()) update.set_rejection(wire::RosterUpdate::REJECTION_FINISHED);
+    update.set_training_step(memory_.end->training_step);
+    return update;
+  }
+  if (running_ && candidate.status.roster() != running_->id() && FindInRoster(worker) != nullptr) {
+    *update.mutable_roster() = *running_;
+  }
+  if (candidate.status.state() == kInRoster) {
+    update.set_fetching(std::ranges::any_of(members_, [&](uint64_t other) {
+      const auto found = candidates_.find(other);
+      return other != worker && found != candidates_.end() && found->second.status.fetching();
+    }));
+    return update;
+  }
+  if (!view) view = Look();
+  update.set_rejection(Judge(candidate, *view));
+  update.set_training_step(view->training_step);
+  *update.mutable_head() = ToWire(view->head);
+  // Each newcomer gets donors of its own, where there are many.
+  const std::vector<uint64_t>& donors = view->donors;
+  for (size_t i = 0; i < donors.size() && update.donors_size() < kMaxListedRanks; ++i) {
+    const uint64_t donor = donors[(worker % donors.size() + i) % donors.size()];
+    if (donor != worker) update.add_donors(donor);
+  }
+  update.set_mending(!running_ && (!view->awaited.empty() || view->unheard > 0));
+  if (!running_) update.set_waiting(Obstacle(*view));
+  return update;
+}
+
+}  // namespace thresher

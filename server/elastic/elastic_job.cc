@@ -1,0 +1,231 @@
+#include "server/elastic/elastic_job.h"
+
+#include <algorithm>
+
+#include "common/faults.h"
+#include "common/job/limits.h"
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+// A worker without a connection is dead once it has missed two heartbeats. One that is only
+// reconnecting still sends them.
+absl::Duration DisconnectedLimit(size_t workers) {
+  return 2 * absl::Milliseconds(std::max<size_t>(250, workers));
+}
+
+}  // namespace
+
+ElasticJob::ElasticJob(JobId id, const Applicant& first, const Budget& budget, ShardEvents events,
+                       std::shared_ptr<JobMemory> memory, absl::Duration uptime)
+    : id_(std::move(id)),
+      events_(events),
+      spec_(first.spec),
+      shard_(first.shard),
+      silence_limit_(SilenceLimit(*spec_)),
+      fetch_share_(budget.ForAnotherJob()),
+      fetch_limit_(2 * std::min(budget.job_limit_bytes() / 4, kMaxFetchBytesHeld)),
+      memory_(std::move(memory)),
+      rounds_(id_, budget.ForAnotherJob(), events) {
+  const JobShape shape(id_.name, *spec_);
+  events_.observer->OnElasticJobStarted(id_, shape, shard_ == shape.lead_shard());
+  if (shard_ == shape.lead_shard())
+    coordinator_.emplace(id_, *spec_, *events_.observer, *memory_, uptime);
+}
+
+ElasticJob::~ElasticJob() { events_.observer->OnJobEnded(id_); }
+
+absl::Status ElasticJob::Compare(const Applicant& applicant) const {
+  if (const std::optional<Difference> difference = FirstDifference(*spec_, *applicant.spec)) {
+    return Blame(Precondition("this worker and the job disagree on %s: the job has %s and this "
+                              "worker has %s; give every worker the same options and tensors",
+                              difference->field, difference->first, difference->second),
+                 {Cause::kMismatch});
+  }
+  return applicant.CheckShard(shard_);
+}
+
+bool ElasticJob::Outranks(uint64_t round, absl::Time now) {
+  return std::ranges::any_of(presences_, [&](auto& entry) {
+    Presence& presence = entry.second;
+    return presence.round >= round && now - presence.heard_at <= kLongestHeartbeatGap &&
+           Probe(presence);
+  });
+}
+
+void ElasticJob::RefuseAll(const absl::Status& reason) const {
+  for (const auto& [worker, presence] : presences_) {
+    if (presence.peer) events_.Refuse(*presence.peer, reason);
+  }
+}
+
+void ElasticJob::Admit(Applicant applicant) {
+  const uint64_t worker = applicant.incarnation;
+  // A connection stands for one worker.
+  if (const auto other = by_peer_.find(applicant.peer); other != by_peer_.end()) {
+    Detach(presences_.at(other->second));
+  }
+  const bool stranger = !Knows(worker);
+  Presence& presence = presences_[worker];
+  Detach(presence);
+  by_peer_[*(presence.peer = applicant.peer)] = worker;
+  presence.round = applicant.round;
+  Hear(presence, applicant.arrived);
+  // This makes it status at once.
+  if (stranger || applicant.cohort == kNoRoster) Welcome(worker);
+  if (applicant.cohort == kNoRoster) return;
+  if (!coordinator_ ||
+      (coordinator_->running() && coordinator_->running()->id() == applicant.cohort)) {
+    rounds_.Admit(std::move(applicant));
+  }
+}
+
+bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time now) {
+  const auto found = by_peer_.find(peer);
+  if (found == by_peer_.end()) return false;
+  const uint64_t worker = found->second;
+  const wire::Header& header = message.header;
+  Hear(presences_.at(worker), now);
+  ++presences_.at(worker).messages;
+  if (header.has_ping()) return true;
+  if (header.has_bye()) {
+    Remove(worker, header.bye().error().empty() ? wire::DROP_LEFT : wire::DROP_FAILED);
+  } else if (header.has_fetch()) {
+    PassOn(worker, message);
+  } else if (header.has_member_status()) {
+    if (coordinator_) coordinator_->TakeStatus(worker, header.member_status());
+  } else if (header.roster() != kNoRoster) {
+    return rounds_.Handle(worker, peer, message, now);
+  } else if (header.has_query()) {
+    Welcome(worker);  // The first may have been lost.
+  }
+  Announce();
+  return true;
+}
+
+void ElasticJob::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo) {
+  const auto found = presences_.find(heartbeat.heartbeat().incarnation());
+  if (found == presences_.end()) return;
+  found->second.round = heartbeat.round();
+  Hear(found->second, now);
+  rounds_.TakeHeartbeat(heartbeat, now);
+  if (!found->second.peer) return;
+  echo.set_stranger(false);
+  echo.set_messages(found->second.messages);
+}
+
+void ElasticJob::Age(absl::Duration elapsed, absl::Time now) {
+  // If all are silent, the fault may be this shard's.
+  const bool witnessed = silence_ <= silence_limit_ / 2;
+  silence_ += elapsed;
+  Drops dead;
+  for (auto& [worker, presence] : presences_) {
+    // A ping shows whether one that has missed a heartbeat is still connected.
+    const bool connected = presence.silence > absl::ZeroDuration() ? Probe(presence) : true;
+    if (witnessed || !connected) presence.silence += elapsed;
+    if (!connected && presence.silence > DisconnectedLimit(size())) {
+      dead.emplace_back(worker, wire::DROP_DISCONNECTED);
+    } else if (presence.silence > silence_limit_) {
+      dead.emplace_back(worker, wire::DROP_SILENT);
+    }
+  }
+  for (const auto& [worker, why] : dead) Remove(worker, why);
+  if (const Job* job = rounds_.job()) job->Report(now);
+  if (!coordinator_) return;
+  Job::Awaited awaited;
+  if (const std::optional<wire::Roster>& roster = coordinator_->running()) {
+    awaited = rounds_.AwaitedBy(roster->id(), static_cast<uint32_t>(roster->members_size()));
+  }
+  coordinator_->Age(elapsed, awaited.round, awaited.ranks);
+  Announce();
+  events_.observer->OnMembership(id_, coordinator_->Describe());
+}
+
+void ElasticJob::DropAlso(const Drops& drops) {
+  if (!coordinator_) return;
+  for (const auto& [worker, why] : drops) coordinator_->DropAlso(worker, why);
+  Announce();
+}
+
+void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
+  if (const Job* job = rounds_.job()) job->Describe(status);
+  status.set_started(true);
+  status.set_num_slices(spec_->num_slices());
+  status.set_method(CleanReason(spec_->method()));
+  status.set_transferred_bytes(transferred_bytes_);
+  if (!coordinator_) return;
+  *status.mutable_membership() = coordinator_->Describe();
+  status.set_world_size(static_cast<uint32_t>(status.membership().members_size()));
+  status.set_step(std::max(status.step(), coordinator_->step()));
+}
+
+void ElasticJob::Hear(Presence& presence, absl::Time now) {
+  presence.heard_at = now;
+  presence.silence = silence_ = absl::ZeroDuration();
+}
+
+bool ElasticJob::Probe(Presence& presence) {
+  if (presence.peer && !events_.outbox->IsConnected(*presence.peer)) Detach(presence);
+  return presence.peer.has_value();
+}
+
+void ElasticJob::Detach(Presence& presence) {
+  if (presence.peer) by_peer_.erase(*presence.peer);
+  presence.peer.reset();
+}
+
+void ElasticJob::Remove(uint64_t worker, wire::Drop why) {
+  Detach(presences_.at(worker));
+  presences_.erase(worker);
+  rounds_.Remove(worker);
+  if (coordinator_) coordinator_->Remove(worker, why);
+}
+
+void ElasticJob::Welcome(uint64_t worker) {
+  Message welcome;
+  welcome.header.mutable_welcome()->set_cohort(kNoRoster);
+  Send(worker, std::move(welcome));
+}
+
+// What does not fit is dropped, and the asker tries again more slowly.
+void ElasticJob::PassOn(uint64_t sender, const Message& request) {
+  const wire::Fetch& given = request.header.fetch();
+  const uint64_t size_bytes = kFetchOverheadBytes + given.ByteSizeLong() + request.payload.size();
+  const absl::StatusOr<Charge> allowed = fetch_limit_.Take(size_bytes);
+  const absl::StatusOr<Charge> charge = allowed.ok() ? fetch_share_.Take(size_bytes) : allowed;
+  if (!charge.ok()) return;
+  Message passed;
+  *passed.header.mutable_fetch() = given;
+  passed.header.mutable_fetch()->set_worker(sender);
+  passed.SetPayload(request.payload.Holding(*allowed).Holding(*charge));
+  if (Send(given.worker(), std::move(passed))) {
+    transferred_bytes_ += request.payload.size();
+    events_.observer->OnTransferred(id_, request.payload.size());
+  } else if (given.verdict() == wire::Fetch::VERDICT_ASKED) {
+    Message bounced;
+    *bounced.header.mutable_fetch() = given;
+    bounced.header.mutable_fetch()->set_verdict(wire::Fetch::VERDICT_ABSENT);
+    Send(sender, std::move(bounced));
+  }
+}
+
+bool ElasticJob::Send(uint64_t worker, Message message) {
+  const auto found = presences_.find(worker);
+  if (found == presences_.end() || !found->second.peer) return false;
+  message.header.set_roster(kNoRoster);
+  if (!events_.outbox->Send(*found->second.peer, message)) Detach(found->second);
+  return found->second.peer.has_value();
+}
+
+void ElasticJob::Announce() {
+  if (!coordinator_) return;
+  rounds_.KeepOnly(coordinator_->running() ? coordinator_->running()->id() : 0);
+  for (auto& [worker, update] : coordinator_->TakeUpdates()) {
+    Message message;
+    *message.header.mutable_roster_update() = std::move(update);
+    Send(worker, std::move(message));
+  }
+}
+
+}  // namespace thresher

@@ -1,0 +1,465 @@
+#include "tests/support/replica_churn.h"
+
+#include <array>
+#include <deque>
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "common/faults.h"
+#include "tests/support/replica_program.h"
+
+namespace thresher::test {
+namespace {
+
+using Stage = ReplicaProgram::Stage;
+using SiteCheckpoint = std::vector<ProgramCheckpoint>;  // One for each slice.
+
+constexpr absl::Duration kTimeout = absl::Seconds(40);
+constexpr absl::Duration kLongestStorm = absl::Seconds(8);
+constexpr absl::Duration kLongestRun = absl::Seconds(150);
+constexpr size_t kMostSites = 7;
+
+template <typename... Args>
+absl::Status Broken(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::InternalError(absl::StrFormat(format, args...));
+}
+
+Script ScriptFor(std::mt19937_64& random) {
+  Script script;
+  ReplicaOptions& options = script.options;
+  options.job = "churn";
+  options.elastic = random() % 5 != 0;
+  options.world_size = static_cast<int>(1 + random() % 3);
+  options.num_slices = random() % 4 == 0 ? 2 : 1;
+  options.density = 0.25;
+  options.wire = WireType::kFloat32;
+  options.timeout = kTimeout;
+  options.heartbeat_timeout = absl::Seconds(options.elastic ? 3 : 30);
+  if (options.elastic && random() % 6 == 0) options.grace = absl::Seconds(1);
+  if (random() % 5 == 0 && options.num_slices == 1) {
+    options.send = Send::kGradients;
+  } else {
+    options.every = static_cast<int>(1 + random() % 3);
+    options.delay = static_cast<int>(random() % static_cast<uint64_t>(options.every + 1));
+  }
+  script.steps = 6 + random() % 10;
+  if (random() % 4 == 0) script.sync_at = 1 + random() % (script.steps - 1);
+  if (random() % 6 == 0) script.merge = MergeRule::kSparse;
+  return script;
+}
+
+// The processes of one worker, and what has been done to them.
+struct Site {
+  bool over() const {
+    return std::ranges::all_of(slices,
+                               [](const auto& each) { return each.stage() == Stage::kOver; });
+  }
+
+  std::deque<ReplicaProgram> slices;
+  bool founder = false;
+  bool afflicted = false;              // The job has had a reason to drop it.
+  std::vector<absl::Time> busy_until;  // For each slice. So are the next two.
+  std::vector<Position> reached;
+  std::vector<std::vector<ProgramCheckpoint>> saved;  // After each step.
+  std::optional<float> origin;                        // Of the weights that it has trained.
+  std::optional<absl::Time> frozen_until;
+};
+
+class ReplicaChurn {
+ public:
+  ReplicaChurn(const Script& script, uint64_t seed, bool has_faults, std::ostream* trace)
+      : script_(script),
+        trace_(trace),
+        network_(static_cast<uint32_t>(1 + script.steps % 2), seed),
+        faults_left_(has_faults ? 1 + Below(10) : 0),
+        fault_gap_(10 + Below(150)),
+        // With `grace`, a slow shard can make any worker late.
+        anchored_(Below(2) == 0 && script.options.grace == absl::InfiniteDuration()) {
+    network_.on_log = [this](const std::string& text) {
+      Note(text);
+      ended_ |= absl::StrContains(text, "finished");
+    };
+  }
+
+  // `checkpoints` is empty, or has one for each founder.
+  absl::Status Run(const std::vector<SiteCheckpoint>& checkpoints = {}) {
+    for (size_t rank = 0; std::cmp_less(rank, script_.options.world_size); ++rank) {
+      Start(/*founder=*/true, checkpoints.empty() ? SiteCheckpoint() : checkpoints[rank]);
+    }
+    while (!std::ranges::all_of(sites_, &Site::over)) {
+      if (network_.now() > absl::UnixEpoch() + kLongestRun) return Broken("the job does not end");
+      THRESHER_RETURN_IF_ERROR(TakeEvent());
+    }
+    return absl::OkStatus();
+  }
+
+  // By slice.
+  const std::map<size_t, std::vector<uint32_t>>& last_weights() const { return last_weights_; }
+  SiteCheckpoint CheckpointOf(size_t site, size_t number) const {
+    SiteCheckpoint all;
+    for (const auto& saved : sites_[site].saved) all.push_back(saved.at(number));
+    return all;
+  }
+
+ private:
+  struct Cut {
+    uint32_t shard;
+    size_t process;
+    absl::Time until;
+  };
+
+  bool elastic() const { return script_.options.elastic; }
+  uint64_t Below(uint64_t limit) { return network_.random()() % limit; }
+  absl::Time InTicks(uint64_t most) {
+    return network_.now() + static_cast<int64_t>(1 + Below(most)) * Network::kTick;
+  }
+  bool stormy() const {
+    return faults_left_ > 0 && network_.now() < absl::UnixEpoch() + kLongestStorm;
+  }
+  uint32_t lead() { return network_.worker(0).config().shape.lead_shard(); }
+
+  template <typename... Parts>
+  void Note(const Parts&... parts) {
+    if (trace_ == nullptr) return;
+    *trace_ << network_.now() - absl::UnixEpoch() << ' ' << absl::StrCat(parts...) << '\n';
+  }
+
+  void Start(bool founder, const SiteCheckpoint& checkpoint) {
+    Script script = script_;
+    script.incarnation = network_.random()() | 4;
+    script.origin = static_cast<float>(sites_.size() + 1);
+    script.data_seed = Mix(sites_.size());
+    if (!elastic()) script.options.rank = static_cast<int>(sites_.size());
+    if (!founder) script.options.world_size = 1;
+    if (elastic() && Below(6) == 0) script.steps -= Below(3);
+    script.sync_at = std::min(script.sync_at, script.steps - 1);
+    Site& site = sites_.emplace_back();
+    site.founder = founder;
+    for (size_t slice = 0; std::cmp_less(slice, script.options.num_slices); ++slice) {
+      script.options.slice = static_cast<int>(slice);
+      if (!checkpoint.empty()) script.checkpoint = checkpoint[slice];
+      programs_.push_back(&site.slices.emplace_back(network_, script));
+      Note("start w", programs_.back()->number(), " at step ",
+           checkpoint.empty() ? 0 : checkpoint[slice].replica.step);
+    }
+    site.busy_until.resize(site.slices.size(), absl::InfinitePast());
+    site.reached.resize(site.slices.size());
+    site.saved.resize(site.slices.size());
+  }
+
+  // It loads nothing, or some worker's checkpoint, as that was saved or as if under another name.
+  void StartNewcomer() {
+    if (sites_.size() >= kMostSites) return;
+    SiteCheckpoint checkpoint;
+    const size_t source = Below(sites_.size());
+    const size_t count = std::ranges::min(sites_[source].saved, {}, [](const auto& all) {
+                           return all.size();
+                         }).size();
+    if (count > 0 && Below(2) == 0) checkpoint = CheckpointOf(source, Below(count));
+    if (!checkpoint.empty() && Below(4) == 0) {
+      for (ProgramCheckpoint& each : checkpoint) each.replica.job = "another";
+      has_foreign_checkpoint_ = true;
+    }
+    Start(/*founder=*/false, checkpoint);
+  }
+
+  absl::Status TakeEvent() {
+    if (stormy() && Below(fault_gap_) == 0) {
+      --faults_left_;
+      Strike();
+      return absl::OkStatus();
+    }
+    const std::vector<Path> paths = network_.Pending();
+    ready_.clear();
+    for (size_t site = 0; site < sites_.size(); ++site) {
+      if (sites_[site].frozen_until) continue;
+      CountVotes(sites_[site]);
+      for (size_t slice = 0; slice < sites_[site].slices.size(); ++slice) {
+        const bool busy = sites_[site].busy_until[slice] > network_.now();
+        if (!busy && sites_[site].slices[slice].CanGoOn()) ready_.emplace_back(site, slice);
+      }
+    }
+    if (paths.empty() && ready_.empty()) {
+      Tick();
+      return absl::OkStatus();
+    }
+    const uint64_t choice = Below(paths.size() + ready_.size());
+    if (choice >= paths.size()) {
+      const auto [site, slice] = ready_[choice - paths.size()];
+      return GoOn(site, slice);
+    }
+    const Path path = paths[choice];
+    if (trace_ != nullptr) Show(path, network_.Next(path).header);
+    network_.Deliver(path);
+    if (!path.up) {
+      network_.worker(path.rank).Tick(network_.now());
+      programs_[path.rank]->Wake();
+    }
+    return absl::OkStatus();
+  }
+
+  // As a collective does, this fails once another slice has gone.
+  static void CountVotes(Site& site) {
+    std::vector<Vote> votes;
+    bool deserted = false;
+    for (ReplicaProgram& each : site.slices) {
+      if (each.vote()) votes.push_back(*each.vote());
+      deserted |= each.stage() >= Stage::kClosing;
+    }
+    for (ReplicaProgram& each : site.slices) {
+      if (!each.vote() || each.stage() >= Stage::kClosing) continue;
+      if (deserted) {
+        each.TakeVotes(Blame(absl::AbortedError("another slice has gone"), {Cause::kRankFailed}));
+      } else if (votes.size() == site.slices.size()) {
+        each.TakeVotes(votes);
+      }
+    }
+  }
+
+  void Show(Path path, const wire::Header& header) {
+    std::string more;
+    if (const wire::MemberStatus& own = header.member_status(); header.has_member_status()) {
+      more = absl::StrFormat(", state %d at %d, job %x, contact %d%s%s%s", own.state(),
+                             own.position().round(), own.position().job() % 256, own.contact(),
+                             own.syncing() ? ", syncing" : "", own.merging() ? ", merging" : "",
+                             own.final_weights() != 0 ? ", final" : "");
+    } else if (const wire::RosterUpdate& update = header.roster_update();
+               header.has_roster_update()) {
+      more = absl::StrFormat(", running %d, dropped %d, head %d, %s", update.running() != 0,
+                             update.dropped(), update.head().round(), update.waiting());
+    }
+    Note("w", path.rank, path.up ? " > s" : " < s", path.shard, ": kind ", header.body_case(),
+         ", round ", header.round(), more);
+  }
+
+  void Tick() {
+    network_.Tick();
+    for (ReplicaProgram* program : programs_) program->Wake();
+    std::erase_if(cuts_, [&](const Cut& cut) { return cut.until <= network_.now(); });
+    for (const Cut& cut : cuts_) network_.Sever(cut.shard, cut.process);
+    for (uint32_t shard = 0; shard < network_.num_shards(); ++shard) {
+      if (network_.shard(shard) != nullptr || (stormy() && Below(2) == 0)) continue;
+      Note("start s", shard);
+      network_.StartShard(shard);
+    }
+    for (Site& site : sites_) {
+      if (!site.frozen_until || *site.frozen_until > network_.now()) continue;
+      Note("thaw w", site.slices[0].number());
+      for (const ReplicaProgram& each : site.slices) network_.Thaw(each.number());
+      site.frozen_until.reset();
+    }
+    if (network_.now() == newcomer_at_) StartNewcomer();
+  }
+
+  void Strike() {
+    const auto shard = static_cast<uint32_t>(Below(network_.num_shards()));
+    const size_t number = Below(sites_.size());
+    Site& site = sites_[number];
+    const uint64_t kind = Below(elastic() ? 16 : 5);
+    if (kind < 3) {
+      Note("kill s", shard);
+      lead_restarted_ |= shard == lead();
+      end_forgotten_ |= ended_ && shard == lead();
+      network_.StopShard(shard);
+      if (kind > 0) network_.StartShard(shard);
+    } else if (kind >= 5 && kind < 8) {
+      StartNewcomer();
+    } else if (site.frozen_until || site.over()) {
+      return;
+    } else if (kind < 5) {
+      const size_t process = site.slices[Below(site.slices.size())].number();
+      Note("disconnect w", process, " s", shard);
+      if (network_.alive(process)) network_.Disconnect(shard, process);
+    } else if (!jobs_.empty() && (number > 0 || !anchored_)) {
+      Afflict(site, shard, kind - 8);
+    }
+  }
+
+  void Afflict(Site& site, uint32_t shard, uint64_t kind) {
+    const size_t slice = Below(site.slices.size());
+    ReplicaProgram& program = site.slices[slice];
+    site.afflicted = true;
+    if (kind < 2) {
+      Note("kill w", program.number());
+      if (program.stage() != Stage::kOver) program.Kill();
+    } else if (kind < 4) {
+      Freeze(site, InTicks(30));
+    } else if (kind == 4 && !anchored_) {
+      // The whole job looks dead, and another may begin under its name.
+      newcomer_at_ = InTicks(16);
+      for (Site& each : sites_) Freeze(each, InTicks(40));
+    } else if (kind == 5 && !program.machine().busy()) {
+      Note("w", program.number(), " is stuck");
+      has_stuck_worker_ = true;
+      site.busy_until[slice] =
+          network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
+    } else if (kind > 5) {
+      const absl::Time until = InTicks(20);
+      for (uint32_t each = 0; each < network_.num_shards(); ++each) {
+        if (kind == 6 && each != shard) continue;
+        Note("cut w", program.number(), " s", each);
+        network_.Sever(each, program.number());
+        cuts_.push_back({each, program.number(), until});
+      }
+    }
+  }
+
+  void Freeze(Site& site, absl::Time until) {
+    const auto is_alive = [&](const ReplicaProgram& each) { return network_.alive(each.number()); };
+    if (!std::ranges::all_of(site.slices, is_alive)) return;
+    Note("freeze w", site.slices[0].number());
+    for (const ReplicaProgram& each : site.slices)
+      network_.KillWorker(each.number(), /*frozen=*/true);
+    site.afflicted = true;
+    site.frozen_until = until;
+  }
+
+  absl::Status GoOn(size_t number, size_t slice) {
+    Site& site = sites_[number];
+    ReplicaProgram& program = site.slices[slice];
+    const Stage stage = program.stage();
+    const ReplicaMachine::State state = program.machine().state();
+    program.GoOn();
+    if (program.machine().state() != state) {
+      Note("w", program.number(), " is ", NameOf(program.machine().state()), " at step ",
+           program.machine().step());
+    }
+    if (program.stage() == stage) return absl::OkStatus();
+    if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
+    if (program.stage() != Stage::kComputing) return absl::OkStatus();
+    if (Below(2) == 0) site.busy_until[slice] = std::max(site.busy_until[slice], InTicks(2));
+    if (stage != Stage::kAfterStep) return absl::OkStatus();
+    if (site.saved[slice].size() < 8) site.saved[slice].push_back(program.Save());
+    return CheckStep(site, slice);
+  }
+
+  absl::Status CheckStep(Site& site, size_t slice) {
+    ReplicaProgram& program = site.slices[slice];
+    const size_t number = program.number();
+    const RosterClient* rosters = program.worker().roster_client();
+    const uint64_t exchanges = program.worker().carried().progress().step;
+    // A sync moves a fixed job's shared weights between two exchanges.
+    const Position position =
+        rosters != nullptr ? rosters->result_log().committed()
+                           : Position{0, exchanges, program.machine().step() > script_.sync_at};
+    const std::vector<uint32_t> bits = Bits(program.shared_weights());
+    if (shared_.try_emplace({slice, position.step, position.history}, bits).first->second != bits) {
+      return Broken("worker %d has other shared weights after %d exchanges", number, exchanges);
+    }
+    if (elastic() && program.schedule() != program.machine().step()) {
+      return Broken("the schedule of worker %d is at another step", number);
+    }
+    const Position before = std::exchange(site.reached[slice], position);
+    if (position.step < before.step)
+      return Broken("worker %d has taken less trained weights", number);
+    if (before.job != 0 && position.job != before.job)
+      return Broken("worker %d has changed its job", number);
+    if (elastic() && position.job == 0) return absl::OkStatus();
+    jobs_.emplace(slice, position.job);
+    if (const float origin = program.shared_weights()[0]; site.origin.value_or(origin) != origin) {
+      return Broken("worker %d has weights that another job has trained", number);
+    }
+    site.origin = program.shared_weights()[0];
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckEnd(size_t number, size_t slice) {
+    Site& site = sites_[number];
+    ReplicaProgram& program = site.slices[slice];
+    Note("w", program.number(), " ends: ", program.failure().ToString());
+    if (!program.finished()) {
+      return IsExcused(site, CauseOf(program.failure()).cause, program.failure())
+                 ? absl::OkStatus()
+                 : Broken("worker %d has failed: %s", program.number(),
+                          program.failure().message());
+    }
+    if (program.machine().step() < program.script().steps) {
+      return Broken("worker %d has finished early", program.number());
+    }
+    if (site.origin && program.weights()[0] != site.origin) {
+      return Broken("worker %d ends with weights that another job has trained", program.number());
+    }
+    std::vector<uint32_t> bits = Bits(program.weights());
+    // A shard that has forgotten the end cannot tell it to those who were not there.
+    if (end_forgotten_ && (site.afflicted || !site.founder)) return absl::OkStatus();
+    bits.push_back(BitsOf(program.buffer()));
+    if (!elastic()) bits.pop_back();  // No checkpoint has the buffer.
+    if (last_weights_.try_emplace(slice, bits).first->second == bits) return absl::OkStatus();
+    return Broken("worker %d ends with other weights than the job's", program.number());
+  }
+
+  bool IsExcused(const Site& site, Cause cause, const absl::Status& failure) const {
+    if (!elastic()) return false;
+    const bool stranger =
+        site.afflicted || !site.founder || script_.options.grace != absl::InfiniteDuration();
+    const bool has_rivals =
+        has_foreign_checkpoint_ || sites_.size() > static_cast<size_t>(script_.options.world_size);
+    if (absl::IsDeadlineExceeded(failure)) return has_stuck_worker_ && stranger;
+    switch (cause) {
+      case Cause::kJobFinished:
+        return stranger && (ended_ || lead_restarted_ || jobs_.size() > 2 * site.slices.size());
+      case Cause::kMismatch:
+        return stranger && has_rivals && absl::StrContains(failure.message(), "another run");
+      case Cause::kRankFailed: return site.slices.size() > 1;  // The other slice is judged itself.
+      case Cause::kRankLost:  // With gradients, only the workers that took the last steps have
+                              // them.
+        return absl::IsDataLoss(failure) && script_.options.send == Send::kGradients;
+      default: return false;
+    }
+  }
+
+  const Script script_;
+  std::ostream* const trace_;
+  Network network_;
+  std::deque<Site> sites_;
+  std::vector<ReplicaProgram*> programs_;  // By their numbers.
+  uint64_t faults_left_;
+  const uint64_t fault_gap_;
+  const bool anchored_;  // The first worker is spared.
+  absl::Time newcomer_at_ = absl::InfiniteFuture();
+  std::vector<Cut> cuts_;
+  std::vector<std::pair<size_t, size_t>> ready_;
+
+  std::map<std::tuple<size_t, uint64_t, uint64_t>, std::vector<uint32_t>> shared_;
+  std::set<std::pair<size_t, uint64_t>> jobs_;
+  std::map<size_t, std::vector<uint32_t>> last_weights_;
+  bool ended_ = false;
+  bool end_forgotten_ = false;
+  bool lead_restarted_ = false;
+  bool has_stuck_worker_ = false;
+  bool has_foreign_checkpoint_ = false;
+};
+
+// Faults cost a fixed job no bit, and neither does resuming, if all workers load the same step.
+absl::Status RunFixed(const Script& script, std::mt19937_64& random, std::ostream* trace) {
+  ReplicaChurn calm(script, random(), /*has_faults=*/false, trace);
+  THRESHER_RETURN_IF_ERROR(calm.Run());
+  std::vector<SiteCheckpoint> checkpoints;
+  const uint64_t how = script.sync_at != 0 ? 0 : random() % 3;
+  const bool apart = how == 2 && script.options.send == Send::kUpdates;
+  const size_t common = random() % 5;
+  for (size_t rank = 0; how > 0 && std::cmp_less(rank, script.options.world_size); ++rank) {
+    checkpoints.push_back(calm.CheckpointOf(rank, apart ? random() % 5 : common));
+  }
+  ReplicaChurn stormy(script, random(), /*has_faults=*/true, trace);
+  THRESHER_RETURN_IF_ERROR(stormy.Run(checkpoints));
+  if (apart || stormy.last_weights() == calm.last_weights()) return absl::OkStatus();
+  return Broken("a fixed job ends with other bits than it does undisturbed");
+}
+
+}  // namespace
+
+absl::Status RunReplicaChurn(uint64_t seed, std::ostream* trace) {
+  std::mt19937_64 random(seed);
+  const Script script = ScriptFor(random);
+  if (trace != nullptr) {
+    *trace << NameOf(script.options.send) << ", every " << *script.options.every << ", delay "
+           << script.options.delay.value_or(0) << ", " << script.options.num_slices << " slices, "
+           << script.steps << " steps, sync at " << script.sync_at << '\n';
+  }
+  if (!script.options.elastic) return RunFixed(script, random, trace);
+  return ReplicaChurn(script, random(), /*has_faults=*/true, trace).Run();
+}
+
+}  // namespace thresher::test

@@ -1,0 +1,15 @@
+// Whole replicas under a seeded schedule of faults.
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+
+#include "absl/status/status.h"
+
+namespace thresher::test {
+
+// Runs a fixed or an elastic job to its end. Fails with the first invariant that is broken, of
+// those that docs/elastic.md lists. Writes each event to `trace`, if that is given.
+absl::Status RunReplicaChurn(uint64_t seed, std::ostream* trace = nullptr);
+
+}  // namespace thresher::test

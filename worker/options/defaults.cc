@@ -1,0 +1,62 @@
+#include "worker/options/defaults.h"
+
+#include <algorithm>
+
+#include "worker/options/compression.h"
+
+namespace thresher {
+namespace {
+
+// From this `compression` for each exchange on, an average value waits for 20 of them or more.
+constexpr double kThinCompression = 125;
+
+// docs/quality.md has the evidence. None of these apply beside a rate or a momentum of the user's.
+void SettleOuterStep(ReplicaOptions& options) {
+  if (options.outer_lr.given() || options.outer_momentum.given()) return;
+  const bool thin = options.compression / std::max(1, *options.every) >= kThinCompression;
+  if (!thin || options.decay.given()) return options.trend.SetDefault(1);
+  // What is sent is fresher if old change is dropped, and a longer step makes up for that.
+  options.decay.SetDefault(0.03);
+  options.outer_lr.SetDefault(1.5);
+  options.trend.SetDefault(0.7);
+}
+
+}  // namespace
+
+double DensityOf(const ClientOptions& options) {
+  if (!(options.compression >= 1)) return options.density;
+  return SpecFor(uint64_t{1} << 30, static_cast<uint32_t>(std::max(1, options.world_size)), 1,
+                 options.compression)
+      .density();
+}
+
+void SettleFormat(ClientOptions& options, double usual, int every) {
+  if (options.compression.given() && options.compression != 0) return;
+  const bool turned_off = options.compression.given();
+  options.compression.SetDefault(0);
+  if (options.density.given() || options.method != "trim" ||
+      options.topology != Topology::kServers) {
+    return;
+  }
+  if (turned_off) {
+    options.density = 1;
+    options.wire.SetDefault(WireType::kFloat32);
+  } else if (options.grain.given() || options.wire.given()) {
+    // These change how the values travel, and not how many do.
+    ClientOptions pair;
+    pair.world_size = 2;
+    pair.compression = std::max(1.0, usual / std::max(1, every));
+    options.density = DensityOf(pair);
+  } else {
+    options.compression.SetDefault(usual);
+  }
+}
+
+ReplicaOptions WithDefaults(ReplicaOptions options) {
+  const bool updates = options.send == Send::kUpdates;
+  SettleFormat(options, ReplicaOptions().compression, updates ? *options.every : 1);
+  if (updates) SettleOuterStep(options);
+  return options;
+}
+
+}  // namespace thresher

@@ -1,0 +1,300 @@
+// A replica's whole protocol, as a state machine. docs/architecture.md has a drawing of it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/status.h"
+#include "thresher/replica.h"
+#include "worker/replica/checkpoint.h"
+#include "worker/replica/collective.h"
+#include "worker/replica/note_carrier.h"
+#include "worker/replica/state_transfer.h"
+
+namespace thresher {
+
+// Its owner begins one of the program's calls, and then calls Advance and does the work that this
+// hands back, until there is none. All the while, the owner gives the worker its messages and
+// ticks. Does no I/O and reads no clock, so the simulation drives the same code as worker/io does.
+//
+// machine.cc has the loop, and the other files have the states that their names say.
+class ReplicaMachine {
+ public:
+  enum class State : uint8_t {
+    // Between the program's calls, the replica rests in one of these.
+    kNew,  // Before the first step.
+    kTraining,
+    kMerged,  // Between BeginSync and EndSync.
+    kFinished,
+
+    // In these it waits for a condition, and its slices vote on what comes next.
+    kOffering,    // The program's weights or checkpoint, to an elastic job.
+    kStandingBy,  // Until the lead shard says how far the job has got.
+    kCatchingUp,  // By a StateTransfer.
+    kJoining,     // Until it is in a roster.
+    kExchanging,  // Until a round's results are here.
+    kCounting,    // Who waits for the sync.
+    kConfirming,  // That all slices hold the merged weights.
+    kEnding,      // Until the lead shard has recorded the job's end.
+
+    // In these each slice goes on by itself.
+    kApplying,   // A round's results.
+    kComparing,  // The workers' weights.
+    kMerging,    // Copying or averaging.
+  };
+
+  enum class Work : uint8_t {
+    kNone,    // The call is over, and result() says how it went.
+    kGoOn,    // Call Advance again.
+    kWait,    // For a message, or until next_tick().
+    kVote,    // Give vote() to the other slices, and pass all of theirs to TakeVotes.
+    kCommit,  // Call Worker::Finish, and pass what that returns to TakeCommit.
+  };
+
+  // Begins the call that enters the job. `worker` outlives every call, and `weights` are its own.
+  ReplicaMachine(Worker& worker, std::unique_ptr<SharedWeights> weights,
+                 const ReplicaOptions& options, Log log);
+
+  // ---- Each of these begins the call of Replica that has its name. They do not touch the worker,
+  // which may be busy in the background. Their arguments stay valid until the call is over.
+
+  void BeforeStep(std::span<const Buffer> gradients, GradientNotes& notes);
+  // `snapshot_wanted` says whether another worker is waiting for one.
+  void AfterStep(bool snapshot_wanted);
+  void BeginSync(const SyncOptions& options);
+  void EndSync();
+  void Restart();
+  void LoadState(const ReplicaState& state);
+  void Broadcast(std::span<std::byte> bytes);
+  void Average(std::span<float> values);
+
+  // ---- The loop.
+
+  bool busy() const { return call_ != nullptr; }
+  State state() const { return state_; }
+  Work Advance(absl::Time now);
+  absl::Time next_tick() const;
+  const Vote& vote() const { return vote_; }
+  // In the order of the slices, and with this one's own.
+  void TakeVotes(absl::StatusOr<std::vector<Vote>> votes);
+  void TakeCommit(const absl::StatusOr<StepStats>& stats);
+
+  // ---- Between calls.
+
+  const absl::Status& result() const { return result_; }
+  Replica::Outcome outcome() const { return outcome_; }  // Of AfterStep.
+  bool syncing() const { return sync_.has_value(); }     // Whether EndSync is to give false.
+  // Refuses all later calls.
+  void NoteClosed() { failure_.Update(Precondition("the replica is closed")); }
+
+  SharedWeights& weights() { return *weights_; }
+  absl::StatusOr<ReplicaState> SaveState(Checkpoint::Kind kind);
+  Checkpoint checkpoint() { return {config_, worker_.carried(), *weights_}; }
+
+  uint64_t step() const { return step_; }
+  int workers() const { return workers_; }
+  int member() const { return member_; }
+  const std::optional<StepStats>& stats() const { return stats_; }
+  bool stop_requested() const { return stop_requested_; }
+  bool left_out() const { return stale_ && !compared_.stale(); }
+
+ private:
+  // Runs whenever the replica is at rest during a call. It enters a state, or ends the call.
+  using Call = absl::Status (ReplicaMachine::*)();
+
+  // Where the program's loop stands, for a newcomer to begin from: the step that it is in, and
+  // `due_` as it was when that step began.
+  struct LoopMark {
+    uint64_t step = 0;
+    uint64_t due = 0;
+    bool stale = false;  // Its weights or schedule are behind the job's, and of no use to others.
+  };
+
+  // What the program has done to the replica that the other workers have yet to learn of.
+  enum class Change : uint8_t {
+    kNone,
+    kCreated,
+    kWeights,   // It may have changed them.
+    kLoaded,    // A checkpoint.
+    kSetAside,  // It has loaded a checkpoint that the job has left behind.
+  };
+
+  // From the first BeginSync until an EndSync gives true.
+  struct Sync {
+    enum class Stage : uint8_t { kNew, kDraining, kGathering, kGathered, kMerged, kClosed };
+
+    SyncOptions options;
+    uint64_t step = 0;  // At which it began.
+    Stage stage = Stage::kNew;
+    uint64_t rounds_waited = 0;  // In which others were still training.
+    int sparse_rounds = 0;
+    bool finite = true;
+    bool has_new_steps = false;
+    bool missed = false;  // The others have had the sync, and this worker has fetched its result.
+    bool interrupted = false;  // The roster has changed before this worker had all of the result.
+  };
+
+  const wire::Replication& options() const { return config_.spec.replication(); }
+  bool sends_gradients() const { return options().sends_gradients(); }
+
+  // ---- machine.cc
+
+  // Refuses the call that is being begun if there is an obstacle. Returns whether there is none.
+  bool Admits(const absl::Status& obstacle);
+  absl::Status CheckTraining() const;
+  absl::Status EndCall(const absl::Status& result = absl::OkStatus());
+  void Fail(const absl::Status& error);
+  absl::Status Enter(State state);
+  absl::Status Rest() { return Enter(resting_); }
+  Work RunVote();
+  absl::Status Observe(Vote& vote);
+  absl::Status Decide(const Tally& tally);
+
+  // ---- machine_steps.cc
+
+  absl::Status RunBeforeStep();
+  absl::Status SealGradients();
+  absl::Status RunAfterStep();
+  void CountStep();
+  void BeginTraining();
+  // Starts the exchange that was under way when a loaded state was saved, or the job's was taken.
+  absl::Status ResumeExchange();
+  // Returns false if the weights had to go back to the shared ones.
+  absl::StatusOr<bool> Absorb();
+  absl::Status StartExchangeOfSteps();
+  // For a round that sends the unsent change, or else zeros.
+  absl::Status StartExchange(wire::ReplicaStatus own, bool idle);
+  absl::Status AwaitExchange();
+  absl::Status Applied(const StepStats& stats);
+  // After a round's results, or after the job's state has come in their place.
+  absl::Status EndExchange(bool jumped);
+
+  // ---- machine_joining.cc
+
+  absl::Status RunStart();
+  absl::Status RunLoad();
+  // Whether a running elastic job takes the place of the checkpoint. Fails if neither may win.
+  absl::StatusOr<bool> IsSuperseded(const ReplicaState& state) const;
+  uint64_t IdOf(const ReplicaState& state) const;
+  // Lets the other workers learn of `change_`.
+  absl::Status Announce();
+  absl::Status ObserveOffer(Vote& vote);
+  absl::Status DecideOffer(const Tally& tally);
+  absl::Status StandBy();
+  absl::Status DecideStandingBy(const Tally& tally);
+  absl::Status DecideCatchingUp(const Tally& tally);
+  // These two are for the states in which a member serves the others.
+  void ObserveRoster(Vote& vote);
+  absl::Status DecideInRoster(const Tally& tally);
+  absl::Status Joined();
+  absl::Status Serve(uint64_t key);
+  absl::StatusOr<Payload> MakeSnapshot(const Donor::Want& want);
+  // Sets the weights and the program's state from `fetched_`.
+  absl::Status Restore();
+  absl::StatusOr<std::string> Describe() const;
+  // Of what a checkpoint must hold beside the replica's state, and joining can replace.
+  absl::StatusOr<uint64_t> HashOfProgramState();
+
+  // ---- machine_sync.cc
+
+  absl::Status RunBeginSync();
+  absl::Status StartRoundOfSync();
+  absl::Status AwaitExchangeOfSync();
+  absl::Status DecideCount(const Tally& tally);
+  bool IsStale() const;
+  absl::Status RunEndSync();
+  absl::Status DecideConfirming(const Tally& tally);
+  absl::Status DecideEnding(const Tally& tally);
+  absl::Status RepeatSync();
+  absl::Status CloseSync(bool last);
+  bool IsLastSync() const { return sync_->options.last && !joint_.trains_on(); }
+  // Tells the lead shard whether this worker is in a sync, and whether all members are.
+  void SetSyncFlags(bool syncing, bool merging);
+
+  // ---- machine_merging.cc
+
+  void BeginCollective(Collective collective);
+  absl::Status RunCollectiveOfProgram();
+  absl::Status Compare();
+  absl::StatusOr<bool> AdvanceCollectives();
+  absl::Status MergeWeights();
+  // For ranks of a fixed job that have loaded checkpoints of different steps.
+  absl::Status CopyFurthestState();
+  void LogProgress(const std::string& what, uint64_t size_bytes);
+  absl::Status Merged();
+
+  Worker& worker_;
+  RosterClient* const rosters_;  // Null unless the job is elastic.
+  const Config& config_;
+  const Log log_;
+  const std::unique_ptr<SharedWeights> weights_;
+  const Handover handover_;
+  const bool check_replicas_;
+  const bool starts_later_;
+  const size_t num_voters_;
+  NoteCarrier notes_;
+
+  State state_ = State::kNew;
+  State resting_ = State::kNew;  // To which the others return.
+  absl::Time now_;
+  absl::Time next_vote_;
+  Vote vote_;
+  std::vector<Vote> votes_;
+  absl::Status failure_;
+
+  // ---- The call.
+  Call call_ = &ReplicaMachine::RunStart;
+  absl::Status result_;
+  Replica::Outcome outcome_ = Replica::Outcome::kNothing;
+  std::span<const Buffer> gradients_;
+  GradientNotes* gradient_notes_ = nullptr;
+  const ReplicaState* to_load_ = nullptr;
+  bool counted_ = false;  // Whether AfterStep has counted its step.
+  bool sent_ = false;     // Whether this step has started its exchange.
+
+  // ---- Training.
+  uint64_t step_ = 0;
+  uint64_t due_ = 0;  // As in ReplicaState.
+  LoopMark mark_;
+  bool started_ = false;  // Whether the worker has an exchange.
+  bool jumped_ = false;   // To the job's state since the last step, so that it has nothing to send.
+  uint64_t unchecked_steps_ = 0;
+  wire::ReplicaStatus joint_;  // From the last result.
+  std::optional<StepStats> stats_;
+  bool stop_requested_ = false;
+  int workers_;
+  int member_;
+
+  // ---- Joining.
+  Change change_ = Change::kCreated;
+  uint64_t loaded_job_ = 0;
+  uint64_t fingerprint_ = 0;  // Of the weights, as they were last offered or set.
+  // HashOfProgramState as the program made it, and as entering the job has changed it.
+  uint64_t first_hash_ = 0;
+  std::optional<uint64_t> fetched_hash_;
+  bool entered_ = false;
+  std::optional<StateTransfer> transfer_;
+  std::optional<StateTransfer::Snapshots> fetched_;  // Kept until the next step.
+  bool jumping_ = false;  // Whether it has fetched the job's state since it stood by.
+  uint64_t num_transfers_ = 0;
+  int num_garbled_ = 0;
+
+  // ---- Syncing.
+  std::optional<Sync> sync_;
+  uint64_t synced_at_ = 0;        // The step of the last sync.
+  bool stale_ = false;            // Whether this worker does not count in the present or last sync.
+  wire::ReplicaStatus compared_;  // From the last comparison.
+  std::deque<Collective> collectives_;
+  std::optional<ProgressLog> progress_;  // While weights are being merged.
+  uint64_t merged_bytes_ = 0;
+  uint64_t merging_bytes_ = 0;
+};
+
+const char* NameOf(ReplicaMachine::State state);
+
+}  // namespace thresher

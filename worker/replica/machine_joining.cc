@@ -1,0 +1,298 @@
+// The part of ReplicaMachine that enters a job, loads checkpoints, and keeps up with an elastic
+// job.
+#include "common/faults.h"
+#include "common/status.h"
+#include "worker/replica/machine.h"
+
+namespace thresher {
+namespace {
+
+// A copy is also garbled if the job's members change their minds about who is furthest.
+constexpr int kMostGarbled = 5;
+
+absl::string_view AsText(const Payload& payload) {
+  return {reinterpret_cast<const char*>(payload.bytes().data()), payload.size()};
+}
+
+}  // namespace
+
+void ReplicaMachine::Restart() {
+  absl::Status obstacle = CheckTraining();
+  if (resting_ != State::kNew || (step_ > 0 && rosters_ == nullptr)) {
+    obstacle.Update(Precondition("a replica can restart only before its first step"));
+  }
+  if (!Admits(obstacle)) return;
+  if (change_ == Change::kNone || rosters_ == nullptr) change_ = Change::kWeights;
+  call_ = &ReplicaMachine::RunStart;
+}
+
+absl::Status ReplicaMachine::RunStart() {
+  if (change_ == Change::kCreated && starts_later_ && rosters_ == nullptr) {
+    change_ = Change::kNone;
+    THRESHER_RETURN_IF_ERROR(weights_->Adopt());
+  }
+  return change_ != Change::kNone ? Announce() : EndCall();
+}
+
+void ReplicaMachine::LoadState(const ReplicaState& state) {
+  if (!Admits(CheckTraining())) return;
+  to_load_ = &state;
+  call_ = &ReplicaMachine::RunLoad;
+}
+
+absl::Status ReplicaMachine::RunLoad() {
+  const ReplicaState& state = *to_load_;
+  const absl::Status flaw = checkpoint().Check(state);
+  const absl::StatusOr<bool> superseded = flaw.ok() ? IsSuperseded(state) : flaw;
+  if (!superseded.ok()) return EndCall(WithContext(superseded.status(), "cannot load the state"));
+  if (*superseded) {
+    log_.Info(absl::StrFormat("job %s is at step %d, so the state of step %d is not used",
+                              Quote(config_.job), step_, state.step));
+    change_ = Change::kSetAside;
+    // Slices load the job's state together, which they can do only in their next call.
+    if (num_voters_ == 1) THRESHER_RETURN_IF_ERROR(Restore());
+    return EndCall();
+  }
+  if (started_) return AwaitExchange();
+  // Without a delay, what was under way goes with the next exchange.
+  const bool under_way = state.due != 0 && options().delay() > 0;
+  THRESHER_RETURN_IF_ERROR(checkpoint().Load(state, under_way));
+  step_ = state.step;
+  due_ = under_way ? std::min(state.due, step_ + options().delay()) : 0;
+  unchecked_steps_ = 0;
+  jumped_ = sent_ = false;
+  change_ = Change::kLoaded;
+  if (rosters_ == nullptr) return EndCall();
+  fetched_.reset();
+  loaded_job_ = IdOf(state);
+  worker_.Reposition(
+      Position::Loaded(state.exchange.step, weights_->fingerprint() ^ Mix(step_), loaded_job_));
+  // With gradients the weights are in the model's own checkpoint, which may be loaded later.
+  rosters_->Amend().set_fetching(sends_gradients());
+  rosters_->Amend().set_contact(wire::MemberStatus::CONTACT_NONE);
+  rosters_->AskToJoin(RosterClient::Terms::kNear);
+  return EndCall();
+}
+
+absl::StatusOr<bool> ReplicaMachine::IsSuperseded(const ReplicaState& state) const {
+  if (rosters_ != nullptr && resting_ != State::kNew) {
+    return Precondition(
+        "an elastic job never goes back, so a state is loaded before the first step");
+  }
+  if (!fetched_) return false;
+  const uint64_t running = fetched_->step.header.position().job();
+  const uint64_t step = fetched_->step.header.step();
+  if (running != 0 && IdOf(state) != running && (IdOf(state) != 0 || state.step > step)) {
+    return Blame(Precondition("it is from step %d of another run than the job %s that is running "
+                              "now, at step %d; stop that job's workers, or give this run a name "
+                              "of its own",
+                              state.step, Quote(config_.job), step),
+                 {Cause::kMismatch});
+  }
+  return step >= std::max<uint64_t>(1, state.step);
+}
+
+// Under another name, a checkpoint begins a new job.
+uint64_t ReplicaMachine::IdOf(const ReplicaState& state) const {
+  return state.job == config_.job ? state.job_id : 0;
+}
+
+absl::Status ReplicaMachine::Announce() {
+  return rosters_ != nullptr ? Enter(State::kOffering) : Compare();
+}
+
+absl::Status ReplicaMachine::ObserveOffer(Vote& vote) {
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
+  vote.changed =
+      std::exchange(fingerprint_, fingerprint) != fingerprint || change_ != Change::kWeights;
+  THRESHER_ASSIGN_OR_RETURN(const std::string description, Describe());
+  vote.hash = Mix(Mix(fingerprint + config_.slice) ^ HashText(description));
+  if (change_ == Change::kCreated) {
+    THRESHER_ASSIGN_OR_RETURN(first_hash_, HashOfProgramState());
+  }
+  if (change_ != Change::kLoaded || !fetched_hash_ || step_ == 0) return absl::OkStatus();
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, HashOfProgramState());
+  if (hash != fetched_hash_) return absl::OkStatus();
+  return Precondition(
+      "the replica's state of step %d has been loaded, but %s still what this worker got from the "
+      "others when it joined; load all of a checkpoint after the replica is made",
+      step_, sends_gradients() ? "the weights are" : "the schedule and other state are");
+}
+
+absl::Status ReplicaMachine::DecideOffer(const Tally& tally) {
+  const Change change = std::exchange(change_, Change::kNone);
+  THRESHER_RETURN_IF_ERROR(Rest());
+  // With updates, a checkpoint has set the weights and the position already.
+  if (!tally.Any(&Vote::changed) || (change == Change::kLoaded && !sends_gradients())) {
+    return absl::OkStatus();
+  }
+  if (fetched_ && fetched_->step.header.step() > 0) return Restore();
+  fetched_.reset();
+  const uint64_t hash = tally.Sum(&Vote::hash);
+  Position position = Position::Loaded(0, hash);
+  if (change == Change::kCreated) {
+    position = {.history = hash};
+    const std::vector<float*> arrays = weights_->arrays();
+    rosters_->donor().Lend(worker_.carried().backend(), {arrays.begin(), arrays.end()});
+  } else if (change == Change::kLoaded) {
+    position = Position::Loaded(worker_.carried().progress().step, hash ^ Mix(step_), loaded_job_);
+  }
+  worker_.Reposition(position);
+  rosters_->Amend().set_fetching(false);
+  if (change == Change::kCreated) {
+    THRESHER_RETURN_IF_ERROR(StandBy());
+  } else {
+    rosters_->AskToJoin(RosterClient::Terms::kNear);
+  }
+  return weights_->Adopt();
+}
+
+absl::Status ReplicaMachine::StandBy() {
+  if (!worker_.joining()) worker_.SetJoining(true, now_);
+  rosters_->StandBy();
+  return Enter(State::kStandingBy);
+}
+
+absl::Status ReplicaMachine::DecideStandingBy(const Tally& tally) {
+  if (tally.Any(&Vote::pending)) return absl::OkStatus();
+  if (tally.All(&Vote::near)) {
+    rosters_->AskToJoin(RosterClient::Terms::kNear);
+    return Enter(State::kJoining);
+  }
+  THRESHER_RETURN_IF_ERROR(Enter(State::kCatchingUp));
+  THRESHER_ASSIGN_OR_RETURN(const std::string note, Describe());
+  transfer_.emplace(worker_, *weights_, log_, Payload({note.begin(), note.end()}),
+                    Mix(worker_.incarnation() + ++num_transfers_));
+  return transfer_->Begin(/*with_bulk=*/handover_.load != nullptr);
+}
+
+absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
+  using enum StateTransfer::State;
+  THRESHER_RETURN_IF_ERROR(transfer_->Decide(tally, now_));
+  const StateTransfer::State how = transfer_->state();
+  if (how < kDone) return absl::OkStatus();
+  if (how == kDone) fetched_ = transfer_->TakeSnapshots();
+  transfer_.reset();
+  if (how == kGarbled && ++num_garbled_ == kMostGarbled) {
+    return Blame(absl::DataLossError(
+                     "the state that this worker gets from the others does not fit together"),
+                 {Cause::kMismatch});
+  }
+  if (how != kDone) return StandBy();
+
+  num_garbled_ = 0;
+  jumping_ = true;
+  const wire::SnapshotHeader& header = fetched_->step.header;
+  mark_ = {header.step(), header.due()};
+  step_ = mark_.step;
+  due_ = mark_.due;
+  THRESHER_RETURN_IF_ERROR(Enter(State::kJoining));
+  THRESHER_RETURN_IF_ERROR(Restore());
+  rosters_->Amend().set_fetching(false);
+  if (step_ > 0) rosters_->Amend().set_founded(true);
+  if (!header.is_final()) return absl::OkStatus();
+  if (!sync_ || !sync_->options.last) return JobHasFinished(step_);
+  // The job has no more rounds, so there is no roster to join.
+  sync_->missed = true;
+  SetSyncFlags(/*syncing=*/true, /*merging=*/true);
+  rosters_->StandBy();
+  return Joined();
+}
+
+void ReplicaMachine::ObserveRoster(Vote& vote) {
+  // With results in hand it may go on, unless the other slices need it to stop.
+  vote.failed = rosters_->adrift() && (vote.pending != 0 || num_voters_ > 1);
+  vote.wanted = rosters_->donor().NextWanted();
+  vote.workers = static_cast<uint64_t>(rosters_->workers());
+  vote.member = rosters_->member();
+}
+
+absl::Status ReplicaMachine::DecideInRoster(const Tally& tally) {
+  const bool adrift = tally.Any(&Vote::failed);
+  if (adrift && tally.Any(&Vote::pending)) return StandBy();
+  if (!adrift) THRESHER_RETURN_IF_ERROR(Serve(tally.Common(&Vote::wanted)));
+  if (tally.Any(&Vote::pending)) return absl::OkStatus();
+  if (rosters_ != nullptr) {
+    workers_ = static_cast<int>(tally.first().workers);
+    member_ = static_cast<int>(tally.first().member);
+  }
+  return state_ == State::kExchanging ? Enter(State::kApplying) : Joined();
+}
+
+absl::Status ReplicaMachine::Joined() {
+  worker_.SetJoining(false, now_);
+  const bool entering = !std::exchange(entered_, true);
+  if (!std::exchange(jumping_, false)) return entering ? Rest() : AwaitExchange();
+  joint_.Clear();
+  jumped_ = true;
+  // A step with a gradient stays open, to get the result of the round that the job is in.
+  sent_ = started_ = worker_.sealed();
+  if (!entering) {
+    fetched_.reset();
+    return EndExchange(/*jumped=*/true);
+  }
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, HashOfProgramState());
+  if (hash != first_hash_) fetched_hash_ = hash;
+  return Rest();
+}
+
+absl::Status ReplicaMachine::Serve(uint64_t key) {
+  const Donor::Want* want = key != 0 ? rosters_->donor().FindWant(key) : nullptr;
+  if (want == nullptr) return absl::OkStatus();
+  std::optional<Payload> offered;
+  if (!mark_.stale) {
+    absl::StatusOr<Payload> snapshot = MakeSnapshot(*want);
+    if (absl::IsCancelled(snapshot.status())) return snapshot.status();
+    if (snapshot.ok()) {
+      offered = *std::move(snapshot);
+    } else {
+      log_.Warn(absl::StrFormat("job %s: cannot give a newcomer this worker's state: %s",
+                                Quote(config_.job), snapshot.status().message()));
+    }
+  }
+  rosters_->donor().Offer(key, std::move(offered));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const Donor::Want& want) {
+  using enum Handover::Part;
+  const Handover::Part part = want.item == wire::Fetch::ITEM_BULK ? kBulk : kStep;
+  std::string program;
+  if (handover_.save) {
+    THRESHER_ASSIGN_OR_RETURN(program,
+                              handover_.save(sends_gradients() ? kWhole : part, AsText(want.note)));
+  }
+  wire::SnapshotHeader header;
+  *header.mutable_position() = ToWire(rosters_->result_log().committed());
+  header.set_step(mark_.step);
+  header.set_due(mark_.due);
+  header.set_fingerprint(weights_->fingerprint());
+  header.set_weights_bytes(sends_gradients() ? weights_->size_bytes() : 0);
+  header.set_is_final(state_ == State::kEnding);
+  return Snapshot::Make(header, *weights_, program);
+}
+
+absl::Status ReplicaMachine::Restore() {
+  using enum Handover::Part;
+  const auto& [bulk, step] = *fetched_;
+  THRESHER_RETURN_IF_ERROR(sends_gradients()
+                               ? weights_->Write(0, std::as_bytes(step.weights.bytes()))
+                               : weights_->Revert());
+  THRESHER_ASSIGN_OR_RETURN(fingerprint_, weights_->FingerprintOfWeights());
+  if (!handover_.load) return absl::OkStatus();
+  if (bulk) THRESHER_RETURN_IF_ERROR(handover_.load(kBulk, AsText(bulk->program)));
+  return handover_.load(sends_gradients() ? kWhole : kStep, AsText(step.program));
+}
+
+absl::StatusOr<std::string> ReplicaMachine::Describe() const {
+  return handover_.describe ? handover_.describe() : std::string();
+}
+
+absl::StatusOr<uint64_t> ReplicaMachine::HashOfProgramState() {
+  if (sends_gradients()) return weights_->FingerprintOfWeights();
+  if (!handover_.save) return 0;
+  THRESHER_ASSIGN_OR_RETURN(const std::string state, handover_.save(Handover::Part::kStep, ""));
+  return HashText(state);
+}
+
+}  // namespace thresher

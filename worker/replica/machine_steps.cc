@@ -1,0 +1,220 @@
+// The part of ReplicaMachine that starts an exchange, waits for it and applies it.
+#include "absl/strings/str_join.h"
+#include "common/faults.h"
+#include "common/job/limits.h"
+#include "common/status.h"
+#include "common/wire/bit_packing.h"
+#include "worker/replica/machine.h"
+
+namespace thresher {
+namespace {
+
+using enum Replica::Outcome;
+
+constexpr uint64_t kStepsBetweenChecks = 99;
+
+std::string NameStrays(const wire::ReplicaStatus& joint) {
+  const auto unlisted = static_cast<int>(joint.num_strays()) - joint.strays_size();
+  return absl::StrCat(joint.num_strays() == 1 ? "rank " : "ranks ",
+                      absl::StrJoin(joint.strays(), ", "),
+                      unlisted > 0 ? absl::StrFormat(" and %d more", unlisted) : "");
+}
+
+absl::Status CheckEqual(const wire::ReplicaStatus& joint, bool sends_gradients) {
+  if (joint.strays().empty()) return absl::OkStatus();
+  const char* const advice =
+      sends_gradients ? "every rank needs the same checkpoint, and the same optimizer state and "
+                        "rounding, or else check_replicas turned off"
+                      : "load every rank's state from the same checkpoint";
+  return BlameRank(Precondition("the replicas have drifted apart: the %s of %s differ from those "
+                                "of rank %d; %s",
+                                sends_gradients ? "weights" : "shared weights", NameStrays(joint),
+                                joint.typical(), advice),
+                   Cause::kMismatch, joint.strays(0));
+}
+
+absl::Status PushGradients(Worker& worker, std::span<const Buffer> gradients,
+                           const GradientNotes& notes) {
+  THRESHER_RETURN_IF_ERROR(worker.SetLossScale(notes.loss_scale));
+  if (notes.norm) THRESHER_RETURN_IF_ERROR(worker.SetGradientNorm(*notes.norm));
+  for (size_t tensor = 0; tensor < notes.unused.size(); ++tensor) {
+    if (notes.unused[tensor]) THRESHER_RETURN_IF_ERROR(worker.MarkUnused(tensor));
+  }
+  return worker.PushAll(gradients);
+}
+
+absl::Status CheckDevice(std::span<const Buffer> gradients, std::optional<int> device) {
+  for (const Buffer& buffer : gradients) {
+    if (buffer.size == 0 || buffer.cuda_device == device) continue;
+    return Invalid("a gradient is %s and the weights are %s", DescribeDevice(buffer.cuda_device),
+                   DescribeDevice(device));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void ReplicaMachine::BeforeStep(std::span<const Buffer> gradients, GradientNotes& notes) {
+  absl::Status obstacle = CheckTraining();
+  if (!sends_gradients())
+    obstacle.Update(Precondition("this replica sends updates, not gradients"));
+  if (notes.settings.size() > kMaxSettingsBytes) {
+    obstacle.Update(Invalid("the settings have %d bytes; the limit is %d", notes.settings.size(),
+                            kMaxSettingsBytes));
+  }
+  if (!Admits(obstacle)) return;
+  gradients_ = gradients;
+  gradient_notes_ = &notes;
+  sent_ = false;
+  call_ = &ReplicaMachine::RunBeforeStep;
+}
+
+absl::Status ReplicaMachine::RunBeforeStep() {
+  if (change_ != Change::kNone) return Announce();
+  if (!sent_) {
+    if (const absl::Status refused = SealGradients(); !refused.ok()) return EndCall(refused);
+    BeginTraining();
+    started_ = sent_ = true;
+    // An elastic job's workers have begun at different steps.
+    unchecked_steps_ = ((rosters_ != nullptr ? step_ : unchecked_steps_) + 1) % kStepsBetweenChecks;
+    mark_ = {step_};
+  }
+  if (started_) return AwaitExchange();
+  // All others can have been waiting for a sync in this round, while this worker was dropped.
+  if (joint_.waiting()) return EndCall();
+  THRESHER_RETURN_IF_ERROR(notes_.Read(joint_));
+  UnpackBits(joint_.unused(), gradient_notes_->unused);
+  gradient_notes_->settings = joint_.settings();
+  return EndCall();
+}
+
+absl::Status ReplicaMachine::SealGradients() {
+  const GradientNotes& notes = *gradient_notes_;
+  THRESHER_RETURN_IF_ERROR(CheckDevice(gradients_, worker_.carried().device()));
+  wire::ReplicaStatus own;
+  THRESHER_RETURN_IF_ERROR(notes_.Write(worker_.carried().progress().step, own));
+  own.set_steps(step_);
+  own.set_unused(PackBits(notes.unused));
+  own.set_settings(notes.settings);
+  if (check_replicas_ && unchecked_steps_ == 0) {
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
+    own.set_fingerprint(fingerprint);
+  }
+  absl::Status status = PushGradients(worker_, gradients_, notes);
+  for (size_t i = 0; worker_.needs_weights() && i < config_.layout.tensors().size(); ++i) {
+    if (status.ok()) status = worker_.PushWeights({&i, 1}, weights_->buffer(i));
+  }
+  worker_.SetReplicaStatus(std::move(own));
+  if (status.ok()) status = worker_.Seal();
+  if (!status.ok()) worker_.CancelStep().IgnoreError();
+  return status;
+}
+
+void ReplicaMachine::AfterStep(bool snapshot_wanted) {
+  absl::Status obstacle = CheckTraining();
+  if (sends_gradients() && !sent_) {
+    obstacle.Update(Precondition("this replica sends gradients, and has had none for this step"));
+  }
+  if (!Admits(obstacle)) return;
+  outcome_ = kNothing;
+  sent_ = counted_ = false;
+  if (change_ == Change::kNone) {
+    CountStep();
+    // Most steps need nothing of the worker, and so must not wait for its background.
+    if (sends_gradients()) return;
+    const bool exchanges = due_ != 0 ? !started_ || step_ >= due_ : step_ % options().every() == 0;
+    if (!exchanges && !(snapshot_wanted && num_voters_ == 1)) return;
+  }
+  call_ = &ReplicaMachine::RunAfterStep;
+}
+
+absl::Status ReplicaMachine::RunAfterStep() {
+  // The step may have begun from stale weights, and is then dropped.
+  if (change_ != Change::kNone) return Announce();
+  if (!counted_) CountStep();
+  // Slices serve only after a vote. Once a result has been applied, the mark is out of date.
+  if (rosters_ != nullptr && num_voters_ == 1 && outcome_ == kNothing) {
+    THRESHER_RETURN_IF_ERROR(Serve(rosters_->donor().NextWanted()));
+  }
+  // A jump goes to the beginning of the donor's step, and the program is at the end of its own.
+  step_ = mark_.step + 1;
+  THRESHER_RETURN_IF_ERROR(ResumeExchange());
+  if (due_ == 0 && !sent_ && step_ % options().every() == 0) {
+    THRESHER_ASSIGN_OR_RETURN(const bool finite, Absorb());
+    THRESHER_RETURN_IF_ERROR(StartExchangeOfSteps());
+    sent_ = true;
+    due_ = step_ + options().delay();
+    outcome_ = std::max(outcome_, finite ? kStarted : kReverted);
+  }
+  return due_ != 0 && step_ >= due_ ? AwaitExchange() : EndCall();
+}
+
+void ReplicaMachine::CountStep() {
+  BeginTraining();
+  mark_ = {step_++, due_};
+  jumped_ = false;
+  counted_ = true;
+}
+
+void ReplicaMachine::BeginTraining() {
+  state_ = resting_ = State::kTraining;
+  fetched_.reset();
+}
+
+absl::Status ReplicaMachine::ResumeExchange() {
+  if (due_ == 0 || started_) return absl::OkStatus();
+  if (!weights_->absorbed()) THRESHER_RETURN_IF_ERROR(Absorb().status());
+  return StartExchangeOfSteps();
+}
+
+absl::StatusOr<bool> ReplicaMachine::Absorb() {
+  absl::StatusOr<bool> finite = weights_->Absorb();
+  if (finite.ok() && !*finite) {
+    log_.Warn(absl::StrFormat(
+        "job %s, step %d: the weights of rank %d hold Inf or NaN, so it has gone back to the "
+        "shared weights",
+        Quote(config_.job), step_, member_));
+  }
+  return finite;
+}
+
+absl::Status ReplicaMachine::StartExchangeOfSteps() {
+  wire::ReplicaStatus own;
+  if (!jumped_) THRESHER_RETURN_IF_ERROR(notes_.Write(worker_.carried().progress().step, own));
+  return StartExchange(std::move(own), /*idle=*/jumped_);
+}
+
+absl::Status ReplicaMachine::StartExchange(wire::ReplicaStatus own, bool idle) {
+  own.set_steps(step_);
+  if (!sends_gradients()) own.set_fingerprint(weights_->fingerprint());
+  started_ = true;
+  worker_.SetReplicaStatus(std::move(own));
+  Worker::Unsent unsent = weights_->unsent(worker_.joint_status());
+  unsent.idle = idle;
+  return worker_.SealUnsent(std::move(unsent));
+}
+
+absl::Status ReplicaMachine::AwaitExchange() { return Enter(State::kExchanging); }
+
+absl::Status ReplicaMachine::Applied(const StepStats& stats) {
+  started_ = false;
+  due_ = 0;
+  joint_ = worker_.joint_status();
+  stop_requested_ |= joint_.asks_to_stop();
+  // A round in which no rank sends anything says nothing about training.
+  if (stats.workers > 0 || !stats_) stats_ = stats;
+  THRESHER_RETURN_IF_ERROR(CheckEqual(joint_, sends_gradients()));
+  if (call_ == &ReplicaMachine::RunAfterStep) THRESHER_RETURN_IF_ERROR(notes_.Read(joint_));
+  return EndExchange(/*jumped=*/false);
+}
+
+absl::Status ReplicaMachine::EndExchange(bool jumped) {
+  outcome_ = std::max(outcome_, kMoved);
+  if (call_ != &ReplicaMachine::RunBeginSync) return Rest();
+  if (!jumped) return sync_->stage == Sync::Stage::kGathering ? Enter(State::kCounting) : Rest();
+  sync_->missed |= !sync_->options.last && step_ >= sync_->step;
+  sync_->rounds_waited = 0;
+  return Rest();
+}
+
+}  // namespace thresher

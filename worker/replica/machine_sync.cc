@@ -1,0 +1,181 @@
+// The part of ReplicaMachine that waits for all workers in a sync, and that ends the job.
+#include <algorithm>
+
+#include "common/status.h"
+#include "worker/replica/machine.h"
+
+namespace thresher {
+namespace {
+
+constexpr int kSparseRounds = 4;  // Of MergeRule::kSparse.
+
+}  // namespace
+
+void ReplicaMachine::BeginSync(const SyncOptions& options) {
+  if (!Admits(CheckTraining())) return;
+  if (!sync_) sync_ = Sync{.options = options, .step = step_};
+  sync_->stage = Sync::Stage::kNew;
+  call_ = &ReplicaMachine::RunBeginSync;
+}
+
+// The worker takes part in rounds, with its weights held still, until every worker waits too.
+absl::Status ReplicaMachine::RunBeginSync() {
+  using enum Sync::Stage;
+  if (change_ != Change::kNone) return Announce();
+  Sync& sync = *sync_;
+  if (sync.stage == kNew) {
+    BeginTraining();
+    weights_->Hold(true);
+    SetSyncFlags(/*syncing=*/true, /*merging=*/false);
+    sync.missed = sync.interrupted = false;
+    sync.stage = kDraining;
+  }
+  if (sync.stage == kDraining && !sync.missed) {
+    THRESHER_RETURN_IF_ERROR(ResumeExchange());
+    if (due_ != 0) return AwaitExchangeOfSync();
+    THRESHER_ASSIGN_OR_RETURN(sync.finite, sends_gradients() ? true : Absorb());
+    sync.has_new_steps =
+        !sends_gradients() && step_ % options().every() != 0 && step_ != synced_at_;
+    sync.sparse_rounds = 0;
+    sync.stage = kGathering;
+  }
+  if (sync.stage == kGathering && !sync.missed) return StartRoundOfSync();
+  if (sync.stage != kMerged) {
+    sync.stage = kMerged;
+    stale_ = IsStale();
+    weights_->Hold(false);
+    if (!sync.missed) {
+      SetSyncFlags(/*syncing=*/true, /*merging=*/true);
+      const bool reverts = stale_ || joint_.merge() == static_cast<uint32_t>(MergeRule::kSparse);
+      if (reverts && !sends_gradients()) THRESHER_RETURN_IF_ERROR(weights_->Revert());
+      return Compare();
+    }
+  }
+  resting_ = State::kMerged;
+  return EndCall();
+}
+
+// The steps since the last exchange go out once. From then on this worker sends zeros, which do not
+// thin the mean of those who are still training.
+absl::Status ReplicaMachine::StartRoundOfSync() {
+  const SyncOptions& wish = sync_->options;
+  const bool flushes = std::exchange(sync_->has_new_steps, false) && !jumped_;
+  wire::ReplicaStatus own;
+  own.set_waiting(!flushes || wish.merge != MergeRule::kSparse);
+  own.set_merge(static_cast<uint32_t>(wish.merge));
+  own.set_trains_on(!wish.last);
+  own.set_asks_to_stop(wish.asks_to_stop);
+  const bool sends = flushes || (sync_->sparse_rounds > 0 && !IsStale());
+  THRESHER_RETURN_IF_ERROR(StartExchange(std::move(own), /*idle=*/!sends));
+  return AwaitExchangeOfSync();
+}
+
+absl::Status ReplicaMachine::AwaitExchangeOfSync() {
+  // A newcomer that began from this step would not know of a sync that is not the last.
+  const bool passed = sends_gradients() && sync_->rounds_waited > 0;
+  mark_ = {step_, due_, /*stale=*/!sync_->options.last || passed || step_ < joint_.steps()};
+  return AwaitExchange();
+}
+
+// A roster can change between two slices' rounds, so their results can differ in who waits.
+absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
+  joint_.set_steps(tally.Max(&Vote::step));
+  joint_.set_merge(static_cast<uint32_t>(tally.Max(&Vote::merge)));
+  joint_.set_waiting(!tally.Any(&Vote::some_train));
+  joint_.set_trains_on(tally.Any(&Vote::trains_on));
+  const bool sparse =
+      !sends_gradients() && joint_.merge() == static_cast<uint32_t>(MergeRule::kSparse);
+  if (!joint_.waiting()) {
+    ++sync_->rounds_waited;
+  } else if (!sparse || sync_->sparse_rounds++ == kSparseRounds) {
+    sync_->stage = Sync::Stage::kGathered;
+  }
+  return Rest();
+}
+
+// Old weights pull the mean back by the progress that they lack, and leaving them out drops their
+// unsent change. The two losses are level at about the time that an average value waits to be sent.
+bool ReplicaMachine::IsStale() const {
+  if (sends_gradients()) return sync_->rounds_waited > 0;
+  if (!sync_->finite || jumped_) return true;
+  const uint64_t lag =
+      std::min(sync_->rounds_waited * options().every(), std::max(joint_.steps(), step_) - step_);
+  const double waiting_steps = options().every() / config_.spec.density();
+  return static_cast<double>(lag) > waiting_steps || 10 * lag > step_ - synced_at_ + lag;
+}
+
+void ReplicaMachine::EndSync() {
+  absl::Status obstacle = failure_;
+  if (resting_ != State::kMerged) obstacle.Update(Precondition("no sync has been begun"));
+  if (Admits(obstacle)) call_ = &ReplicaMachine::RunEndSync;
+}
+
+absl::Status ReplicaMachine::RunEndSync() {
+  const bool has_roster = rosters_ != nullptr && !sync_->missed && !sync_->interrupted;
+  if (std::exchange(sync_->stage, Sync::Stage::kClosed) == Sync::Stage::kClosed || !has_roster) {
+    return Enter(State::kConfirming);
+  }
+  // A barrier, so that nobody ends the roster before all have their last part of the weights.
+  collectives_.push_back(Collective::Compare({}));
+  return Enter(State::kMerging);
+}
+
+absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
+  if (tally.Any(&Vote::failed)) return RepeatSync();
+  const bool last = IsLastSync();
+  if (last && rosters_ != nullptr) THRESHER_RETURN_IF_ERROR(Enter(State::kEnding));
+  if (last || joint_.asks_to_stop()) step_ = std::max(step_, joint_.steps());
+  if (!sync_->missed) {
+    THRESHER_RETURN_IF_ERROR(weights_->Adopt());
+    jumped_ = false;
+    // No record holds a sync, so those who have missed it must fetch the weights.
+    if (rosters_ != nullptr) worker_.MovePastSync();
+  }
+  if (rosters_ == nullptr) return CloseSync(last);
+  if (!last) {
+    SetSyncFlags(/*syncing=*/false, /*merging=*/false);
+    if (!sync_->missed) rosters_->AskToJoin(RosterClient::Terms::kNear);
+    return CloseSync(last);
+  }
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
+  rosters_->Amend().set_final_weights(Mix(fingerprint) | 1);
+  worker_.SetJoining(true, now_);
+  mark_ = {step_};
+  return absl::OkStatus();
+}
+
+// Until the end is recorded, the job may yet go on without this worker, and end with other weights.
+absl::Status ReplicaMachine::DecideEnding(const Tally& tally) {
+  if (!tally.Any(&Vote::failed) && tally.Any(&Vote::pending)) {
+    return Serve(tally.Common(&Vote::wanted));
+  }
+  worker_.SetJoining(false, now_);
+  if (!tally.Any(&Vote::failed)) return CloseSync(/*last=*/true);
+  rosters_->Amend().clear_final_weights();
+  return RepeatSync();
+}
+
+absl::Status ReplicaMachine::RepeatSync() {
+  SetSyncFlags(/*syncing=*/true, /*merging=*/false);
+  rosters_->AskToJoin(RosterClient::Terms::kNear);
+  resting_ = State::kTraining;
+  return EndCall();
+}
+
+absl::Status ReplicaMachine::CloseSync(bool last) {
+  unchecked_steps_ = 0;
+  synced_at_ = step_;
+  sync_->rounds_waited = 0;
+  // One that has finished stays for the later syncs of those who have not.
+  if (last || !sync_->options.last) sync_.reset();
+  resting_ = last ? State::kFinished : State::kTraining;
+  return EndCall();
+}
+
+void ReplicaMachine::SetSyncFlags(bool syncing, bool merging) {
+  if (rosters_ == nullptr) return;
+  rosters_->Amend().set_syncing(syncing);
+  rosters_->Amend().set_merging(merging);
+}
+
+}  // namespace thresher

@@ -1,0 +1,206 @@
+#include "worker/replica/state_transfer.h"
+
+#include "common/job/limits.h"
+
+namespace thresher {
+namespace {
+
+// Donors that refuse are asked in turn, with this pause.
+constexpr absl::Duration kPause = absl::Milliseconds(50);
+
+}  // namespace
+
+StateTransfer::StateTransfer(Worker& worker, SharedWeights& weights, const Log& log, Payload note,
+                             uint64_t seed)
+    : worker_(worker),
+      rosters_(*worker.roster_client()),
+      weights_(weights),
+      config_(worker.config()),
+      note_(std::move(note)),
+      progress_(log, absl::StrCat("job ", Quote(config_.job), ": getting the job's state")),
+      key_(seed) {}
+
+absl::Status StateTransfer::Begin(bool with_bulk) {
+  AskFor(sends_gradients() ? wire::Fetch::ITEM_STEP : wire::Fetch::ITEM_BULK);
+  if (sends_gradients()) return absl::OkStatus();
+  if (!with_bulk) state_ = State::kFetchingWeights;
+  staging_.emplace(config_);
+  // A worker that has only been away needs no more than the results that it has missed.
+  const Position own = rosters_.result_log().committed();
+  const wire::RosterUpdate* update = rosters_.update();
+  if (own.step == 0 || update == nullptr || own.round > update->head().round()) {
+    return absl::OkStatus();
+  }
+  for (size_t i = 0; const float* array : weights_.arrays()) {
+    THRESHER_RETURN_IF_ERROR(worker_.carried().backend().Download(
+        array, std::as_writable_bytes(std::span(staging_->arrays()[i++]))));
+  }
+  staging_->StartFrom(own);
+  return absl::OkStatus();
+}
+
+void StateTransfer::Observe(Vote& vote, absl::Time now) {
+  const wire::RosterUpdate* update = rosters_.update();
+  if (staging_ && update != nullptr && state_ != State::kVerifying) {
+    // Members are at most a round apart.
+    staging_->Advance(rosters_.fetcher(), std::max<uint64_t>(1, update->head().step()) - 1);
+  }
+  vote.near = !before_claim_ && update != nullptr && rosters_.IsNearHead();
+  const Position target = FromWire(snapshots_.step.header.position());
+  switch (state_) {
+    case State::kChoosingDonor:
+      if (now >= wake_at_) wake_at_ = absl::InfiniteFuture();
+      vote.pending =
+          update == nullptr || update->donors().empty() || wake_at_ != absl::InfiniteFuture();
+      if (vote.pending != 0) break;
+      vote.donor = update->donors(
+          static_cast<int>(num_retries_ % static_cast<uint64_t>(update->donors_size())));
+      if (request_.item() == wire::Fetch::ITEM_STEP) {
+        vote.step = std::max(rosters_.result_log().committed().step,
+                             staging_ ? staging_->latest_step() : 0);
+      }
+      break;
+    case State::kAwaitingSnapshot:
+    case State::kFetchingSnapshot: ObserveDownload(vote, now); break;
+    case State::kFetchingWeights: vote.pending = !staging_->whole(); break;
+    case State::kFetchingResults:
+      vote.failed = !staging_->whole() || staging_->latest_step() > target.step;
+      vote.pending = !staging_->HasRecordsUpTo(target);
+      break;
+    default: vote.garbled = !staging_->BringTo(target, snapshots_.step.header.fingerprint());
+  }
+  ReportProgress(now, /*last=*/false);
+}
+
+void StateTransfer::ObserveDownload(Vote& vote, absl::Time now) {
+  if (download_) download_->Advance(rosters_.fetcher());
+  vote.failed = download_ && download_->failed();
+  if (state_ == State::kAwaitingSnapshot) {
+    vote.pending = !download_->started();
+    vote.failed |= vote.pending != 0 && now >= wake_at_;
+    if (vote.pending != 0 || vote.failed != 0 || !sends_gradients()) return;
+    const auto first =
+        download_->bytes().first(std::min<size_t>(download_->bytes().size(), kFetchBytes));
+    wire::SnapshotHeader& header = opened_.emplace().header;
+    vote.garbled = !SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header) ||
+                   header.weights_bytes() != weights_.size_bytes();
+    return;
+  }
+  if (download_ && download_->whole()) {
+    fetched_bytes_ += download_->size_bytes();
+    opened_ = Snapshot::Open(std::move(*download_).Finish());
+    download_.reset();
+  }
+  vote.pending = download_.has_value();
+  vote.garbled = !download_ && !opened_;
+}
+
+absl::Status StateTransfer::Decide(const Tally& tally, absl::Time now) {
+  if (tally.Any(&Vote::garbled)) return End(State::kGarbled);
+  if (tally.All(&Vote::near)) return End(State::kAbandoned);
+  if (tally.Any(&Vote::failed)) return Retry(now);
+  if (tally.Any(&Vote::pending)) return absl::OkStatus();
+  switch (state_) {
+    case State::kChoosingDonor: StartDownload(tally, now); break;
+    case State::kAwaitingSnapshot:
+      state_ = State::kFetchingSnapshot;
+      wake_at_ = absl::InfiniteFuture();
+      if (!sends_gradients()) break;
+      before_claim_ = rosters_.result_log().committed();
+      Claim(opened_->header);
+      break;
+    case State::kFetchingSnapshot: return TakeSnapshot(now);
+    // The last snapshot is taken when all else is here, so that the job has barely moved on from
+    // it.
+    case State::kFetchingWeights: AskFor(wire::Fetch::ITEM_STEP); break;
+    case State::kFetchingResults: state_ = State::kVerifying; break;
+    default:
+      THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
+      THRESHER_RETURN_IF_ERROR(
+          weights_.Replace(staging_->arrays(), snapshots_.step.header.fingerprint()));
+      Claim(snapshots_.step.header);
+      ReportProgress(now, /*last=*/true);
+      return End(State::kDone);
+  }
+  return absl::OkStatus();
+}
+
+void StateTransfer::ReportProgress(absl::Time now, bool last) {
+  uint64_t done_bytes = fetched_bytes_ + (download_ ? download_->bytes().size() : 0);
+  uint64_t size_bytes = fetched_bytes_ + (download_ ? download_->size_bytes() : 0);
+  done_bytes += staging_ ? staging_->done_bytes() : 0;
+  size_bytes += staging_ ? staging_->size_bytes() : 0;
+  progress_.Report(done_bytes, size_bytes, now, last);
+}
+
+void StateTransfer::AskFor(wire::Fetch::Item item) {
+  request_.set_item(item);
+  state_ = State::kChoosingDonor;
+}
+
+void StateTransfer::StartDownload(const Tally& tally, absl::Time now) {
+  request_.set_worker(tally.first().donor);
+  request_.set_key((key_ = Mix(key_ + 1)) | 1);
+  request_.mutable_position()->set_step(tally.Max(&Vote::step));
+  download_.emplace(request_, note_);
+  wake_at_ = now + patience_;
+  state_ = State::kAwaitingSnapshot;
+}
+
+absl::Status StateTransfer::TakeSnapshot(absl::Time now) {
+  Release();
+  if (request_.item() == wire::Fetch::ITEM_BULK) {
+    snapshots_.bulk = std::move(opened_);
+    state_ = State::kFetchingWeights;
+    return absl::OkStatus();
+  }
+  snapshots_.step = *std::move(opened_);
+  state_ = State::kFetchingResults;
+  if (!sends_gradients()) return absl::OkStatus();
+  before_claim_.reset();
+  ReportProgress(now, /*last=*/true);
+  THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
+  return End(State::kDone);
+}
+
+absl::Status StateTransfer::Retry(absl::Time now) {
+  if (state_ == State::kFetchingResults) {
+    state_ = State::kFetchingWeights;
+    return absl::OkStatus();
+  }
+  if (before_claim_) return End(State::kAbandoned);
+  Release();
+  ++num_retries_;
+  if (now >= wake_at_) patience_ *= 2;
+  wake_at_ = now + kPause;
+  state_ = State::kChoosingDonor;
+  return absl::OkStatus();
+}
+
+void StateTransfer::Release() {
+  download_.reset();
+  if (request_.worker() == 0) return;
+  wire::Fetch release = request_;
+  release.set_item(wire::Fetch::ITEM_RELEASE);
+  rosters_.fetcher().Tell(release);
+  request_.clear_worker();
+}
+
+void StateTransfer::Claim(const wire::SnapshotHeader& header) {
+  worker_.Reposition(FromWire(header.position()));
+  rosters_.Amend().set_fetching(true);
+  rosters_.Amend().set_contact(wire::MemberStatus::CONTACT_LAPSED);
+  rosters_.AskToJoin(RosterClient::Terms::kCaughtUp);
+}
+
+absl::Status StateTransfer::End(State how) {
+  Release();
+  state_ = how;
+  if (before_claim_) {
+    rosters_.Amend().set_fetching(false);
+    worker_.Reposition(*before_claim_);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace thresher

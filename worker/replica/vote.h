@@ -1,0 +1,57 @@
+// How the slices of an elastic replica take each decision together.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+namespace thresher {
+
+// What one slice sees. Each slice gets the votes of all and decides by those alone, so all of them
+// go through the same states. A replica that is not sliced decides by its own vote.
+struct Vote {
+  uint64_t error = 0;    // This slice has failed for good.
+  uint64_t pending = 0;  // What the state waits for has not come yet.
+  uint64_t failed = 0;   // It will not come.
+  uint64_t garbled = 0;  // It has come, and does not fit together.
+  uint64_t near = 0;     // This slice can join the next roster without a state transfer.
+  uint64_t wanted = 0;   // The key of a snapshot that another worker has asked for.
+  uint64_t donor = 0;
+  uint64_t step = 0;
+  uint64_t hash = 0;
+  uint64_t changed = 0;  // The program has changed the weights before its first step.
+  uint64_t workers = 0;
+  uint64_t member = 0;
+  // From a round of a sync.
+  uint64_t merge = 0;
+  uint64_t some_train = 0;
+  uint64_t trains_on = 0;
+};
+
+// The votes of all slices, in their order.
+class Tally {
+ public:
+  using Field = uint64_t Vote::*;
+
+  explicit Tally(std::span<const Vote> votes) : votes_(votes) {}
+
+  const Vote& first() const { return votes_[0]; }
+  uint64_t Max(Field field) const { return std::ranges::max(votes_, {}, field).*field; }
+  bool Any(Field field) const { return Max(field) != 0; }
+  bool All(Field field) const { return std::ranges::count(votes_, 0U, field) == 0; }
+  // The value that all have, or else 0.
+  uint64_t Common(Field field) const {
+    const uint64_t value = first().*field;
+    return std::ranges::count(votes_, value, field) == std::ssize(votes_) ? value : 0;
+  }
+  uint64_t Sum(Field field) const {
+    uint64_t sum = 0;
+    for (const Vote& vote : votes_) sum += vote.*field;
+    return sum;
+  }
+
+ private:
+  std::span<const Vote> votes_;
+};
+
+}  // namespace thresher

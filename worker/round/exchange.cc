@@ -1,0 +1,90 @@
+#include "worker/round/exchange.h"
+
+#include "common/invariant.h"
+#include "common/status.h"
+
+namespace thresher {
+
+Exchange::Exchange(const Config& config, std::unique_ptr<Method> method)
+    : method_(std::move(method)),
+      step_{config.shape, config.layout, config.rank, config.chunk_bytes},
+      has_result_(config.shape.num_shards()) {}
+
+ScanRule Exchange::Open(const Progress& progress) {
+  step_.progress = progress;
+  return method_->Rule(step_);
+}
+
+absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
+                             bool spoilt, Step::Apply apply) {
+  step_.backend = &backend;
+  step_.gradient = gradient;
+  step_.weights = weights;
+  step_.apply = std::move(apply);
+  step_.stats = {};
+  step_.stats.step = step_.number();
+  step_.stats.target = step_.shape.ValuesIn(step_.target());
+  step_.stats.workers = static_cast<int>(step_.shape.world_size());
+  step_.stats.threshold = step_.progress.assignment.threshold;
+  step_.mail.BeginRound();
+  has_result_.assign(has_result_.size(), false);
+  num_results_ = 0;
+  next_ = step_.progress.assignment;
+  THRESHER_ASSIGN_OR_RETURN(step_.scan, backend.FinishScan());
+  step_.scan.finite &= !spoilt;
+  THRESHER_RETURN_IF_ERROR(method_->Start(step_));
+  THRESHER_RETURN_IF_ERROR(method_->Advance(step_));
+  step_.mail.OpenTheRest();
+  return absl::OkStatus();
+}
+
+absl::Status Exchange::Handle(uint32_t shard, const Message& reply) {
+  if (reply.header.has_result()) return TakeResult(shard, reply);
+  if (reply.header.has_chunk()) {
+    return has_result_[shard] ? absl::OkStatus() : method_->TakeChunk(step_, shard, reply);
+  }
+  THRESHER_RETURN_IF_ERROR(reply.header.has_relay() ? step_.mail.Accept(reply)
+                                                    : method_->TakeSelection(step_, shard, reply));
+  return method_->Advance(step_);
+}
+
+absl::StatusOr<StepStats> Exchange::Commit(Progress& progress) {
+  THRESHER_ASSERT(complete());
+  StepStats& stats = step_.stats;
+  if (stats.skipped) {
+    if (!step_.apply) THRESHER_RETURN_IF_ERROR(step_.backend->FillWithNan(step_.gradient));
+    return stats;
+  }
+  step_.gradient.scaling.out *= step_.shape.GainOfMean(stats.workers);
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t grains, method_->Commit(step_));
+  stats.selected = step_.shape.ValuesIn(grains);
+  stats.density =
+      static_cast<double>(stats.selected) / static_cast<double>(step_.shape.num_values());
+  progress = {step_.number() + 1, next_, step_.progress.method_state};
+  return stats;
+}
+
+absl::Status Exchange::TakeResult(uint32_t shard, const Message& reply) {
+  if (has_result_[shard]) return absl::OkStatus();
+  const wire::Result& result = reply.header.result();
+  if (!step_.mail.SentValues(shard)) return Invalid("a result came before this rank's values");
+  const uint32_t world_size = step_.shape.world_size();
+  step_.stats.workers = static_cast<int>(world_size - std::min(world_size, result.num_idle()));
+  if (result.skipped()) {
+    step_.stats.skipped = true;
+  } else {
+    if (!step_.finite()) return Invalid("the result ignores this rank's Inf or NaN");
+    if (step_.shape.steered() && shard == step_.shape.lead_shard()) {
+      if (!result.has_next()) return Invalid("the result has no plan for the next step");
+      next_ = FromWire(result.next());
+      THRESHER_RETURN_IF_ERROR(
+          Validate(next_, step_.shape.num_grains(), !step_.shape.partitioned()));
+    }
+    THRESHER_RETURN_IF_ERROR(method_->TakeResult(step_, shard, reply));
+  }
+  has_result_[shard] = true;
+  ++num_results_;
+  return absl::OkStatus();
+}
+
+}  // namespace thresher

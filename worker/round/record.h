@@ -1,0 +1,59 @@
+// One round's results as a run of bytes, from which a worker that missed them can commit the round.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/job/job_spec.h"
+#include "common/job/position.h"
+#include "common/wire/message.h"
+#include "worker/step/step.h"
+
+namespace thresher {
+
+struct Record {
+  Position before;
+  Position after;
+  Payload bytes;
+};
+
+// Gathers the replies of one round.
+class Recorder {
+ public:
+  explicit Recorder(uint32_t num_shards) : parts_(num_shards) {}
+
+  // Takes a reply that the exchange has accepted. A repeat is ignored.
+  void Note(uint32_t shard, const Message& reply);
+  // Once every shard has given its result.
+  Record Finish(const Position& before, uint64_t roster, uint64_t job, const JobShape& shape) const;
+
+ private:
+  struct Part {
+    std::optional<Message> selection;
+    std::vector<Payload> means;
+    std::optional<wire::Result> result;
+  };
+
+  std::vector<Part> parts_;
+};
+
+// A record, checked and ready to be read. It points into the record's bytes.
+struct Results {
+  // `bytes` begin with a record, and may go on after it.
+  static absl::StatusOr<Results> Open(const Payload& bytes, const JobShape& shape);
+
+  // Does what Exchange::Commit would have done. This worker sent the values of `sent`, which is
+  // `gradient` or else is idle.
+  absl::StatusOr<StepStats> Commit(const JobShape& shape, Backend& backend, const Gradient& sent,
+                                   const Gradient& gradient, const Step::Apply& apply) const;
+
+  Record record;
+  wire::RecordHeader header;
+  // For each shard, unless the round was skipped.
+  std::vector<Selection> selections;
+  std::vector<const uint8_t*> means;
+};
+
+}  // namespace thresher
