@@ -6,15 +6,15 @@
 
 namespace thresher {
 
-Job::Job(const JobId& id, const Cohort& cohort, Budget budget, ShardEvents events)
+Job::Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents events)
     : events_(events),
       // Applicant::FromHello has seen that there is a controller.
-      context_{JobShape(id.name, cohort.spec()), cohort.members[0].shard,
-               *MakeController(cohort.spec()), std::move(budget)},
-      status_(id, context_, cohort, *events.observer),
-      members_(id, cohort, events),
-      table_(context_, cohort) {
-  for (const Applicant& applicant : cohort.members) members_.Admit(applicant);
+      context_{JobShape(id.name, roster.spec()), roster.members[0].shard,
+               *MakeController(roster.spec()), std::move(budget)},
+      status_(id, context_, roster, *events.observer),
+      members_(id, roster, events),
+      table_(context_, roster) {
+  for (const Applicant& applicant : roster.members) members_.Admit(applicant);
 }
 
 void Job::Readmit(const Applicant& applicant) {

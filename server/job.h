@@ -15,7 +15,7 @@ namespace thresher {
 class Job {
  public:
   // Welcomes every member.
-  Job(const JobId& id, const Cohort& cohort, Budget budget, ShardEvents events);
+  Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents events);
 
   const Membership& members() const { return members_; }
 

@@ -7,20 +7,20 @@
 
 namespace thresher {
 
-JobStatus::JobStatus(JobId id, const JobContext& job, const Cohort& cohort, ShardObserver& observer)
+JobStatus::JobStatus(JobId id, const JobContext& job, const Roster& roster, ShardObserver& observer)
     : id_(std::move(id)),
       job_(job),
       observer_(observer),
-      has_replicas_(cohort.spec().has_replication()),
-      every_(cohort.spec().replication().every()),
-      elastic_(cohort.spec().has_elasticity()),
-      phase_tracker_(cohort.members.size(), cohort.WasUnderWay()) {
+      has_replicas_(roster.spec().has_replication()),
+      every_(roster.spec().replication().every()),
+      elastic_(roster.spec().has_elasticity()),
+      phase_tracker_(roster.members.size(), roster.WasUnderWay()) {
   elastic_ ? observer_.OnRosterStarted(id_, job.shape)
-           : observer_.OnJobStarted(id_, job.shape, job.leads(), cohort.WasUnderWay());
+           : observer_.OnJobStarted(id_, job.shape, job.leads(), roster.WasUnderWay());
   status_.set_started(true);
   status_.set_world_size(job.shape.world_size());
   status_.set_num_slices(job.shape.num_slices());
-  status_.set_method(CleanReason(cohort.spec().method()));
+  status_.set_method(CleanReason(roster.spec().method()));
   status_.set_shard_size(job.shape.ValuesIn(job.shape.ShardSize(job.shard)));
 }
 

@@ -14,8 +14,8 @@ namespace thresher {
 class JobStatus {
  public:
   // `job` and `observer` outlive this. Calls OnJobStarted now, and OnJobEnded on destruction,
-  // unless the cohort is a roster.
-  JobStatus(JobId id, const JobContext& job, const Cohort& cohort, ShardObserver& observer);
+  // unless the roster is a roster.
+  JobStatus(JobId id, const JobContext& job, const Roster& roster, ShardObserver& observer);
   ~JobStatus();
   JobStatus(const JobStatus&) = delete;
   JobStatus& operator=(const JobStatus&) = delete;

@@ -332,8 +332,8 @@ void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
     }
     return latest;
   };
-  const std::optional<Cohort> cohort = runs.lobby.Settle(holder_heard_at, now);
-  if (cohort) runs.jobs.emplace_back(key.first, *cohort, budget_.ForAnotherJob(), events_);
+  const std::optional<Roster> roster = runs.lobby.Settle(holder_heard_at, now);
+  if (roster) runs.jobs.emplace_back(key.first, *roster, budget_.ForAnotherJob(), events_);
 }
 
 bool Shard::Runs::Prune(absl::Time now) {

@@ -73,10 +73,10 @@ void ElasticJob::Admit(Applicant applicant) {
   presence.round = applicant.round;
   Hear(presence, applicant.arrived);
   // This makes it status at once.
-  if (stranger || applicant.cohort == kNoRoster) Welcome(worker);
-  if (applicant.cohort == kNoRoster) return;
+  if (stranger || applicant.roster_id == kNoRoster) Welcome(worker);
+  if (applicant.roster_id == kNoRoster) return;
   if (!coordinator_ ||
-      (coordinator_->running() && coordinator_->running()->id() == applicant.cohort)) {
+      (coordinator_->running() && coordinator_->running()->id() == applicant.roster_id)) {
     rounds_.Admit(std::move(applicant));
   }
 }
@@ -184,7 +184,7 @@ void ElasticJob::Remove(uint64_t worker, wire::Drop why) {
 
 void ElasticJob::Welcome(uint64_t worker) {
   Message welcome;
-  welcome.header.mutable_welcome()->set_cohort(kNoRoster);
+  welcome.header.mutable_welcome()->set_roster_id(kNoRoster);
   Send(worker, std::move(welcome));
 }
 

@@ -6,7 +6,7 @@ namespace thresher {
 
 void RosterRounds::Admit(Applicant applicant) {
   const uint64_t worker = applicant.incarnation;
-  if (job_ && applicant.cohort == roster_ && job_->members().HasMember(applicant.rank, worker)) {
+  if (job_ && applicant.roster_id == roster_ && job_->members().HasMember(applicant.rank, worker)) {
     return job_->Readmit(applicant);
   }
   StartIfWhole(applicants_.insert_or_assign(worker, std::move(applicant)).first->second);
@@ -22,7 +22,7 @@ bool RosterRounds::Handle(uint64_t worker, const PeerId& peer, const Message& me
   const auto found = applicants_.find(worker);
   if (found == applicants_.end()) return false;
   const Applicant& applicant = found->second;
-  if (applicant.peer != peer || RosterTag(applicant.cohort) != header.roster()) return false;
+  if (applicant.peer != peer || RosterTag(applicant.roster_id) != header.roster()) return false;
   if (!header.has_query()) {
     // As in a lobby: the job must not start in the middle of messages that it has not asked for.
     applicants_.erase(found);
@@ -32,7 +32,7 @@ bool RosterRounds::Handle(uint64_t worker, const PeerId& peer, const Message& me
   reply.header.set_roster(header.roster());
   reply.header.set_round(header.round());
   wire::Waiting& waiting = *reply.header.mutable_waiting();
-  const std::vector<uint32_t> absent = Absent(applicant.cohort, applicant.spec->world_size());
+  const std::vector<uint32_t> absent = Absent(applicant.roster_id, applicant.spec->world_size());
   waiting.mutable_absent()->Add(absent.begin(), absent.end());
   Abridge(waiting);
   events_.outbox->Send(peer, reply);
@@ -69,24 +69,24 @@ bool RosterRounds::Send(const PeerId& peer, const Message& message) {
 
 void RosterRounds::StartIfWhole(const Applicant& last) {
   const uint32_t size = last.spec->world_size();
-  if (!Absent(last.cohort, size).empty()) return;
-  Cohort cohort = {last.cohort, std::vector<Applicant>(size)};
+  if (!Absent(last.roster_id, size).empty()) return;
+  Roster roster = {last.roster_id, std::vector<Applicant>(size)};
   std::erase_if(applicants_, [&](const auto& entry) {
     const Applicant& applicant = entry.second;
-    if (applicant.cohort != cohort.id || applicant.spec->world_size() != size) return false;
-    cohort.members[applicant.rank] = applicant;
+    if (applicant.roster_id != roster.id || applicant.spec->world_size() != size) return false;
+    roster.members[applicant.rank] = applicant;
     return true;
   });
   EndJob();
-  roster_ = cohort.id;
-  for (const Applicant& member : cohort.members) ranks_[member.incarnation] = member.rank;
-  job_.emplace(id_, cohort, budget_, ShardEvents{this, events_.observer});
+  roster_ = roster.id;
+  for (const Applicant& member : roster.members) ranks_[member.incarnation] = member.rank;
+  job_.emplace(id_, roster, budget_, ShardEvents{this, events_.observer});
 }
 
 std::vector<uint32_t> RosterRounds::Absent(uint64_t roster, uint32_t size) const {
   std::vector<bool> present(size);
   for (const auto& [worker, applicant] : applicants_) {
-    if (applicant.cohort == roster && applicant.spec->world_size() == size) {
+    if (applicant.roster_id == roster && applicant.spec->world_size() == size) {
       present[applicant.rank] = true;
     }
   }

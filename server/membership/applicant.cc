@@ -32,8 +32,8 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
   if (!Parse(hello.payload, *spec)) return Invalid("the payload of Hello is not a job description");
   THRESHER_RETURN_IF_ERROR(Validate(*spec));
   THRESHER_RETURN_IF_ERROR(MakeController(*spec).status());
-  const uint64_t cohort = header.hello().cohort();
-  const uint32_t roster = cohort == kNoRoster ? kNoRoster : RosterTag(cohort);
+  const uint64_t roster_id = header.hello().roster_id();
+  const uint32_t roster = roster_id == kNoRoster ? kNoRoster : RosterTag(roster_id);
   if (const uint32_t due = spec->has_elasticity() ? roster : 0; header.roster() != due) {
     return Invalid("roster is %d; expected %d", header.roster(), due);
   }
@@ -51,7 +51,7 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
                    .rank = header.rank(),
                    .shard = header.hello().shard(),
                    .incarnation = header.hello().incarnation(),
-                   .cohort = header.hello().cohort(),
+                   .roster_id = header.hello().roster_id(),
                    .round = header.round(),
                    .resending = header.hello().resending(),
                    .spec = std::move(spec),

@@ -24,7 +24,7 @@ struct Applicant {
   uint32_t rank = 0;
   uint32_t shard = 0;
   uint64_t incarnation = 0;
-  uint64_t cohort = 0;
+  uint64_t roster_id = 0;
   uint64_t round = 0;
   uint32_t resending = 0;
   std::shared_ptr<const wire::JobSpec> spec;

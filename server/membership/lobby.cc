@@ -63,10 +63,10 @@ void Lobby::Remove(const PeerId& peer, const wire::Bye& bye, absl::Time now) {
   const absl::Status reason = DepartureError(leaver.rank, bye);
   NoteDeparture(leaver, reason);
   if (bye.error().empty()) {
-    if (leaver.cohort != 0) closed_ranks_.insert(leaver.rank);
+    if (leaver.roster_id != 0) closed_ranks_.insert(leaver.rank);
     return;
   }
-  if (leaver.cohort != 0 && !loss_.rank) loss_ = CauseOf(reason);
+  if (leaver.roster_id != 0 && !loss_.rank) loss_ = CauseOf(reason);
   NoteFailure(
       absl::StrFormat("rank %d gave up earlier (%s)", leaver.rank, CleanReason(bye.error())), now);
 }
@@ -98,7 +98,8 @@ void Lobby::Age(absl::Duration elapsed, bool running, absl::Time now) {
   // A survivor that has waited this long while it was itself heard is waiting for the dead.
   const auto forsaken = std::ranges::find_if(applicants_, [](const Applicant& other) {
     const absl::Duration silence_limit = SilenceLimit(*other.spec);
-    return other.cohort != 0 && other.waited > silence_limit && other.silence < silence_limit / 2;
+    return other.roster_id != 0 && other.waited > silence_limit &&
+           other.silence < silence_limit / 2;
   });
   absl::Status loss;
   if (forsaken != applicants_.end()) {
@@ -111,7 +112,7 @@ void Lobby::Age(absl::Duration elapsed, bool running, absl::Time now) {
     loss = Blame(loss, loss_);
   }
   RefuseWhere([&](const Applicant& other) {
-    if (other.cohort != 0) return loss;
+    if (other.roster_id != 0) return loss;
     if (running && other.waited >= kReplacementGrace) {
       return BlameRank(Precondition("rank %d cannot join a run that has begun without it; restart "
                                     "every rank from the last checkpoint",
@@ -142,7 +143,7 @@ void Lobby::Describe(wire::ShardStatus::Job& status) const {
   *status.mutable_waiting() = WaitingFor(applicants_[0].peer);
 }
 
-std::optional<Cohort> Lobby::Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+std::optional<Roster> Lobby::Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
                                     absl::Time now) {
   const auto whole = [&] {
     return !applicants_.empty() && applicants_.size() >= applicants_[0].spec->world_size();
@@ -160,7 +161,7 @@ std::optional<Cohort> Lobby::Settle(absl::FunctionRef<absl::Time(uint32_t)> hold
     }
     return std::nullopt;
   }
-  return whole() ? FormCohort() : std::nullopt;
+  return whole() ? FormRoster() : std::nullopt;
 }
 
 bool Lobby::Has(const PeerId& peer) const {
@@ -217,7 +218,8 @@ void Lobby::NoteArrival(const Applicant& applicant) {
 
 void Lobby::NoteDeparture(const Applicant& leaver, const absl::Status& reason) {
   // Age has another rule for a run that had begun.
-  if (leaver.cohort == 0 && std::ranges::count(applicants_, leaver.rank, &Applicant::rank) == 0) {
+  if (leaver.roster_id == 0 &&
+      std::ranges::count(applicants_, leaver.rank, &Applicant::rank) == 0) {
     departures_.Note(leaver, reason);
   }
 }
@@ -245,7 +247,7 @@ void Lobby::DropLost(absl::FunctionRef<bool(const Applicant&)> lost, absl::Time 
         "restart every rank",
         leaver.rank, absl::FormatDuration(SilenceLimit(*leaver.spec))));
     NoteDeparture(leaver, BlameRank(loss, Cause::kRankLost, leaver.rank));
-    if (leaver.cohort == 0) failed_at_ = now;
+    if (leaver.roster_id == 0) failed_at_ = now;
   }
 }
 
@@ -293,24 +295,24 @@ bool Lobby::RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_hear
   return unjudged;
 }
 
-std::optional<Cohort> Lobby::FormCohort() {
-  Cohort cohort = {0, applicants_};
-  std::ranges::sort(cohort.members, {}, &Applicant::rank);
-  for (const Applicant& member : cohort.members) cohort.id = Mix(cohort.id ^ member.incarnation);
-  cohort.id |= 1;  // 0 stands for none.
+std::optional<Roster> Lobby::FormRoster() {
+  Roster roster = {0, applicants_};
+  std::ranges::sort(roster.members, {}, &Applicant::rank);
+  for (const Applicant& member : roster.members) roster.id = Mix(roster.id ^ member.incarnation);
+  roster.id |= 1;  // 0 stands for none.
   Fault restart = {Cause::kRankRestarted};
-  const auto fresh = std::ranges::find(cohort.members, 0U, &Applicant::cohort);
-  if (fresh != cohort.members.end()) restart.rank = static_cast<int>(fresh->rank);
+  const auto fresh = std::ranges::find(roster.members, 0U, &Applicant::roster_id);
+  if (fresh != roster.members.end()) restart.rank = static_cast<int>(fresh->rank);
   RefuseWhere([&](const Applicant& other) {
-    if (other.cohort == 0 || other.cohort == cohort.id) return absl::OkStatus();
+    if (other.roster_id == 0 || other.roster_id == roster.id) return absl::OkStatus();
     return Blame(absl::AbortedError("another rank has been restarted since this run began; restart "
                                     "every rank from the last checkpoint"),
                  restart);
   });
-  if (applicants_.size() < cohort.members.size()) return std::nullopt;
+  if (applicants_.size() < roster.members.size()) return std::nullopt;
   applicants_.clear();
   ForgetFailures();
-  return cohort;
+  return roster;
 }
 
 void Lobby::RefuseWhere(absl::FunctionRef<absl::Status(const Applicant&)> verdict) {

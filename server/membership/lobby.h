@@ -25,11 +25,11 @@ inline constexpr absl::Duration kConflictGrace = absl::Milliseconds(500);
 inline constexpr absl::Duration kLongestHeartbeatGap = absl::Seconds(2);
 
 // Every rank of one run, in rank order.
-struct Cohort {
+struct Roster {
   const wire::JobSpec& spec() const { return *members[0].spec; }
   // Whether the run had begun before, so that this shard has lost its state for it.
   bool WasUnderWay() const {
-    return std::ranges::none_of(members, [](const Applicant& one) { return one.cohort == 0; });
+    return std::ranges::none_of(members, [](const Applicant& one) { return one.roster_id == 0; });
   }
 
   uint64_t id = 0;
@@ -63,10 +63,10 @@ class Lobby {
   // For a lobby that is not empty.
   void Describe(wire::ShardStatus::Job& status) const;
 
-  // Refuses those who cannot start, and hands over the cohort once it is whole.
+  // Refuses those who cannot start, and hands over the roster once it is whole.
   // holder_heard_at(rank) says when a connected worker with that rank, in a running job of this
   // name, was last heard.
-  std::optional<Cohort> Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
+  std::optional<Roster> Settle(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at,
                                absl::Time now);
 
   bool Has(const PeerId& peer) const;
@@ -92,7 +92,7 @@ class Lobby {
   void DropSilentHolders(absl::Time now);
   // Returns whether a duplicate remains, not yet judged.
   bool RefuseDuplicates(absl::FunctionRef<absl::Time(uint32_t)> holder_heard_at, absl::Time now);
-  std::optional<Cohort> FormCohort();
+  std::optional<Roster> FormRoster();
   void RefuseWhere(absl::FunctionRef<absl::Status(const Applicant&)> verdict);
 
   ShardEvents events_;

@@ -8,13 +8,13 @@
 
 namespace thresher {
 
-Membership::Membership(JobId id, const Cohort& cohort, ShardEvents events)
+Membership::Membership(JobId id, const Roster& roster, ShardEvents events)
     : id_(std::move(id)),
-      silence_limit_(SilenceLimit(cohort.spec())),
-      cohort_(cohort.id),
+      silence_limit_(SilenceLimit(roster.spec())),
+      roster_id_(roster.id),
       events_(events) {
-  THRESHER_ASSERT(cohort.members.size() == cohort.spec().world_size());
-  for (const Applicant& applicant : cohort.members) {
+  THRESHER_ASSERT(roster.members.size() == roster.spec().world_size());
+  for (const Applicant& applicant : roster.members) {
     THRESHER_ASSERT(applicant.rank == members_.size());
     members_.emplace_back().incarnation = applicant.incarnation;
   }
@@ -31,7 +31,7 @@ void Membership::Admit(const Applicant& applicant) {
   ranks_[applicant.peer] = applicant.rank;
   events_.observer->OnResending(id_, applicant.resending);
   Message welcome;
-  welcome.header.mutable_welcome()->set_cohort(cohort_);
+  welcome.header.mutable_welcome()->set_roster_id(roster_id_);
   events_.outbox->Send(applicant.peer, welcome);
 }
 

@@ -16,7 +16,7 @@ namespace thresher {
 class Membership {
  public:
   // Nobody is connected until admitted.
-  Membership(JobId id, const Cohort& cohort, ShardEvents events);
+  Membership(JobId id, const Roster& roster, ShardEvents events);
 
   uint32_t size() const { return static_cast<uint32_t>(members_.size()); }
   bool HasMember(uint32_t rank, uint64_t incarnation) const {
@@ -74,7 +74,7 @@ class Membership {
 
   const JobId id_;
   const absl::Duration silence_limit_;
-  const uint64_t cohort_;
+  const uint64_t roster_id_;
   const ShardEvents events_;
   std::vector<Member> members_;
   absl::flat_hash_map<PeerId, uint32_t> ranks_;

@@ -122,6 +122,7 @@ void JoinSyncs(std::span<const Message> parts, wire::ReplicaStatus& all) {
   for (uint32_t rank = 0; rank < parts.size(); ++rank) {
     const wire::ReplicaStatus& own = *StatusOf(parts[rank]);
     all.set_merge(std::max(all.merge(), own.merge()));
+    all.set_sparse_rounds(std::max(all.sparse_rounds(), own.sparse_rounds()));
     all.set_trains_on(all.trains_on() || own.trains_on());
     all.set_asks_to_stop(all.asks_to_stop() || own.asks_to_stop());
     const bool stale = own.stale() || own.exchanges() < all.exchanges();

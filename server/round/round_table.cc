@@ -6,8 +6,8 @@
 
 namespace thresher {
 
-RoundTable::RoundTable(const JobContext& job, const Cohort& cohort) : job_(job) {
-  for (const Applicant& applicant : cohort.members) {
+RoundTable::RoundTable(const JobContext& job, const Roster& roster) : job_(job) {
+  for (const Applicant& applicant : roster.members) {
     places_.push_back({applicant.round});
     ++num_ranks_by_round_[applicant.round];
   }

@@ -16,7 +16,7 @@ namespace thresher {
 class RoundTable {
  public:
   // `job` outlives the table.
-  RoundTable(const JobContext& job, const Cohort& cohort);
+  RoundTable(const JobContext& job, const Roster& roster);
 
   // What a message has led to.
   enum class Effect {

@@ -120,7 +120,7 @@ absl::Status StepAgainst(const std::function<void(Message&)>& spoil) {
     const Message request = FromFrames(std::span(frames).subspan(1)).value();
     Message reply;
     if (request.header.has_hello()) {
-      reply.header.mutable_welcome()->set_cohort(1);
+      reply.header.mutable_welcome()->set_roster_id(1);
     } else if (request.header.has_values()) {
       reply.header.mutable_result();
       reply.SetPayload(request.payload);

@@ -40,11 +40,11 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
     return spec;
   }
 
-  static Message Hello(uint32_t rank, uint64_t incarnation, uint64_t cohort = 0,
+  static Message Hello(uint32_t rank, uint64_t incarnation, uint64_t roster_id = 0,
                        const wire::JobSpec& spec = Spec()) {
     Message message = From(rank);
     message.header.mutable_hello()->set_incarnation(incarnation);
-    message.header.mutable_hello()->set_cohort(cohort);
+    message.header.mutable_hello()->set_roster_id(roster);
     message.SetPayload(Serialise(spec));
     return message;
   }
@@ -184,7 +184,7 @@ TEST_F(ShardTest, RelaunchIsNoDuplicateOfDeadProcessesWhoseConnectionsStayOpen) 
   EXPECT_THAT(sent, ElementsAre("c: welcome", "d: welcome"));
 }
 
-TEST_F(ShardTest, DeadApplicantDoesNotEnterACohort) {
+TEST_F(ShardTest, DeadApplicantDoesNotEnterARoster) {
   Deliver("old", Hello(0, 1));
   dead_ = {"old"};
   EXPECT_THAT(Deliver("b", Hello(1, 11)), IsEmpty());
@@ -199,7 +199,7 @@ TEST_F(ShardTest, RankThatSendsItsPartIntoTheLobbyMustJoinAgain) {
 }
 
 TEST_F(ShardTest, SurvivorOfAnOldRunDoesNotMixWithANewRank) {
-  Deliver("survivor", Hello(0, 10, /*cohort=*/12345));
+  Deliver("survivor", Hello(0, 10, /*roster=*/12345));
   EXPECT_THAT(Deliver("new", Hello(1, 21)),
               ElementsAre(HasSubstr("survivor: another rank has been restarted")));
   EXPECT_EQ(fault_, (Fault{Cause::kRankRestarted, 1}));

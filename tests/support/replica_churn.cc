@@ -57,7 +57,7 @@ struct Site {
   }
 
   std::deque<ReplicaProgram> slices;
-  bool founder = false;
+  bool founder = false;                // It is one of the first workers, and has entered the job.
   bool afflicted = false;              // The job has had a reason to drop it.
   std::vector<absl::Time> busy_until;  // For each slice. So are the next two.
   std::vector<Position> reached;
@@ -135,7 +135,6 @@ class ReplicaChurn {
     if (elastic() && Below(6) == 0) script.steps -= Below(3);
     script.sync_at = std::min(script.sync_at, script.steps - 1);
     Site& site = sites_.emplace_back();
-    site.founder = founder;
     for (size_t slice = 0; std::cmp_less(slice, script.options.num_slices); ++slice) {
       script.options.slice = static_cast<int>(slice);
       if (!checkpoint.empty()) script.checkpoint = checkpoint[slice];
@@ -328,6 +327,7 @@ class ReplicaChurn {
     if (program.stage() == stage) return absl::OkStatus();
     if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
     if (program.stage() != Stage::kComputing) return absl::OkStatus();
+    site.founder = std::cmp_less(number, script_.options.world_size);
     if (Below(2) == 0) site.busy_until[slice] = std::max(site.busy_until[slice], InTicks(2));
     if (stage != Stage::kAfterStep) return absl::OkStatus();
     if (site.saved[slice].size() < 8) site.saved[slice].push_back(program.Save());

@@ -152,6 +152,7 @@ absl::Status ReplicaMachine::Observe(Vote& vote) {
     case State::kCounting:
       vote.step = joint_.steps();
       vote.merge = joint_.merge();
+      vote.sparse_rounds = joint_.sparse_rounds();
       vote.some_train = !joint_.waiting();
       vote.trains_on = joint_.trains_on();
       break;

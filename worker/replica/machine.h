@@ -132,7 +132,7 @@ class ReplicaMachine {
     uint64_t step = 0;  // At which it began.
     Stage stage = Stage::kNew;
     uint64_t rounds_waited = 0;  // In which others were still training.
-    int sparse_rounds = 0;
+    uint32_t sparse_rounds = 0;
     bool finite = true;
     bool has_new_steps = false;
     bool missed = false;  // The others have had the sync, and this worker has fetched its result.

@@ -7,7 +7,7 @@
 namespace thresher {
 namespace {
 
-constexpr int kSparseRounds = 4;  // Of MergeRule::kSparse.
+constexpr uint32_t kSparseRounds = 4;  // Of MergeRule::kSparse.
 
 }  // namespace
 
@@ -63,6 +63,7 @@ absl::Status ReplicaMachine::StartRoundOfSync() {
   wire::ReplicaStatus own;
   own.set_waiting(!flushes || wish.merge != MergeRule::kSparse);
   own.set_merge(static_cast<uint32_t>(wish.merge));
+  own.set_sparse_rounds(sync_->sparse_rounds);
   own.set_trains_on(!wish.last);
   own.set_asks_to_stop(wish.asks_to_stop);
   const bool sends = flushes || (sync_->sparse_rounds > 0 && !IsStale());
@@ -87,7 +88,10 @@ absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
       !sends_gradients() && joint_.merge() == static_cast<uint32_t>(MergeRule::kSparse);
   if (!joint_.waiting()) {
     ++sync_->rounds_waited;
-  } else if (!sparse || sync_->sparse_rounds++ == kSparseRounds) {
+  } else if (sparse && tally.Max(&Vote::sparse_rounds) < kSparseRounds) {
+    // All count on from the most that any has had, so that a newcomer stops when the others do.
+    sync_->sparse_rounds = static_cast<uint32_t>(tally.Max(&Vote::sparse_rounds)) + 1;
+  } else {
     sync_->stage = Sync::Stage::kGathered;
   }
   return Rest();

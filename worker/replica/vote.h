@@ -24,6 +24,7 @@ struct Vote {
   uint64_t member = 0;
   // From a round of a sync.
   uint64_t merge = 0;
+  uint64_t sparse_rounds = 0;
   uint64_t some_train = 0;
   uint64_t trains_on = 0;
 };

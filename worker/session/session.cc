@@ -35,7 +35,7 @@ Session::Session(const Config& config, uint64_t incarnation, std::vector<Outgoin
       incarnation_(incarnation),
       roster_tag_(origin.roster <= kNoRoster ? static_cast<uint32_t>(origin.roster)
                                              : RosterTag(origin.roster)),
-      cohort_(origin.roster),
+      roster_id_(origin.roster),
       round_(origin.round),
       all_finished_(origin.round),
       spec_(Serialise(config.spec)),
@@ -211,21 +211,21 @@ void Session::SayHello(uint32_t shard) {
   Stamp(message);
   wire::Hello& hello = *message.header.mutable_hello();
   hello.set_incarnation(incarnation_);
-  hello.set_cohort(cohort_);
+  hello.set_roster_id(roster_id_);
   hello.set_shard(shard);
-  if (cohort_ != 0 && link.attempt > 0)
+  if (roster_id_ != 0 && link.attempt > 0)
     hello.set_resending(static_cast<uint32_t>(link.kept.size()));
   message.SetPayload(spec_);
   Emit(shard, std::move(message));
 }
 
 absl::Status Session::AcceptWelcome(uint32_t shard, const wire::Welcome& welcome) {
-  if (cohort_ != 0 && welcome.cohort() != cohort_) {
+  if (roster_id_ != 0 && welcome.roster_id() != roster_id_) {
     return Blame(absl::AbortedError("it has grouped this rank with other processes than before; a "
                                     "rank was restarted, or two launches share this job name"),
                  {Cause::kRankRestarted});
   }
-  cohort_ = welcome.cohort();
+  roster_id_ = welcome.roster_id();
   Link& link = links_[shard];
   link.welcomed = link.ever_welcomed = true;
   link.waiting.Clear();

@@ -103,7 +103,7 @@ class Session {
   const Config& config_;
   const uint64_t incarnation_;
   const uint32_t roster_tag_;
-  uint64_t cohort_;
+  uint64_t roster_id_;
   uint64_t round_;
   uint64_t step_ = 0;
   uint64_t all_finished_;
