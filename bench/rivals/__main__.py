@@ -1,7 +1,7 @@
-"""Compares thresher with DiLoCo, SparseLoCo, DeMo and PowerSGD. See docs/quality.md.
+"""Compares thresher with DiLoCo, SparseLoCo, DeMo and PowerSGD, and its formats with each other.
 
-Needs root, for network namespaces. Each run's result is kept, so an interrupted study goes on from
-where it stopped. The part `times` needs an otherwise idle machine.
+See docs/quality.md. Needs root, for network namespaces. Each run's result is kept, so an
+interrupted study goes on from where it stopped. The part `times` needs an otherwise idle machine.
 """
 
 import argparse
@@ -19,6 +19,8 @@ PARTS = {
     "others": (tables.others, None),
     "crowd": (tables.crowd, None),
     "times": (tables.times, plots.times),
+    "densities": (tables.densities, None),
+    "formats": (tables.sweep, None),
 }
 
 

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from bench.rivals.tasks import Task, trained
 
-MAX_GRAD_NORM = 1.0
 # Budgets are set for this many workers, so that a job with more keeps its settings.
 WORKERS = 4
 # What a worker sends and receives for each value in a ring all-reduce of fp32.
@@ -36,6 +35,7 @@ class Method:
     def __init__(self, setup: Setup) -> None:
         self.model = setup.module
         self.parameters = trained(setup.module)
+        self.max_grad_norm = setup.task.max_grad_norm
         self.optimizers = self.make_optimizers(setup)
 
     def make_optimizers(self, setup: Setup) -> list[Optimizer]:
@@ -51,7 +51,8 @@ class Method:
             optimizer.zero_grad()
 
     def prepare_gradients(self) -> None:
-        nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM, foreach=True)
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm, foreach=True)
 
     def finish(self, steps: int) -> None:
         """Leaves all workers with the same weights."""

@@ -1,22 +1,25 @@
 """thresher's two kinds of exchange. Without a shard to reach, each worker embeds one."""
 
+from typing import Any
+
 from torch.nn.parallel import DistributedDataParallel
 
 import thresher.torch
-from bench.rivals.method import DENSE_BYTES, MAX_GRAD_NORM, WORKERS, Method, Setup
+from bench.rivals.method import DENSE_BYTES, WORKERS, Method, Setup
 
 
 class Registered(Method):
+    """Knobs other than the optimizer's are options of `register`, in place of the budget."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        options = _options(setup) or {"compression": _compression(setup)}
+        if "bits" in options:
+            options["wire"] = f"int{options.pop('bits')}"
+        options.setdefault("adapt_optimizer", False)  # The search sets its momentum and rate.
         self.model = ddp = DistributedDataParallel(self.model, init_sync=False)
         self.hook = thresher.torch.register(
-            ddp,
-            compression=_compression(setup),
-            max_grad_norm=MAX_GRAD_NORM,
-            adapt_optimizer=False,  # The search sets its momentum and rate.
-            by_node=False,
-            **setup.access,
+            ddp, max_grad_norm=self.max_grad_norm, by_node=False, **options, **setup.access
         )
 
     def prepare_gradients(self) -> None:
@@ -34,8 +37,7 @@ class Attached(Method):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        options = {**setup.knobs, **setup.access}
-        del options["rate"], options["momentum"]
+        options = {**_options(setup), **setup.access}
         self.period = int(options.get("every", 2))
         self.replica = thresher.torch.attach(
             self.model, self.optimizers, compression=_compression(setup), **options
@@ -47,6 +49,10 @@ class Attached(Method):
     def finish(self, steps: int) -> None:
         self.replica.finish(exact=False)  # The budget has no room for a whole model.
         self.replica.close()
+
+
+def _options(setup: Setup) -> dict[str, Any]:
+    return {name: value for name, value in setup.knobs.items() if name not in ("rate", "momentum")}
 
 
 def _compression(setup: Setup) -> float:

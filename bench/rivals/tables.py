@@ -1,13 +1,16 @@
 """The study's tables. Each makes the runs that it lacks; a report leaves their cells empty."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import ParamSpec
 
-from bench.rivals import race, tuning
+from bench.rivals import formats, race, tuning
 from bench.rivals.methods import METHODS
 from bench.rivals.runner import NotRunError, Runner
+from bench.rivals.worker import Run
 
 MAIN_TASK = "medium"
 # The strongest peer and thresher's exchanges, which also run the other tasks.
@@ -79,6 +82,23 @@ def times(runner: Runner, methods: Sequence[str]) -> Table:
         yield [method, str(own.run.fewer), steps, f"{1e3 * own.step_seconds:.0f}", seconds]
 
 
+def densities(runner: Runner, methods: Sequence[str]) -> Table:
+    yield ["Task", "Method", "Settings", "Fewer bytes", "Loss", "Accuracy"]
+    for run in (each for each in formats.DENSITIES if each.method in methods):
+        scores = _spread(runner, run, "loss", ".3f"), _spread(runner, run, "accuracy", ".2%")
+        yield [run.task, run.method, run.describe_knobs(), _fewer_bytes(runner, run), *scores]
+
+
+def sweep(runner: Runner, methods: Sequence[str]) -> Table:
+    yield ["Compression", "Density", "Wire", "Grain", "kB a step", "Loss"]
+    for compression, runs in formats.SWEEP.items():
+        for run in (each for each in runs if each.method in methods):
+            knobs = run.knobs
+            form = f"{knobs['density']:.1%}", f"int{knobs['bits']}", str(knobs["grain"])
+            measured = _mean_kilobytes(runner, run), _spread(runner, run, "loss", ".3f")
+            yield [str(compression), *form, *measured]
+
+
 def markdown(table: Table) -> Iterator[str]:
     for number, cells in enumerate(table):
         yield f"| {' | '.join(cells)} |"
@@ -115,3 +135,31 @@ def _kilobytes(runner: Runner, method: str, crowded: bool) -> str:
 def _cell(runner: Runner, task: str, method: str, fewer: int, seed: int = 0) -> str:
     measured, gap = beside_dense(runner, task, method, fewer, seed)
     return "diverged" if gap == float("inf") else f"{gap:+.1%} at {measured:.0f}"
+
+
+def _mean_bytes(runner: Runner, run: Run) -> float:
+    return statistics.fmean(runner.result(each)["bytes"] for each in formats.with_seeds(run))
+
+
+@_or_empty
+def _mean_kilobytes(runner: Runner, run: Run) -> str:
+    return f"{_mean_bytes(runner, run) / 1e3:.1f}"
+
+
+@_or_empty
+def _fewer_bytes(runner: Runner, run: Run) -> str:
+    dense = next(each for each in formats.DENSITIES if each.task == run.task)
+    return f"{_mean_bytes(runner, dense) / _mean_bytes(runner, run):.0f}"
+
+
+@_or_empty
+def _spread(runner: Runner, run: Run, score: str, style: str) -> str:
+    """The mean and standard deviation over the seeds, or nothing if the task has no such score."""
+    results = [runner.result(each) for each in formats.with_seeds(run)]
+    if score not in results[0]:
+        return ""
+    if not all(math.isfinite(each["loss"]) for each in results):
+        return "diverged"
+    values = [each[score] for each in results]
+    deviation = f" ± {statistics.stdev(values):{style}}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):{style}}{deviation}"

@@ -3,6 +3,7 @@
 import math
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,8 @@ class Trainer:
         self.run, self.task, self.device = run, TASKS[run.task], place.device
         self.training, self.held_out = torch.load(place.data, mmap=True)
         # A CPU that has to emulate bf16 takes up to three times as long with it.
-        self.bf16 = self.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+        fast = self.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+        self.bf16 = self.task.autocast and fast
         torch.set_flush_denormal(True)
         torch.manual_seed(run.seed)
         self.module = self.task.make_model().to(self.device).train()
@@ -85,10 +87,10 @@ class Trainer:
         places = self.steps * self.task.batch_size + torch.arange(self.task.batch_size)
         rows = self.training[self.share[places % len(self.share)]]
         with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
-            return self.task.loss(model, rows.to(self.device).long())
+            return self.task.loss(model, rows.to(self.device))
 
     @torch.no_grad()
-    def score(self) -> float:
+    def scores(self) -> dict[str, float]:
         """Each worker scores a share of the held-out rows, so their weights must be equal."""
         marks = [0] * dist.get_world_size()
         dist.all_gather_object(
@@ -97,15 +99,17 @@ class Trainer:
         if len(set(marks)) > 1:
             raise RuntimeError(f"{self.run} has left its workers with different weights")
         self.module.eval()
-        total = torch.zeros(())
+        totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         for rows in self.held_out[dist.get_rank() :: dist.get_world_size()].split(8):
-            total += len(rows) * self.task.loss(self.module, rows.to(self.device).long()).cpu()
-        dist.all_reduce(total)
-        return float(total) / len(self.held_out)
+            for name, mean in self.task.scores(self.module, rows.to(self.device)).items():
+                totals[name] += len(rows) * mean.cpu()
+        for total in totals.values():
+            dist.all_reduce(total)
+        return {name: float(total) / len(self.held_out) for name, total in totals.items()}
 
 
 def train(rank: int, run: Run, place: Place) -> dict[str, float]:
-    """The final loss, what this worker's link has carried in a step, and how often a value went."""
+    """The final scores, this worker's bytes in a step, and how often a value was sent."""
     before, start = interface_bytes(place.interface), time.perf_counter()
     trainer = Trainer(run, place)
     while trainer.steps < run.steps:
@@ -116,7 +120,7 @@ def train(rank: int, run: Run, place: Place) -> dict[str, float]:
     result = {
         "bytes": (interface_bytes(place.interface) - before) / run.steps,
         "seconds": time.perf_counter() - start,
-        "loss": trainer.score(),
+        **trainer.scores(),
         "bf16": trainer.bf16,
     }
     return result | ({"sends": density * run.steps} if density else {})

@@ -1,16 +1,17 @@
 """The study's peers against their definitions, and its search on made-up losses."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from bench.rivals import chunks, collectives, race, tables, tuning
+from bench.rivals import chunks, collectives, formats, race, tables, tuning, worker
 from bench.rivals.method import DENSE_BYTES, Setup, flatten
 from bench.rivals.methods import METHODS
 from bench.rivals.runner import NotRunError, Runner
 from bench.rivals.tasks import TASKS, Task
-from bench.rivals.worker import Run
+from bench.rivals.worker import Place, Run
 from testbed import launch
 
 SHAPES = [(128, 96), (96,), (10, 7)]
@@ -229,6 +230,38 @@ def test_every_method_enters_the_race_twice(method):
 def test_each_seed_is_compared_with_denses_run_of_that_seed():
     runner = MadeUp(lambda run: (2 + run.seed) * (1 if run.method == "dense" else 1.01))
     assert list(tables.seeds(runner, ["attach"]))[1] == ["attach", *["+1.0% at 200"] * 3]
+
+
+def test_a_density_is_reported_over_its_seeds_and_beside_its_tasks_dense_run():
+    class Seeded(MadeUp):
+        def result(self, run):
+            diverges = run.knobs.get("density") == 0.01 and run.seed == 2
+            size = {"transformer": 100, "cnn": 50}.get(run.task, 7) if run.method == "dense" else 1
+            scores = {"accuracy": 0.8 + run.seed / 100} if run.task == "cnn" else {}
+            return {"loss": math.nan if diverges else 1 + run.seed / 10, "bytes": size, **scores}
+
+    rows = list(tables.densities(Seeded(None), ["register-embedded"]))[1:]
+    cells = {(task, settings.split()[0]): rest for task, _, settings, *rest in rows}
+    assert cells["transformer", "density=0.05"] == ["100", "1.100 ± 0.100", ""]
+    assert cells["cnn", "density=0.05"] == ["50", "1.100 ± 0.100", "81.00% ± 1.00%"]
+    assert cells["cnn", "density=0.01"] == ["50", "diverged", "diverged"]
+    assert cells["distilgpt2", "adapt_optimizer=1"] == ["7", "1.000", ""]
+    first = list(tables.sweep(Seeded(None), METHODS))[1]
+    assert first == ["50", "10.0%", "int4", "4", "0.0", "1.100 ± 0.100"]
+
+
+def train_briefly(rank, runs, place):
+    return [worker.train(rank, replace(run, steps=30), place) for run in runs]
+
+
+def test_a_runs_knobs_set_the_hooks_format(tmp_path):
+    place = Place(tmp_path / "rows.pt", {}, "lo")
+    training, held_out = TASKS["cnn"].load()
+    torch.save((training[:1000].clone(), held_out[:200].clone()), place.data)
+    runs = [replace(run, task="cnn") for run in formats.SWEEP[50]]
+    for run, result in zip(runs, launch.run(train_briefly, [None], runs, place)[0], strict=True):
+        assert result["sends"] / 30 == pytest.approx(run.knobs["density"], rel=0.1)
+        assert result["accuracy"] > 0.3  # Guessing gives 0.1.
 
 
 def test_a_study_goes_on_from_its_file(tmp_path):
