@@ -18,8 +18,7 @@ replacements=()
 for library in "${libraries[@]}"; do
   name=${library##*/}
   if [[ $name == libicudata.* ]]; then
-    # Nothing reads ICU's tables of locales and code pages, which outweigh all the rest.
-    gcc -shared -fPIC -x c -o "$folder/thresher-$name" - <<<"char icudt${name##*.}_dat[256];"
+    bash "$(dirname "$0")/../scripts/stub-icu-data" "$folder/thresher-$name"
   else
     strip --strip-unneeded -o "$folder/thresher-$name" "$library"
   fi
