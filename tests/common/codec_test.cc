@@ -5,6 +5,7 @@
 #include "common/job/limits.h"
 #include "common/net/framing.h"
 #include "common/values.h"
+#include "common/wire/bit_packing.h"
 #include "common/wire/elias_fano.h"
 #include "common/wire/index_messages.h"
 #include "tests/support/matchers.h"
@@ -18,6 +19,19 @@ std::vector<uint64_t> RandomIndices(Range range, uint64_t draws, std::mt19937_64
   std::set<uint64_t> indices;
   for (; draws > 0; --draws) indices.insert(range.begin + random() % range.size());
   return {indices.begin(), indices.end()};
+}
+
+TEST(PackBits, StartsAtTheLowestBitAndStopsAtTheLastThatIsSet) {
+  std::vector<bool> bits(100);
+  EXPECT_EQ(PackBits(bits), "");
+  bits[0] = bits[9] = true;
+  EXPECT_EQ(PackBits(bits), "\x01\x02");
+  for (const size_t place : {55U, 56U, 63U, 64U, 99U}) {
+    bits[place] = true;
+    std::vector<bool> read(bits.size(), true);
+    UnpackBits(PackBits(bits), read);
+    EXPECT_EQ(read, bits) << place;
+  }
 }
 
 TEST(EliasFano, RoundTripsAtEveryScale) {
