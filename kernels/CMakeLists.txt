@@ -18,15 +18,22 @@ if(THRESHER_HAS_CUDA)
   thresher_library(cuda
     cuda/backend.cc cuda/device.cc cuda/pick_maker.cc cuda/piece_table.cc cuda/runtime.cc
     cuda/scanner.cc cuda/stream.cc cuda/summer.cc cuda/workspace.cc
-    cuda/commit.cu cuda/gather.cu cuda/picks.cu cuda/scan.cu cuda/sums.cu cuda/sweep.cu)
+    cuda/commit.cu cuda/gather.cu cuda/picks.cu cuda/scan.cu cuda/sums.cu cuda/sweep.cu
+    cuda/totals.cu)
   # The static runtime loads the driver on first use, so programs start without one.
   target_link_libraries(thresher_cuda PRIVATE CUDA::cudart_static thresher::kernels)
   set(flags --fmad=false -Xfatbin=-compress-all
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  # A seventh less code for the GPUs. Not with CUDA 12, whose first drivers cannot unpack it.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    list(APPEND flags --compress-mode=size)
+  endif()
   if(THRESHER_WERROR)
     list(APPEND flags -Werror=all-warnings -Xptxas=--warning-as-error)
   endif()
   target_compile_options(thresher_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  # Left to aim at more blocks on a multiprocessor, ptxas spills registers in CUB's kernel.
+  set_source_files_properties(cuda/totals.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--minnctapersm=1)
 else()
   thresher_library(cuda cuda/absent.cc)
 endif()

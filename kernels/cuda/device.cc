@@ -33,6 +33,9 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const CudaOptions& options)
   }
   THRESHER_RETURN_IF_ERROR(device->AddArray("the residual").status());
   THRESHER_RETURN_IF_ERROR(device->AllocateScratch());
+  THRESHER_RETURN_IF_ERROR(device->Launch("loading the kernels", [&](cudaStream_t stream) {
+    return LoadRunningTotals(stream, device->prefix_space_);
+  }));
   return device;
 }
 
@@ -97,8 +100,13 @@ bool Device::IsOffloaded(const void* address) const {
 }
 
 absl::Status Device::AllocateScratch() {
+  const auto num_sums = static_cast<uint32_t>(room_.sums);
+  size_t storage_bytes = 0;
+  THRESHER_RETURN_IF_ERROR(
+      ToStatus(SizeRunningTotals(num_sums, storage_bytes), "sizing the prefix sums"));
   const size_t scratch_bytes =
-      room_.size_bytes + kNumTables * Workspace::Bytes<DevicePiece>(room_.pieces);
+      room_.size_bytes + kNumTables * Workspace::Bytes<DevicePiece>(room_.pieces) +
+      Workspace::Bytes<uint64_t>(num_sums) + Workspace::Bytes<char>(storage_bytes);
   THRESHER_RETURN_IF_ERROR(
       Allocated(cudaMalloc(&scratch_, scratch_bytes), scratch_bytes, "device memory for scratch"));
   THRESHER_RETURN_IF_ERROR(
@@ -107,6 +115,8 @@ absl::Status Device::AllocateScratch() {
   const Mirror<char> front = all.Output<char>(room_.size_bytes);
   workspace_ = {front.host.data(), front.device, room_.size_bytes};
   for (PieceTable& table : tables_) table = PieceTable(all.Output<DevicePiece>(room_.pieces));
+  prefix_space_ = {all.Output<uint64_t>(num_sums).device, num_sums,
+                   all.Output<char>(storage_bytes).device, storage_bytes};
   return absl::OkStatus();
 }
 

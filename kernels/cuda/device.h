@@ -35,6 +35,7 @@ class Device {
   bool IsOffloaded(const void* address) const;
   Stream& stream() { return stream_; }
   Workspace& workspace() { return workspace_; }
+  PrefixSpace prefix_space() const { return prefix_space_; }
 
   // Waits until nothing uses the workspace, and empties all but its first `kept_bytes`. The work
   // that follows is timed under `account`.
@@ -79,6 +80,7 @@ class Device {
   void* pinned_ = nullptr;
   Workspace workspace_{nullptr, nullptr, 0};
   std::array<PieceTable, kNumTables> tables_;
+  PrefixSpace prefix_space_ = {};
 };
 
 }  // namespace thresher::gpu

@@ -18,18 +18,22 @@ __device__ void SetStart(const DeviceSelection& selection, const DeviceRuns& run
 
 // Items for a prefix sum: the bytes of the high bits, each of which holds the next few indices.
 struct HighBytes {
-  static constexpr uint32_t kPerThread = 1;
+  static constexpr uint64_t kLeastBatch = 1;
 
   __device__ uint32_t Byte(uint64_t i) const { return selection.code[selection.low_bytes + i]; }
   __device__ uint64_t Weight(uint64_t i) const { return static_cast<uint64_t>(__popc(Byte(i))); }
 
-  __device__ void Place(uint64_t i, uint64_t run, uint64_t /*weight*/) const {
-    for (uint32_t bit = 0, rest = Byte(i); rest != 0; ++bit, rest >>= 1) {
-      if ((rest & 1) == 0) continue;
-      const uint64_t local =
-          selection.begin + ((8 * i + bit - run) << selection.low_bits) + Low(run);
-      if (local >= selection.end) atomicAdd(disorder, 1ULL);
-      SetStart(selection, runs, run++, local);
+  __device__ void Place(Batch batch) const {
+    uint64_t run = batch.before;
+#pragma unroll 1
+    for (uint64_t i = batch.begin; i < batch.end; ++i) {
+      for (uint32_t bit = 0, rest = Byte(i); rest != 0; ++bit, rest >>= 1) {
+        if ((rest & 1) == 0) continue;
+        const uint64_t local =
+            selection.begin + ((8 * i + bit - run) << selection.low_bits) + Low(run);
+        if (local >= selection.end) atomicAdd(disorder, 1ULL);
+        SetStart(selection, runs, run++, local);
+      }
     }
   }
 
@@ -98,11 +102,11 @@ cudaError_t LoadGather() {
 }
 
 cudaError_t LaunchDecode(cudaStream_t stream, DeviceSelection selection, DeviceRuns runs,
-                         uint64_t* sums, Counter* disorder) {
+                         PrefixSpace space, Counter* disorder) {
   if (selection.code == nullptr) {
     return Launch(stream, BlocksFor(runs.num_starts), StripesKernel, selection, runs);
   }
-  return LaunchPrefix(stream, HighBytes{selection, runs, disorder}, selection.high_bytes, sums);
+  return LaunchPrefix(stream, HighBytes{selection, runs, disorder}, selection.high_bytes, space);
 }
 
 cudaError_t LaunchGather(cudaStream_t stream, DeviceGradient gradient, DeviceRuns runs,

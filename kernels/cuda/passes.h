@@ -50,6 +50,22 @@ cudaError_t LoadCommit();
 cudaError_t LoadSumScores();
 cudaError_t LoadSweeps();
 
+// ---- totals.cu
+
+// The memory in which a prefix sum works. The next one on the same stream can use it again.
+struct PrefixSpace {
+  uint64_t* sums;
+  uint32_t num_sums;
+  void* storage;  // CUB's own.
+  size_t storage_bytes;
+};
+
+// Finds how much storage CUB needs for up to `count` sums on the current device.
+cudaError_t SizeRunningTotals(uint32_t count, size_t& storage_bytes);
+cudaError_t LoadRunningTotals(cudaStream_t stream, PrefixSpace space);
+// Adds to each of the first `count` sums all those before it.
+cudaError_t LaunchRunningTotals(cudaStream_t stream, PrefixSpace space, uint32_t count);
+
 // ---- scan.cu
 
 struct ScanCounters {
@@ -111,10 +127,6 @@ struct DeviceGrains {
   uint64_t end;
 };
 
-// A prefix sum keeps an entry of `sums` for each of its blocks.
-inline constexpr uint32_t kLeastItemsInBlock = 256;
-inline constexpr uint32_t kMostItemsInBlock = 4096;
-
 // Asks which items hold certain ranks, counting from 1, where an item may stand for several.
 struct RankQuery {
   struct Answer {
@@ -126,8 +138,8 @@ struct RankQuery {
   const uint64_t* ranks;
   uint32_t size;
   Answer* answers;
-  uint64_t* sums;
-  uint64_t* total;
+  uint64_t* total;  // Starts at zero.
+  PrefixSpace space;
 };
 
 // Counts magnitudes by their key or, given a key, those that have it by their remaining bits.
@@ -172,7 +184,7 @@ struct DeviceList {
 
 // Sets each of deal.places to how many candidates come before, and `firsts` to each shard's first.
 cudaError_t LaunchCountDealt(cudaStream_t stream, DeviceCandidates candidates, DeviceDeal deal,
-                             uint64_t* sums, uint32_t* firsts);
+                             PrefixSpace space, uint32_t* firsts);
 // `code` starts as zeros.
 cudaError_t LaunchCodeDealt(cudaStream_t stream, DeviceCandidates candidates, DeviceDeal deal,
                             const DeviceList* lists, uint32_t key_shift, Counter* code);
@@ -207,7 +219,7 @@ struct DeviceSelection {
 // These two set `disorder` for a list that does not ascend within its range. The first writes
 // runs.starts, and the second runs.sent.
 cudaError_t LaunchDecode(cudaStream_t stream, DeviceSelection selection, DeviceRuns runs,
-                         uint64_t* sums, Counter* disorder);
+                         PrefixSpace space, Counter* disorder);
 cudaError_t LaunchGather(cudaStream_t stream, DeviceGradient gradient, DeviceRuns runs,
                          WireType wire, Counter* disorder);
 

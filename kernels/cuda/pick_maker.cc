@@ -89,12 +89,11 @@ absl::StatusOr<std::optional<std::vector<CodedList>>> PickMaker::Deal(const Deal
   const DeviceDeal deal = {dealing.stripes, static_cast<uint32_t>(segment_tiles),
                            static_cast<uint32_t>(segments),
                            workspace.Output<uint32_t>(segments * shards).device};
-  uint64_t* const sums = workspace.Output<uint64_t>(device_.room().sums).device;
   const Mirror<uint32_t> firsts = workspace.Output<uint32_t>(shards);
   THRESHER_RETURN_IF_ERROR(
       device_.stream().Zero(deal.places, segments * shards * sizeof(uint32_t)));
   THRESHER_RETURN_IF_ERROR(device_.Launch("dealing the picks", [&](cudaStream_t stream) {
-    return LaunchCountDealt(stream, candidates, deal, sums, firsts.device);
+    return LaunchCountDealt(stream, candidates, deal, device_.prefix_space(), firsts.device);
   }));
   THRESHER_RETURN_IF_ERROR(device_.Fetch(firsts, shards));
 
@@ -137,12 +136,11 @@ absl::StatusOr<PickMaker::Answers> PickMaker::Ask(
     std::span<const uint64_t> ranks,
     absl::FunctionRef<cudaError_t(cudaStream_t, RankQuery)> launch) {
   Workspace& workspace = device_.workspace();
-  uint64_t* const sums = workspace.Output<uint64_t>(device_.room().sums).device;
   // The last one's item is the total.
   const auto answers = workspace.Output<RankQuery::Answer>(ranks.size() + 1);
-  const RankQuery query = {workspace.Stage<uint64_t>(ranks), static_cast<uint32_t>(ranks.size()),
-                           answers.device, sums,
-                           reinterpret_cast<uint64_t*>(answers.device + ranks.size())};
+  const RankQuery query = {
+      workspace.Stage<uint64_t>(ranks), static_cast<uint32_t>(ranks.size()), answers.device,
+      reinterpret_cast<uint64_t*>(answers.device + ranks.size()), device_.prefix_space()};
   // A rank beyond the total gets no answer.
   THRESHER_RETURN_IF_ERROR(device_.stream().Zero(answers.device, answers.host.size_bytes()));
   THRESHER_RETURN_IF_ERROR(device_.Launch(

@@ -4,7 +4,7 @@
 namespace thresher::gpu {
 namespace {
 
-constexpr uint32_t kManyItems = kMostItemsInBlock / kThreads;
+constexpr uint32_t kManyItems = 16;  // For one thread, where each is little work.
 constexpr float kAbsent =
     -1;  // For the magnitude of a grain that lies in no piece, or an idle one.
 
@@ -77,19 +77,29 @@ __global__ void __launch_bounds__(kThreads)
 // Items for a prefix sum, from a `Source` with Weight(i) and Item(i, rank within i).
 template <typename Source>
 struct Ranking : Source {
-  __device__ void Place(uint64_t i, uint64_t before, uint64_t weight) const {
-    for (uint32_t r = 0; r < query.size && weight > 0; ++r) {
+  __device__ void Place(Batch batch) const {
+    for (uint32_t r = 0; r < query.size && batch.before < batch.after; ++r) {
       const uint64_t rank = query.ranks[r];
-      if (rank <= before || rank > before + weight) continue;
-      query.answers[r] = {Source::Item(i, rank - before), before, weight};
+      if (rank > batch.before && rank <= batch.after) query.answers[r] = Find(batch, rank);
     }
+  }
+
+  __device__ RankQuery::Answer Find(Batch batch, uint64_t rank) const {
+    uint64_t before = batch.before;
+#pragma unroll 1
+    for (uint64_t i = batch.begin; i < batch.end; ++i) {
+      const uint64_t weight = Source::Weight(i);
+      if (rank <= before + weight) return {Source::Item(i, rank - before), before, weight};
+      before += weight;
+    }
+    return {};
   }
 
   RankQuery query;
 };
 
 struct Bins {
-  static constexpr uint32_t kPerThread = kManyItems;
+  static constexpr uint64_t kLeastBatch = kManyItems;
   __device__ uint64_t Weight(uint64_t i) const { return bins[Item(i, 0)]; }
   __device__ static uint64_t Item(uint64_t i, uint64_t /*rank*/) {
     return Histogram::kBins - 1 - i;
@@ -99,7 +109,7 @@ struct Bins {
 };
 
 struct GrainsInTiles {
-  static constexpr uint32_t kPerThread = 1;
+  static constexpr uint64_t kLeastBatch = 1;
   __device__ uint64_t Weight(uint64_t tile) const {
     uint64_t count = 0;
     ForEachKept(candidates, tile, [&](uint64_t, float own) { count += Counts(own); });
@@ -122,7 +132,7 @@ struct GrainsInTiles {
 };
 
 struct GrainsInRange {
-  static constexpr uint32_t kPerThread = kManyItems;
+  static constexpr uint64_t kLeastBatch = kManyItems;
   __device__ uint64_t Weight(uint64_t i) const {
     const float own = MagnitudeAt(grains, i);
     return own >= least && own <= most ? 1 : 0;
@@ -135,11 +145,17 @@ struct GrainsInRange {
 };
 
 struct Places {
-  static constexpr uint32_t kPerThread = kManyItems;
+  static constexpr uint64_t kLeastBatch = kManyItems;
   __device__ uint64_t Weight(uint64_t i) const { return places[i]; }
-  __device__ void Place(uint64_t i, uint64_t before, uint64_t /*weight*/) const {
-    places[i] = static_cast<uint32_t>(before);
-    if (i % num_segments == 0) firsts[i / num_segments] = places[i];
+  __device__ void Place(Batch batch) const {
+    auto before = static_cast<uint32_t>(batch.before);
+#pragma unroll 1
+    for (uint64_t i = batch.begin; i < batch.end; ++i) {
+      if (i % num_segments == 0) firsts[i / num_segments] = before;
+      const uint32_t count = places[i];
+      places[i] = before;
+      before += count;
+    }
   }
 
   uint32_t* places;
@@ -181,13 +197,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename Source>
 cudaError_t LaunchCount(cudaStream_t stream, Source source, uint64_t size, Histogram histogram) {
-  const auto blocks = static_cast<uint32_t>((size + kMostItemsInBlock - 1) / kMostItemsInBlock);
+  const auto blocks = static_cast<uint32_t>(BlockSize(size, kThreads * kManyItems));
   return Launch(stream, blocks, HistogramKernel<Source>, source, size, histogram);
 }
 
 template <typename Source>
 cudaError_t LaunchRanking(cudaStream_t stream, Source source, uint64_t size, RankQuery query) {
-  return LaunchPrefix(stream, Ranking<Source>{source, query}, size, query.sums, query.total);
+  return LaunchPrefix(stream, Ranking<Source>{source, query}, size, query.space, query.total);
 }
 
 }  // namespace
@@ -223,11 +239,11 @@ cudaError_t LaunchRankGrains(cudaStream_t stream, DeviceGrains grains, float lea
 }
 
 cudaError_t LaunchCountDealt(cudaStream_t stream, DeviceCandidates candidates, DeviceDeal deal,
-                             uint64_t* sums, uint32_t* firsts) {
+                             PrefixSpace space, uint32_t* firsts) {
   const cudaError_t error = LaunchCodeDealt(stream, candidates, deal, nullptr, 0, nullptr);
   if (error != cudaSuccess) return error;
   return LaunchPrefix(stream, Places{deal.places, deal.num_segments, firsts},
-                      uint64_t{deal.num_segments} * deal.stripes.num_shards(), sums);
+                      uint64_t{deal.num_segments} * deal.stripes.num_shards(), space);
 }
 
 cudaError_t LaunchCodeDealt(cudaStream_t stream, DeviceCandidates candidates, DeviceDeal deal,

@@ -1,88 +1,68 @@
-// A prefix sum over items that are computed as they are read. CUB's device-wide one would report
-// errors that other code has left behind.
+// A prefix sum over items that are computed as they are read.
 //
-// `Items` has kPerThread, Weight(i), and Place(i, before, weight), which is called for every item
-// with the sum of the weights before it.
+// Each thread adds up the weights of a batch of consecutive items, cub::DeviceScan turns those sums
+// into running totals, and each thread then does its batch's work. CUB thus sees only a plain
+// array, and its kernel, which is large, is compiled once for all kinds of items.
+//
+// `Items` has Weight(i), Place(batch), and kLeastBatch. Batches are longer than that only if their
+// sums would not fit the PrefixSpace.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
+#include <algorithm>
 
 #include "kernels/cuda/kernel.cuh"
 
 namespace thresher::gpu {
 
-// The sum of `own` over the block's earlier threads. Once in a kernel, by the whole block.
-__device__ inline uint64_t SumOfEarlierThreads(uint64_t own, uint64_t& total) {
-  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage storage;
-  uint64_t earlier = 0;
-  Scan(storage).ExclusiveSum(own, earlier, total);
-  return earlier;
-}
+struct Batch {
+  uint64_t begin;
+  uint64_t end;
+  uint64_t before;  // The sum of the weights of the items before `begin`.
+  uint64_t after;   // The same, before `end`.
+};
 
-// The first pass writes each block's sum. By the second, those have become sums of earlier blocks.
 template <typename Items>
 __global__ void __launch_bounds__(kThreads)
-    PrefixKernel(Items items, uint64_t size, uint64_t* sums, bool second) {
-  const uint64_t first = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) * Items::kPerThread;
-  const uint64_t end = first + Items::kPerThread < size ? first + Items::kPerThread : size;
-  uint64_t own = 0;
+    WeighKernel(Items items, uint64_t size, uint64_t batch_size, uint64_t* sums) {
+  const uint32_t batch = blockIdx.x * kThreads + threadIdx.x;
+  const uint64_t begin = batch * batch_size;
+  if (begin >= size) return;
+  const uint64_t end = begin + batch_size < size ? begin + batch_size : size;
+  uint64_t sum = 0;
 #pragma unroll 1
-  for (uint64_t i = first; i < end; ++i) own += items.Weight(i);
-  uint64_t total = 0;
-  uint64_t before = SumOfEarlierThreads(own, total);
-  if (!second) {
-    if (threadIdx.x == 0) sums[blockIdx.x] = total;
-    return;
-  }
-  before += sums[blockIdx.x];
-#pragma unroll 1
-  for (uint64_t i = first; i < end; ++i) {
-    const uint64_t weight = items.Weight(i);
-    items.Place(i, before, weight);
-    before += weight;
-  }
+  for (uint64_t i = begin; i < end; ++i) sum += items.Weight(i);
+  sums[batch] = sum;
 }
 
-// Each file has its own, since each registers its kernels with the runtime.
-namespace {
-
-// One block.
-template <typename Sum>
-__global__ void __launch_bounds__(kThreads) BlockSumsKernel(Sum* sums, uint32_t size, Sum* total) {
-  const uint32_t share = (size + kThreads - 1) / kThreads;
-  const uint32_t first = threadIdx.x * share;
-  const uint32_t end = first + share < size ? first + share : size;
-  uint64_t own = 0;
-  for (uint32_t i = first; i < end; ++i) own += sums[i];
-  uint64_t all = 0;
-  uint64_t before = SumOfEarlierThreads(own, all);
-  for (uint32_t i = first; i < end; ++i) {
-    const uint64_t sum = sums[i];
-    sums[i] = before;
-    before += sum;
-  }
-  if (threadIdx.x == 0 && total != nullptr) *total = all;
+template <typename Items>
+__global__ void __launch_bounds__(kThreads)
+    PlaceKernel(Items items, uint64_t size, uint64_t batch_size, const uint64_t* sums,
+                uint64_t* total) {
+  const uint32_t batch = blockIdx.x * kThreads + threadIdx.x;
+  const uint64_t begin = batch * batch_size;
+  if (begin >= size) return;
+  const uint64_t end = begin + batch_size < size ? begin + batch_size : size;
+  if (end == size && total != nullptr) *total = sums[batch];
+  items.Place({begin, end, batch == 0 ? 0 : sums[batch - 1], sums[batch]});
 }
-
-}  // namespace
 
 template <typename... Items>
 cudaError_t LoadPrefix() {
-  return Load(PrefixKernel<Items>..., BlockSumsKernel<uint64_t>);
+  return Load(WeighKernel<Items>..., PlaceKernel<Items>...);
 }
 
+// Sets `total` to the sum of all weights, unless it is null or there are no items.
 template <typename Items>
-cudaError_t LaunchPrefix(cudaStream_t stream, Items items, uint64_t size, uint64_t* sums,
+cudaError_t LaunchPrefix(cudaStream_t stream, Items items, uint64_t size, PrefixSpace space,
                          uint64_t* total = nullptr) {
-  constexpr uint32_t kInBlock = kThreads * Items::kPerThread;
-  static_assert(kInBlock == kLeastItemsInBlock || kInBlock == kMostItemsInBlock);
-  const auto blocks = static_cast<uint32_t>((size + kInBlock - 1) / kInBlock);
-  cudaError_t error = Launch(stream, blocks, PrefixKernel<Items>, items, size, sums, false);
-  if (error == cudaSuccess)
-    error = Launch(stream, 1, BlockSumsKernel<uint64_t>, sums, blocks, total);
+  const uint64_t batch_size = std::max(Items::kLeastBatch, BlockSize(size, space.num_sums));
+  const auto batches = static_cast<uint32_t>(BlockSize(size, batch_size));
+  const uint32_t blocks = BlocksFor(batches);
+  cudaError_t error =
+      Launch(stream, blocks, WeighKernel<Items>, items, size, batch_size, space.sums);
+  if (error == cudaSuccess) error = LaunchRunningTotals(stream, space, batches);
   if (error != cudaSuccess) return error;
-  return Launch(stream, blocks, PrefixKernel<Items>, items, size, sums, true);
+  return Launch(stream, blocks, PlaceKernel<Items>, items, size, batch_size, space.sums, total);
 }
 
 }  // namespace thresher::gpu

@@ -15,9 +15,6 @@ std::span<const uint8_t> CodeOf(const Selection& selection) {
   return selection.list ? selection.list->bytes().bytes() : std::span<const uint8_t>();
 }
 
-// The sums for decoding a code of that size.
-uint64_t SumsFor(uint64_t code_bytes) { return code_bytes / kLeastItemsInBlock + 1; }
-
 std::span<const uint8_t> BlocksOf(const void* values, WireType wire, uint64_t first,
                                   uint64_t count) {
   return {static_cast<const uint8_t*>(values) + SizeOf(wire, first), SizeOf(wire, count)};
@@ -32,7 +29,6 @@ absl::Status Summer::Gather(const Gradient& gradient, const Selection& selection
   if (reader.num_values() == 0) return absl::OkStatus();
   const size_t size_bytes = Workspace::Bytes<Counter>(1) + StartsBytes(reader.num_runs()) +
                             Workspace::Bytes<uint8_t>(SizeOf(wire, reader.num_values())) +
-                            Workspace::Bytes<uint64_t>(SumsFor(CodeOf(selection).size())) +
                             Workspace::Bytes<uint8_t>(CodeOf(selection).size());
   if (kept_bytes_ + size_bytes > device_.room().size_bytes) Forget();
   if (size_bytes <= device_.room().size_bytes && reader.num_values() <= INT32_MAX) {
@@ -151,7 +147,6 @@ absl::Status Summer::GatherWhole(const Gradient& gradient, const Selection& sele
   const size_t kept_bytes = workspace.used_bytes();
 
   const Mirror<Counter> disorder = workspace.Output<Counter>(1);
-  uint64_t* const sums = workspace.Output<uint64_t>(SumsFor(CodeOf(selection).size())).device;
   const ListShape shape = selection.list ? selection.list->shape() : ListShape();
   const EliasFanoLayout layout(shape.count, shape.range);
   const DeviceSelection coded = {
@@ -166,7 +161,7 @@ absl::Status Summer::GatherWhole(const Gradient& gradient, const Selection& sele
       .end = shape.range.end};
   THRESHER_RETURN_IF_ERROR(device_.stream().Zero(disorder.device, sizeof(Counter)));
   THRESHER_RETURN_IF_ERROR(device_.Launch("decoding the selection", [&](cudaStream_t stream) {
-    return LaunchDecode(stream, coded, runs, sums, disorder.device);
+    return LaunchDecode(stream, coded, runs, device_.prefix_space(), disorder.device);
   }));
   THRESHER_RETURN_IF_ERROR(Encode(gradient, selection, runs, wire, disorder, sent, out));
   kept_.emplace(out, runs);

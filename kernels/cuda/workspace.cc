@@ -18,6 +18,11 @@ constexpr uint64_t kMostWindows = 512;
 // At these sizes, more launches cost nothing beside the copies.
 constexpr uint64_t kMostSlots = uint64_t{1} << 25;
 constexpr uint64_t kMostSumBytes = uint64_t{1} << 28;
+// A prefix sum has a thread for each of its sums. There is one for each tile, and a model with few
+// tiles gets more, up to a number that keeps a GPU busy.
+constexpr uint64_t kGrainsPerSum = 64;
+constexpr uint64_t kLeastSums = uint64_t{1} << 12;
+constexpr uint64_t kManySums = uint64_t{1} << 16;
 // For the small arrays of each shard, or of each rank in a query.
 constexpr uint64_t kSpareBytes = uint64_t{128} * kMaxShards;
 
@@ -25,7 +30,7 @@ constexpr uint64_t kSpareBytes = uint64_t{128} * kMaxShards;
 size_t BytesForPicks(const Room& room) {
   return Workspace::Bytes<ScanCounters>(1) + Workspace::Bytes<TileFinds>(room.tiles) +
          Workspace::Bytes<uint16_t>(room.slots) + Workspace::Bytes<float>(room.slots) +
-         Workspace::Bytes<uint64_t>(room.sums) + Workspace::Bytes<uint32_t>(room.places) +
+         Workspace::Bytes<uint32_t>(room.places) +
          std::max(Workspace::Bytes<Counter>(Histogram::kBins), 2 * room.slots);
 }
 
@@ -45,9 +50,7 @@ Room::Room(const CudaOptions& options)
           std::max(kSlotsPerSelected * options.selected, options.num_grains / kMostWindows),
           kTileSize, kMostSlots)),
       places(tiles + kMaxShards),
-      sums(std::max<uint64_t>({options.num_grains, Histogram::kBins, 16 * places}) /
-               kMostItemsInBlock +
-           1),
+      sums(std::max(tiles, std::clamp(options.num_grains / kGrainsPerSum, kLeastSums, kManySums))),
       size_bytes(Workspace::Bytes<char>(std::max({BytesForPicks(*this), BytesForSums(options),
                                                   Workspace::Bytes<Moments>(tiles)}) +
                                         kSpareBytes)) {}

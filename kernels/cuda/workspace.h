@@ -20,7 +20,7 @@ struct Room {
   uint64_t tiles;     // Enough for that many pieces, however long.
   uint64_t slots;     // For candidates.
   uint64_t places;    // For a DeviceDeal.
-  uint64_t sums;      // For a prefix sum in making picks.
+  uint64_t sums;      // For the PrefixSpace, which lies beside the workspace.
   size_t size_bytes;  // Of the workspace.
 };
 

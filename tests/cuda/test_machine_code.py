@@ -38,7 +38,8 @@ def count(opcodes, pattern):
 
 
 def all_named(kernels, name):
-    found = [opcodes for mangled, opcodes in kernels.items() if name in mangled]
+    # A mangled name has its length before it, which tells ScanKernel from CUB's DeviceScanKernel.
+    found = [opcodes for mangled, opcodes in kernels.items() if f"{len(name)}{name}" in mangled]
     assert found
     return found
 

@@ -5,3 +5,4 @@
 #include "kernels/cuda/scan.cu"
 #include "kernels/cuda/sums.cu"
 #include "kernels/cuda/sweep.cu"
+#include "kernels/cuda/totals.cu"

@@ -174,6 +174,11 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, std::function<void()> kerne
   });
 }
 
+cudaError_t RunOnDevice(cudaStream_t stream, std::function<void()> work) {
+  const std::lock_guard lock(Get().mutex);
+  return Enqueue(stream, 0, std::move(work));
+}
+
 extern "C" {
 
 const char* cudaGetErrorString(cudaError_t error) {

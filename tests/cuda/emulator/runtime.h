@@ -42,4 +42,7 @@ State& GetState();
 // Queues a launch in which every thread calls `kernel`.
 cudaError_t Launch(const cudaLaunchConfig_t& config, std::function<void()> kernel);
 
+// Queues `work`, which stands for a library's kernels and can reach the device's memory.
+cudaError_t RunOnDevice(cudaStream_t stream, std::function<void()> work);
+
 }  // namespace thresher::emulator
