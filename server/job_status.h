@@ -14,7 +14,7 @@ namespace thresher {
 class JobStatus {
  public:
   // `job` and `observer` outlive this. Calls OnJobStarted now, and OnJobEnded on destruction,
-  // unless the roster is a roster.
+  // unless the job is elastic.
   JobStatus(JobId id, const JobContext& job, const Roster& roster, ShardObserver& observer);
   ~JobStatus();
   JobStatus(const JobStatus&) = delete;

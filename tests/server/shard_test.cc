@@ -44,7 +44,7 @@ class ShardTest : public testing::Test, private Outbox, private ShardObserver {
                        const wire::JobSpec& spec = Spec()) {
     Message message = From(rank);
     message.header.mutable_hello()->set_incarnation(incarnation);
-    message.header.mutable_hello()->set_roster_id(roster);
+    message.header.mutable_hello()->set_roster_id(roster_id);
     message.SetPayload(Serialise(spec));
     return message;
   }
@@ -199,7 +199,7 @@ TEST_F(ShardTest, RankThatSendsItsPartIntoTheLobbyMustJoinAgain) {
 }
 
 TEST_F(ShardTest, SurvivorOfAnOldRunDoesNotMixWithANewRank) {
-  Deliver("survivor", Hello(0, 10, /*roster=*/12345));
+  Deliver("survivor", Hello(0, 10, /*roster_id=*/12345));
   EXPECT_THAT(Deliver("new", Hello(1, 21)),
               ElementsAre(HasSubstr("survivor: another rank has been restarted")));
   EXPECT_EQ(fault_, (Fault{Cause::kRankRestarted, 1}));

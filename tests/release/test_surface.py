@@ -1,0 +1,21 @@
+"""Whatever a program could name in the last release is still there."""
+
+from pathlib import Path
+
+from surface import surface
+
+# Parameters of the release, and the defaults that they have now.
+# CHANGELOG.md tells users what to do.
+CHANGED = {
+    "thresher.torch.attach adapt_optimizer KEYWORD_ONLY False": "None",
+    "thresher.torch.register adapt_optimizer KEYWORD_ONLY False": "None",
+    "thresher.torch.register compression KEYWORD_ONLY None": "150.0",
+    "thresher.torch.register density 1 0.02": "None",
+}
+
+
+def test_no_name_default_flag_or_metric_is_gone():
+    released = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+    present = surface()
+    assert released - present == set(CHANGED)
+    assert present >= {f"{line.rpartition(' ')[0]} {default}" for line, default in CHANGED.items()}
