@@ -117,8 +117,7 @@ def trains_with_everything(rank, send, fused):
     replica = attach(model, optimizer, send=send, **SPARSE | {"density": 0.3}, **options)
     before = held_out_loss(model)
     loop_with_everything(model, optimizer, rank, fused)
-    # A scaler calls a fused optimizer even when it is to skip.
-    assert replica.step == (118 if rank == 1 and not fused else 120)
+    assert replica.step == 120
     replica.finish()
     assert_same_on_all_ranks(weights(model))
     assert held_out_loss(model) < before / 2
@@ -261,7 +260,7 @@ def trains_with_two(rank, send):
             scaler.step(optimizer)
         scaler.update()
         model.zero_grad()
-    assert 109 <= replica.step <= 110
+    assert replica.step == 110
     replica.finish()
     assert_same_on_all_ranks(weights(model))
     assert held_out_loss(model) < before / 2

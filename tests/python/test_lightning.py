@@ -104,6 +104,41 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     assert hook == gradients != updates
 
 
+def skips_steps_alone(rank, path):
+    from lightning.pytorch.callbacks import LambdaCallback
+    from lightning.pytorch.plugins import MixedPrecision
+
+    def overflow(trainer, module):
+        if rank == 1 and trainer.global_step in (1, 4, 12):
+            next(module.parameters()).grad[0, 0] = torch.inf
+
+    def end(folder, kind, **settings):
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        trainer = fit(
+            path / kind / folder,
+            KINDS[kind] | {"timeout": 20},
+            others=[LambdaCallback(on_after_backward=overflow)],
+            plugins=[MixedPrecision("16-mixed", "cpu", scaler)],
+            **settings,
+        )
+        assert scaler.get_scale() == (8 if rank == 1 else 64)
+        return weights(trainer.lightning_module)
+
+    ends = []
+    for kind in ("updates", "gradients"):
+        ends.append(end("whole", kind))
+        with pytest.raises(Killed):
+            end("broken", kind, kill_at=8)
+        assert end("broken", kind, resume=path / kind / "broken/last.ckpt") == ends[-1]
+    return ends
+
+
+def test_fp16_trains_and_resumes_when_one_rank_skips_steps(tmp_path):
+    first, second = ranks.run(skips_steps_alone, 2, tmp_path)
+    assert first == second
+    assert weights(Net()) not in first
+
+
 def clip_and_resume_from_others(rank, path):
     import lightning
 

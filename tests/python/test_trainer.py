@@ -155,17 +155,38 @@ def test_the_options_of_the_hook_serve_one_process_too(tmp_path):
     assert ranks.run(train_alone, 1, tmp_path) != [weights(Net())]
 
 
-def refuse_fp16(rank):
-    from thresher.integrations import _run
+def skips_steps_alone(rank, path, kind):
+    def scaled(folder):
+        """Accelerate makes a scaler only for a GPU."""
 
-    model = torch.nn.parallel.DistributedDataParallel(Net())
-    optimizers = [torch.optim.AdamW(model.parameters())]
-    with pytest.raises(ValueError, match="train in bf16"):
-        _run.Run(model, optimizers, [], torch.amp.GradScaler("cpu"), KINDS["updates"])
+        def overflow(state, given):
+            if rank == 1 and state.global_step in (1, 4, 9):
+                next(given["model"].parameters()).grad[0, 0] = torch.inf
+
+        def compare(state, _):
+            assert trainer.callback_handler.callbacks[2].exchange.step == state.global_step
+
+        events = {"on_substep_end": overflow, "on_step_end": compare}
+        options = KINDS[kind] | {"timeout": 20}
+        trainer = make(path / folder, options, events=events, max_grad_norm=0, logging_steps=1)
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        return trainer
+
+    unbroken = trained(whole := scaled("whole"))
+    kill_after_saving(broken := scaled("broken"), 6)
+    with pytest.raises(Killed):
+        trained(broken)
+    resumed = scaled("broken")
+    assert trained(resumed, resume=True) == unbroken
+    for each in (whole, resumed):
+        assert each.accelerator.scaler.get_scale() == 2 ** (13 if rank == 1 else 16)
+    return unbroken
 
 
-def test_fp16_is_refused_where_one_rank_could_skip_a_step():
-    ranks.run(refuse_fp16, 2)
+@pytest.mark.parametrize("kind", ["updates", "gradients"])
+def test_fp16_trains_and_resumes_when_one_rank_skips_steps(tmp_path, kind):
+    first, second = ranks.run(skips_steps_alone, 2, tmp_path, kind)
+    assert first == second != weights(Net())
 
 
 def resume_from_others(rank, path):

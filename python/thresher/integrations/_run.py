@@ -63,6 +63,8 @@ class Run:
         self.is_site = _is_site(options)
         self.divides_data = options.pop("divide_data", True) and self.is_site
         self._optimizers = _optimizer.as_list(optimizers)
+        self._schedulers = schedulers
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._module = _tensors.unwrap(model)
         self.has_ended = False
         self._turn_in_streams: _data.Turn | None = None
@@ -76,11 +78,6 @@ class Run:
             self.exchange = thresher.torch.register(model, **given)
             return
         if (ddp := ddp_of(model)) is not None and not self.is_site:
-            if scaler is not None and scaler.is_enabled():
-                raise ValueError(
-                    "in fp16 one replica can skip a step alone, and the trainer's ranks would then "
-                    "wait for each other; train in bf16, or give only the options of register"
-                )
             self._unsynced, model = True, ddp.module
             ddp.register_comm_hook(None, noop_hook)
             ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
@@ -183,6 +180,10 @@ class Run:
         saved: dict[str, Any] = {"kind": self._kind(), "state": self.exchange._unread_state()}
         if self._unsynced:  # The trainer saves only rank 0's.
             saved["optimizers"] = [each.state_dict() for each in self._optimizers]
+        if self._unsynced and self._scaler is not None:
+            # Each rank skips its own steps, and Hugging Face's Trainer then skips its scheduler.
+            saved["scaler"] = self._scaler.state_dict()
+            saved["schedulers"] = [_numbers_in(each.state_dict()) for each in self._schedulers]
         if isinstance(self.exchange, Replica) and not self.elastic:  # It saves the shared ones.
             saved["buffers"] = self.exchange._buffers.own(self._buffers())
         return saved
@@ -200,6 +201,10 @@ class Run:
         if own is not None and "optimizers" in own and self._unsynced:
             for optimizer, state in zip(self._optimizers, own["optimizers"], strict=True):
                 optimizer.load_state_dict(copy.deepcopy(state))  # Or it would keep the file.
+        if own is not None and "scaler" in own and self._unsynced and self._scaler is not None:
+            self._scaler.load_state_dict(own["scaler"])
+            for scheduler, numbers in zip(self._schedulers, own["schedulers"], strict=True):
+                scheduler.load_state_dict(scheduler.state_dict() | numbers)
         if own is not None and "buffers" in own and not self.elastic:
             for name, buffer in self._buffers().items():
                 buffer.copy_(own["buffers"][name])
@@ -257,6 +262,11 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any], undo: contextlib
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, functools.partial(wrapper, method))
+
+
+def _numbers_in(state: Mapping[str, Any]) -> dict[str, float]:
+    """A scheduler's counters. The rest of its state may not load with `weights_only=True`."""
+    return {name: value for name, value in state.items() if type(value) in (int, float)}
 
 
 def _given(options: Mapping[str, Any], names: set[str]) -> bool:

@@ -15,25 +15,27 @@ from torch.optim import Optimizer
 
 import thresher
 from thresher.torch import _optimizer, _site
-from thresher.torch._gradients import Gradients, loss_scale
+from thresher.torch._gradients import Averager, Gradients, loss_scale
 from thresher.torch._optimizer import Call
 from thresher.torch._passes import is_capturing
 from thresher.torch._site import Site
+from thresher.torch._skips import SkipWatch
 from thresher.torch._tensors import Trained, parameters_of
 
 
 class OptimizerCheck(Protocol):
-    """Watches an optimizer's own work, from when the gradients are known."""
+    """Is called around an optimizer's work. With a closure, that begins after the closure."""
 
     def before_optimizer(self, optimizer: Optimizer) -> None: ...
     def after_optimizer(self, optimizer: Optimizer) -> None: ...
 
 
 class StepWatch:
-    """A step ends once every optimizer has stepped, or when one of them comes again.
+    """A step ends once every optimizer has stepped, or when one of them steps a second time.
 
-    The second happens when a loss scaler has skipped another. A wrapper has stepped if the
-    optimizers inside it have, since some loops never call the wrapper's own `step`.
+    An optimizer that a GradScaler skips counts as having stepped, so that all workers reach each
+    exchange in the same iteration of their loops. A wrapper has stepped if the optimizers inside it
+    have, since some loops never call the wrapper's own `step`.
     """
 
     def __init__(
@@ -62,17 +64,18 @@ class StepWatch:
         self._begin, self._end = begin, end
         self._stepped: set[Optimizer] = set()
         self._inside: Optimizer | None = None
-        self._depth = 0  # Of the calls of `step` within that optimizer's.
+        self._depth = 0  # How many calls of `step` are running within that optimizer's own.
         self._marks: dict[Optimizer, list[object]] = {}
 
     @contextlib.contextmanager
     def hooking(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
-        """Hooks that are registered meanwhile run within this one's."""
+        """Hooks that are registered within this context run between the watch's own two."""
         # Traced into a compiled step, these would neither run in order nor in every step.
         before, after = map(torch.compiler.disable, (self._before, self._after))
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_pre_hook(before).remove)
         _optimizer.before_every_step(self._refuse_stranger, cleanup)
+        SkipWatch(self._hooked, self._count_skipped, cleanup)
         yield
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_post_hook(after).remove)
@@ -99,6 +102,27 @@ class StepWatch:
             return args, kwargs
         if self._gradients is not None:
             args, kwargs = _with_closure_run(args, kwargs)
+        self._join_step(optimizer)
+        if self._gradients is not None:
+            self._gradients.enter(optimizer)
+        self._inside = optimizer
+        start_checks = functools.partial(self._start_checks, optimizer)
+        return _optimizer.once_gradients_are_known(args, kwargs, start_checks)
+
+    def _count_skipped(self, optimizer: Optimizer) -> None:
+        if self._is_within_step(optimizer):  # A wrapper uses the scaler, and its own step counts.
+            return
+        if isinstance(self._gradients, Averager):
+            # The others are waiting for this worker's gradients, and it must then do as they do.
+            # If the gradients still hold Inf or NaN, the step moves no worker's weights.
+            optimizer.step()
+            return
+        self._leave()
+        self._join_step(optimizer)
+        self._note_stepped(optimizer)
+
+    def _join_step(self, optimizer: Optimizer) -> None:
+        """Makes the optimizer part of the open step, or begins a new one for it."""
         self._trained.refuse_others(optimizer)
         if optimizer in self._stepped or self._has_new_gradients(optimizer):
             self.end_step()
@@ -109,11 +133,6 @@ class StepWatch:
                 others = set(self._hooked) - {optimizer, *self._inner.get(optimizer, ())}
                 others -= {each for each, inner in self._inner.items() if optimizer in inner}
                 self._marks = {each: _marks_of(each, optimizer) for each in others}
-        if self._gradients is not None:
-            self._gradients.enter(optimizer)
-        self._inside = optimizer
-        start_checks = functools.partial(self._start_checks, optimizer)
-        return _optimizer.once_gradients_are_known(args, kwargs, start_checks)
 
     def _start_checks(self, optimizer: Optimizer) -> None:
         for check in self._checks:
@@ -128,6 +147,9 @@ class StepWatch:
         self._leave()
         for check in self._checks:
             check.after_optimizer(optimizer)
+        self._note_stepped(optimizer)
+
+    def _note_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
         if all(map(self._has_stepped, self._inner)):
             self.end_step()
@@ -144,7 +166,11 @@ class StepWatch:
             self._gradients.leave()
 
     def _is_within_step(self, optimizer: Optimizer) -> bool:
-        """For a hook of that optimizer: whether another call of `step` has led to this one."""
+        """For a hook of that optimizer: whether another call of `step` has led to this one.
+
+        A step that raises runs no hook on its way out. So the hooks alone cannot tell a step that
+        is tried again from a call of `super().step()`, and only the stack can.
+        """
         if self._inside is None:
             return False
         frames = traceback.walk_stack(sys._getframe())
@@ -177,7 +203,7 @@ class StepWatch:
                 )
 
     def _has_new_gradients(self, optimizer: Optimizer) -> bool:
-        """For an optimizer that has yet to take part in the step that is open."""
+        """Whether its gradients belong to the next step. It has had no part in the open one."""
         if self._gradients is None or not self._stepped:
             return False
         if self._marks.get(optimizer) == _marks_of(optimizer, optimizer):
