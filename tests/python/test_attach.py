@@ -319,6 +319,18 @@ def alone():
         replica.close()
 
 
+def test_the_shard_of_a_lone_worker_needs_its_key(alone, monkeypatch):
+    _, secret = thresher.generate_keys()
+    monkeypatch.setenv("THRESHER_KEY", secret)  # It is for running shards, and plays no part here.
+    model, optimizer, replica = alone()
+    options = {"servers": replica.server.address, "tensors": {"v": 2}, "timeout": 1}
+    with thresher.Client(**options) as client, pytest.raises(thresher.Error, match="needs key"):
+        client.all_reduce(torch.ones(2))
+    train(model, optimizer, 0, 5)
+    replica.finish()
+    assert replica.step == 5
+
+
 def test_max_grad_norm_clips_before_each_step(alone):
     model, twin = Mlp(), Mlp()
     optimizer, plain = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, twin))

@@ -233,8 +233,7 @@ def _find_job(
         )
     server: thresher.Server | None
     if world is None:
-        server = cleanup.enter_context(thresher.Server("127.0.0.1:0", metrics_listen=None))
-        access: dict[str, Any] = {"servers": server.address, **dict.fromkeys(_options.KEYS, "")}
+        access, server = _embedded.start_alone(cleanup)
         place, run, name = {"rank": 0, "world_size": 1}, "", _job_name.default(module, "alone")
     else:
         ranks = world.gather(lambda: (site.ranks, external, _job_name.new_run(module, world.rank)))

@@ -42,7 +42,7 @@ class _Whereabouts:
 
 
 def check_shards(external: bool, placement: Placement, options: Mapping[str, Any]) -> None:
-    """`external` says whether the shards are running already."""
+    """Refuses options that do not apply. `external` says whether the user has given `servers`."""
     if external and placement != Placement():
         raise ValueError(
             "interface, advertise, port and metrics_port are for embedded shards, "
@@ -53,7 +53,7 @@ def check_shards(external: bool, placement: Placement, options: Mapping[str, Any
 
 
 def check_agreement(external: list[bool]) -> None:
-    """`external` has that of each rank."""
+    """`external` says for each rank whether it was given `servers`."""
     if any(external) != all(external):
         raise ValueError(
             f"rank {external.index(True)} has servers and rank {external.index(False)} has none; "
@@ -86,16 +86,8 @@ def start_shards(
             return None
         host = _choose_host(ranks, group.rank, placement)
         metrics = None if placement.metrics_port is None else f"{host}:{placement.metrics_port}"
-        server = thresher.Server(
-            f"{host}:{placement.port}",
-            metrics_listen=metrics,
-            key=secret_key,
-            allowed_keys=[other.public_key for other in ranks],
-            keys_share_jobs=True,
-        )
-        cleanup.enter_context(server)
-        for address in filter(None, (server.address, server.metrics_address)):
-            cleanup.enter_context(_forks.closed_in_children(address))
+        allowed_keys = [other.public_key for other in ranks]
+        server = _serve(f"{host}:{placement.port}", metrics, secret_key, allowed_keys, cleanup)
         return _advertised(server.address, placement.advertise)
 
     addresses = group.gather(start)
@@ -106,6 +98,41 @@ def start_shards(
         "server_ranks": hosts,
         "key": secret_key,
     }, server
+
+
+def start_alone(cleanup: contextlib.ExitStack) -> tuple[dict[str, Any], thresher.Server]:
+    """As `start_shards`, for a job's only worker, which has no process group.
+
+    Any user of the machine can reach loopback, so this shard needs a key too.
+    """
+    public_key, secret_key = thresher.generate_keys()
+    server = _serve("127.0.0.1:0", None, secret_key, [public_key], cleanup)
+    return {
+        "servers": [server.address],
+        "server_keys": [public_key],
+        "server_ranks": [0],
+        "key": secret_key,
+    }, server
+
+
+def _serve(
+    listen: str,
+    metrics_listen: str | None,
+    secret_key: str,
+    allowed_keys: list[str],
+    cleanup: contextlib.ExitStack,
+) -> thresher.Server:
+    server = thresher.Server(
+        listen,
+        metrics_listen=metrics_listen,
+        key=secret_key,
+        allowed_keys=allowed_keys,
+        keys_share_jobs=True,
+    )
+    cleanup.enter_context(server)
+    for address in filter(None, (server.address, server.metrics_address)):
+        cleanup.enter_context(_forks.closed_in_children(address))
+    return server
 
 
 def _locate(placement: Placement, public_key: str) -> _Whereabouts:
@@ -123,7 +150,7 @@ def _choose_host(ranks: list[_Whereabouts], rank: int, placement: Placement) -> 
         return "127.0.0.1"
     if own.address is not None:
         return own.address
-    # The master's name often means loopback on the master itself. Others know a real route.
+    # On the master itself, MASTER_ADDR often resolves to loopback. Try a route to another rank.
     for other in ranks:
         if other.address is not None and (address := _network.address_towards(other.address)):
             return address
