@@ -30,12 +30,12 @@ install() {
 
 oldest_torch=$(sed -n 's/^OLDEST = "\(.*\)"/\1/p' python/thresher/torch/_version.py)
 grep -qxF "torch = [\"torch>=$oldest_torch\"]" pyproject.toml || die "pyproject.toml has another oldest PyTorch"
-install 3.10 "$cache/oldest-venv" numpy pytest "torch==$oldest_torch.*"
+install 3.10 "$cache/oldest-venv" msgpack numpy pytest "torch==$oldest_torch.*"
 bare 3.10 "$cache/oldest-venv" /tests/exchange.py
 bare 3.10 "$cache/oldest-venv" /tests/train.py
 
 for version in 3.11 3.12 3.15; do
-  install "$version" "$work/$version" numpy
+  install "$version" "$work/$version" msgpack numpy
   bare "$version" "$work/$version" /tests/exchange.py
 done
 bare 3.15 "$work/3.15" -c 'import thresher; assert thresher.HAS_CUDA'

@@ -445,12 +445,21 @@ def test_state_travels_as_plain_data():
         (2, 3): [collections.Counter({30: 1}), {4}, np.float32(0.1)],
         "array": np.arange(6, dtype=">i2").reshape(2, 3).T,
         "empty": np.zeros((0, 2)),
+        "generator": np.random.default_rng(0).bit_generator.state,
+        frozenset({-(2**63) - 1}): ["tuple", [], (), {}, 2**63, "\udc80", np.array(7)],
     }
     assert repr(_data.loads(_data.dumps(state))) == repr(state)
     counter = Counter()
     counter.count = [print]
     with pytest.raises(TypeError, match=r"state\['counter'\]\['count'\]\[0\] is a builtin"):
         thresher.Replica(drawn(0), servers="127.0.0.1:1", elastic=True, state={"counter": counter})
+
+
+def test_a_large_array_travels_in_pieces_and_arrives_writable(monkeypatch):
+    monkeypatch.setattr(_data, "_PIECE_BYTES", 7)
+    array = _data.loads(_data.dumps(np.arange(10.0)))
+    array += 1
+    assert array.tolist() == list(range(1, 11))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 
 scripts/gpu-check --pack "$work/made"
 need_pack_venv
-pip_install accelerate numpy pytest 'torch==2.11.*' transformers
+pip_install accelerate msgpack numpy pytest 'torch==2.11.*' transformers
 cd "$work"
 mv made pack
 [[ -z $(find pack -type l) ]] || die "the pack has links"
