@@ -47,6 +47,19 @@ def test_close_destroys_the_nodes_process_group():
     ranks.run(node_groups, 2)
 
 
+def closes_last(rank, store):
+    _, hook = hooked(Net(), by_node=True)
+    dist.barrier()
+    dist.destroy_process_group()
+    hook.close()
+    assert not dist.is_initialized()
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)  # For ranks.run.
+
+
+def test_a_hook_can_be_closed_after_the_default_group_is_destroyed(tmp_path):
+    ranks.run(closes_last, 2, tmp_path / "store")
+
+
 def persistent_workers(rank):
     model, hook = hooked(Net(), metrics_port=0)
     model(batch(rank, 0)).backward()

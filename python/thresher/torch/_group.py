@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.constants import default_pg_timeout
 
 import thresher
 
@@ -26,15 +27,17 @@ class Group:
     def subgroup(self, ranks: Sequence[int], name: str, least_seconds: float = 0) -> Group:
         """Call it on each of `ranks`, and only there, with a name that no other group has had.
 
-        It has this group's back end, and its timeout if that is longer.
+        The new group has this one's back end and timeout, but waits at least `least_seconds`.
+
+        This needs private calls, since `new_group` names a group by counting the groups that the
+        process has made. Ranks with different counts would wait for each other under different
+        names, and a call by only some ranks would make the counts differ for the user's next group.
         """
         members = [dist.get_global_rank(self.process_group, rank) for rank in ranks]
         backend = dist.Backend(dist.get_backend(self.process_group))
         # PyTorch has no public way to read a timeout, and not every back end has options.
         options = getattr(self.process_group._get_backend(self.device), "options", None)
-        timeout = getattr(options, "_timeout", None) or c10d._get_default_timeout(backend)
-        # new_group() will not do. It names a group by counting those that this process has made,
-        # so ranks that have made different ones wait for each other under different names.
+        timeout = getattr(options, "_timeout", None) or default_pg_timeout
         with _without_splitting():
             made, _ = c10d._new_process_group_helper(
                 len(members),
@@ -50,7 +53,8 @@ class Group:
         return Group(made, self.device)
 
     def destroy(self) -> None:
-        if self.process_group in c10d._world.pg_map:  # Destroying the default group takes all.
+        # It is gone already if the user has destroyed the default group.
+        with contextlib.suppress(ValueError):
             dist.destroy_process_group(self.process_group)
 
     def gather(self, work: Callable[[], T], failure: str = "could not register") -> list[T]:
@@ -102,7 +106,7 @@ class Group:
 
 
 def _fault_of(error: Exception) -> dict[str, Any] | None:
-    """None unless the error blames another rank or a shard."""
+    """The fields of an error that blames another rank or a shard, or else None."""
     if isinstance(error, thresher.Error) and (error.rank, error.shard) != (None, None):
         return {"cause": error.cause, "rank": error.rank, "shard": error.shard}
     return None
@@ -110,8 +114,12 @@ def _fault_of(error: Exception) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _without_splitting() -> Iterator[None]:
-    """If the default group is bound to a device, new ones are split from it by all its ranks."""
-    world = c10d._get_default_group()
+    """Unbinds the default group from its device meanwhile.
+
+    PyTorch makes new groups by splitting a bound one, in which all of its ranks must take part.
+    """
+    world = dist.group.WORLD
+    assert world is not None
     device, world.bound_device_id = world.bound_device_id, None
     try:
         yield
