@@ -158,6 +158,18 @@ def test_a_default_name_is_the_same_only_for_one_model_of_one_launch():
     assert len(first.union(*others)) == 10
 
 
+def test_two_launches_with_one_run_id_get_different_names(tmp_path):
+    (script := tmp_path / "name.py").write_text(
+        "import torch; from thresher.torch import _job_name as names; model = torch.nn.Tanh()\n"
+        "print(names.default(model, names.new_run(model, 0)))"
+    )
+    torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-id=same"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script]
+    first, second = (ranks.launch(*torchrun).strip() for _ in range(2))
+    assert re.fullmatch(r"Tanh-\w{6}", first)
+    assert first != second
+
+
 def scrape(address):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://{address}/metrics", timeout=30) as page:

@@ -6,9 +6,10 @@ import collections
 import hashlib
 import os
 import secrets
-from pathlib import PurePath
 
 from torch import nn
+
+from thresher.torch import _network
 
 _SUFFIX_DIGITS = 6
 
@@ -16,7 +17,7 @@ _runs_made = collections.Counter[str]()
 
 
 def new_run(module: nn.Module, global_rank: int) -> str:
-    """A run id that is new each time, and whose start is the same after a restart."""
+    """A run id that is new each time. Its first digits are the same after a restart."""
     name = _class_name(module)
     _runs_made[name] += 1
     # The rank tells apart the jobs of subgroups, and the count those of one process.
@@ -37,11 +38,10 @@ def _class_name(module: nn.Module) -> str:
 def _launch() -> object:
     """What stays the same over the launcher's restarts, and differs between launches."""
     variables = os.environ
-    # torchrun's run id will not do: it is "none" by default, and users give many jobs the same.
-    # Its directory of logs is made anew for a launch: LAUNCH/attempt_0/RANK/error.json.
-    folders = PurePath(variables.get("TORCHELASTIC_ERROR_FILE", "")).parents
-    if len(folders) > 2 and folders[1].name.startswith("attempt_"):
-        return str(folders[2])
+    # torchrun's run id is not enough: it is "none" by default, and users give many jobs the same.
+    # But torchrun is the parent of its ranks, and it stays the same process when it restarts them.
+    if run_id := variables.get("TORCHELASTIC_RUN_ID"):
+        return run_id, _network.loopback_id(), os.getppid()
     if "SLURM_STEP_ID" in variables:  # The tasks of one step may each train by themselves.
         names = ("CLUSTER_NAME", "JOB_ID", "STEP_ID", "PROCID")
         return [variables.get(f"SLURM_{name}") for name in names]
