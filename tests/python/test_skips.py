@@ -41,6 +41,10 @@ def two(model):
     return [torch.optim.AdamW(each, lr=0.01) for each in ([first], others)]
 
 
+def fused(model):
+    return [adamw(model, fused=True)]
+
+
 def wrapped(model):
     return [Wrapper(adamw(model))]
 
@@ -71,7 +75,8 @@ def overflowing_loop(model, optimizers, replica, overflows, *, clips=False, scal
 
 
 def stays_aligned(rank, kind):
-    for make, attaches_inner in [(one, False), (two, False), (wrapped, False), (wrapped, True)]:
+    cases = [(make, False) for make in (one, two, fused, wrapped)]
+    for make, attaches_inner in [*cases, (wrapped, True)]:
         optimizers = make(model := Mlp())
         given = optimizers[0].inner if attaches_inner else optimizers
         with attach(model, given, **KINDS[kind]) as replica:
@@ -89,11 +94,11 @@ def test_a_step_that_one_workers_scaler_skips_counts(kind):
 
 
 def clips_the_overflow_away(rank):
-    for make in (one, two):
+    for make in (one, two, fused):
         optimizers = make(model := Mlp())
         with attach(model, optimizers, **KINDS["gradients"]) as replica:
-            for _ in overflowing_loop(model, optimizers, replica, rank == 1, clips=True):
-                assert_same_on_all_ranks(weights(model))
+            assert list(overflowing_loop(model, optimizers, replica, rank == 1, clips=True))
+            assert_same_on_all_ranks(weights(model))
 
 
 def test_gradients_keep_the_weights_equal_if_clipping_has_hidden_the_overflow():

@@ -105,6 +105,9 @@ class StepWatch:
         self._join_step(optimizer)
         if self._gradients is not None:
             self._gradients.enter(optimizer)
+        if isinstance(self._gradients, Averager) and hasattr(optimizer, "found_inf"):
+            # By this flag a scaler tells a fused optimizer to skip. Only the mean may decide that.
+            optimizer.found_inf = torch.zeros_like(optimizer.found_inf)
         self._inside = optimizer
         start_checks = functools.partial(self._start_checks, optimizer)
         return _optimizer.once_gradients_are_known(args, kwargs, start_checks)
