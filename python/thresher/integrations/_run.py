@@ -45,7 +45,7 @@ def ddp_averages(model: nn.Module, options: Mapping[str, Any]) -> bool:
 
 
 class Run:
-    """Has a hook or a replica. With a hook, the ranks' weights are always equal."""
+    """Holds the run's hook or replica. With a hook, the ranks' weights are always equal."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Run:
 
     @property
     def replica(self) -> Replica | None:
-        """If it has one that is still in its job."""
+        """The replica, or None if the run uses the hook or has left its job."""
         is_live = isinstance(self.exchange, Replica) and not self.has_ended
         return cast(Replica, self.exchange) if is_live else None
 
@@ -104,7 +104,7 @@ class Run:
     def compare_data(self, loaders: Sequence[Any]) -> None:
         """Finds the sites that read the same streams. Every site calls it, before any `load`.
 
-        The workers of an elastic job cannot compare, and run the same script, so there all do.
+        The workers of an elastic job cannot compare, so all are taken to read the same streams.
         """
         if not self.is_site or self.elastic or (replica := self.replica) is None:
             return
@@ -146,7 +146,7 @@ class Run:
     def end(self, *, takes_first: bool = False) -> None:
         """After all other callbacks: makes the weights equal if one of those has changed them.
 
-        All get their mean, or the first site's.
+        All get the mean of the weights, or with `takes_first` those of the first site.
         """
         if (replica := self.replica) is not None:
             replica._finish(_core.Merge.FIRST if takes_first else _core.Merge.MEAN)
@@ -161,7 +161,7 @@ class Run:
         self.has_ended = True
 
     def figures(self) -> dict[str, float]:
-        """Of the last exchange that has finished."""
+        """The statistics of the last finished exchange, for the trainer's loggers."""
         if (stats := self.exchange.stats) is None:
             return {}
         figures = {
@@ -175,21 +175,22 @@ class Run:
 
     def saved(self) -> dict[str, Any]:
         """What this rank has beyond the trainer's checkpoint. Write it before the next step."""
-        if self._ended_at is not None:  # The weights say it all.
+        if self._ended_at is not None:  # Nothing is held back after the end.
             return {"kind": self._kind(), "ended_at": self._ended_at}
         saved: dict[str, Any] = {"kind": self._kind(), "state": self.exchange._unread_state()}
-        if self._unsynced:  # The trainer saves only rank 0's.
+        if self._unsynced:  # The trainer saves only rank 0's optimizers.
             saved["optimizers"] = [each.state_dict() for each in self._optimizers]
         if self._unsynced and self._scaler is not None:
             # Each rank skips its own steps, and Hugging Face's Trainer then skips its scheduler.
             saved["scaler"] = self._scaler.state_dict()
             saved["schedulers"] = [_numbers_in(each.state_dict()) for each in self._schedulers]
-        if isinstance(self.exchange, Replica) and not self.elastic:  # It saves the shared ones.
+        if isinstance(self.exchange, Replica) and not self.elastic:
+            # The trainer saves the shared buffers, and these are the worker's own.
             saved["buffers"] = self.exchange._buffers.own(self._buffers())
         return saved
 
     def load(self, own: Mapping[str, Any] | None, everyone: Sequence[Mapping[str, Any]]) -> None:
-        """Takes what this rank saved, what all did, or both."""
+        """Resumes from what this rank saved, from what all the ranks saved, or from both."""
         first = own or everyone[0]
         if "ended_at" in first:
             return self._go_on_from(first["ended_at"])
@@ -200,7 +201,8 @@ class Run:
             )
         if own is not None and "optimizers" in own and self._unsynced:
             for optimizer, state in zip(self._optimizers, own["optimizers"], strict=True):
-                optimizer.load_state_dict(copy.deepcopy(state))  # Or it would keep the file.
+                # Without a copy, the optimizer would keep the checkpoint's file mapped.
+                optimizer.load_state_dict(copy.deepcopy(state))
         if own is not None and "scaler" in own and self._unsynced and self._scaler is not None:
             self._scaler.load_state_dict(own["scaler"])
             for scheduler, numbers in zip(self._schedulers, own["schedulers"], strict=True):
@@ -240,7 +242,7 @@ class Run:
             yield
 
     def _go_on_from(self, step: int) -> None:
-        """For a checkpoint from after the end, when nothing was held back."""
+        """Resumes from a checkpoint that was saved after the end, when nothing was held back."""
         if isinstance(self.exchange, Hook):
             self.exchange.start_fresh()
         else:

@@ -39,13 +39,13 @@ class ThresherCallback(Callback):
         self._run: _run.Run | None = None
         self._resume: Callable[[_run.Run], None] | None = None
         self._resumes = False  # Whether the checkpoint has thresher's state.
-        self._loaders: object = None  # Those that have been divided.
-        self._removed: list[str] = []  # By rank 0, since the last checkpoint.
+        self._loaders: object = None  # The loaders that have been divided among the sites.
+        self._removed: list[str] = []  # The checkpoints that rank 0 has removed since it saved.
         self._undo = contextlib.ExitStack()
 
     @property
     def exchange(self) -> Hook | Replica | None:
-        """From when training begins."""
+        """The hook or the replica, or None before training begins."""
         return self._run.exchange if self._run else None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -60,7 +60,7 @@ class ThresherCallback(Callback):
             strategy.remove_checkpoint = functools.partial(
                 self._remove, trainer, strategy.remove_checkpoint
             )
-            # It comes after the callbacks that save on an exception.
+            # The strategy hears of an exception last, after any callback has saved a checkpoint.
             strategy.on_exception = functools.partial(self._fail, strategy.on_exception)
         self._resume, self._resumes = None, False
 
@@ -156,7 +156,7 @@ class ThresherCallback(Callback):
             self._undo.callback(setattr, self, "_loaders", None)
             self._undo.callback(setattr, loaders, "flattened", list(loaders.flattened))
             loaders.flattened = [self._run.divided(each, self._undo) for each in loaders.flattened]
-            iter(fetcher)  # It has begun to read.
+            iter(fetcher)  # The fetcher has begun to read the old loaders, so restart it.
 
     def _follow_job(self, trainer: Trainer) -> None:
         """In an elastic job, a worker's steps jump ahead when it joins or catches up."""

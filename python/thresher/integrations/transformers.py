@@ -34,7 +34,7 @@ class ThresherCallback(TrainerCallback):
 
     @property
     def exchange(self) -> Hook | Replica | None:
-        """From when training begins."""
+        """The hook or the replica, or None before training begins."""
         return self._run.exchange if self._run else None
 
     def on_train_begin(
@@ -153,7 +153,7 @@ class _Training:
         self._run.end(takes_first=self.trainer.args.load_best_model_at_end)
 
     def _skip_steps(self, count: int) -> None:
-        """The Trainer divides its summed loss by steps, among which these must not count."""
+        """Moves the step on, without the skipped steps counting in the Trainer's mean loss."""
         self.trainer.state.global_step += count
         for name in ("_globalstep_last_logged", "_initial_global_step"):
             setattr(self.trainer, name, getattr(self.trainer, name, 0) + count)
@@ -178,7 +178,7 @@ class _Training:
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Saves before the Trainer does, which then removes older checkpoints."""
         trainer = self.trainer
-        # Otherwise it is for a signal, which not all ranks may have had.
+        # A save that was not scheduled is for a signal, which not all ranks may have had.
         scheduled = trainer.control.should_save
         self._preempted |= not scheduled and trainer.control.should_training_stop
         if trainer.args.save_only_model:
@@ -195,12 +195,20 @@ class _Training:
 
 
 def _staging(directory: Path, state: TrainerState) -> Path:
-    """Not within the checkpoint, which the Trainer would take for whole, nor pushed to a hub."""
+    """Where this rank's files wait until the Trainer has written its checkpoint.
+
+    If they made the checkpoint's folder, the Trainer would take it for a whole checkpoint after a
+    kill. The underscore keeps the folder from being pushed to a hub.
+    """
     return directory / f"_thresher-{state.global_step}"
 
 
 def _find_training() -> tuple[Trainer, str | None, Any]:
-    """The Trainer, its checkpoint and its trial, from its own frame: no callback is given them."""
+    """The Trainer that is calling, the checkpoint that it resumes from, and its trial.
+
+    A callback is given none of them, and the checkpoint's path is only a local variable of `train`.
+    A guess from `output_dir` could load another run's state, so they are read from the stack.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         found = frame.f_locals
         if isinstance(found.get("self"), Trainer) and "resume_from_checkpoint" in found:

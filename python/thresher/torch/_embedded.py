@@ -1,4 +1,8 @@
-"""Starts one shard on each node, inside the training processes."""
+"""Starts one shard on each node, inside the training processes.
+
+A shard is a thread of its rank and not a child process, so that the rank reaches it through memory.
+That spares encrypting and decrypting the rank's own share of each exchange.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Keeps forked children, such as a DataLoader's workers, from holding a shard's port."""
+"""Keeps forked children, such as a DataLoader's workers, from holding a shard's port.
+
+ZeroMQ opens the shard's sockets and does not list them, so a child looks for them among its own.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _addresses: list[_Address] = []
 
 @contextlib.contextmanager
 def closed_in_children(address: str) -> Iterator[None]:
-    """Meanwhile, a child lets go of the socket that listens at `address`, and those it accepted."""
+    """Within this context, a new child closes the listener at `address` and its connections."""
     host, _, port = address.rpartition(":")
     entry = ipaddress.ip_address(host.strip("[]")), int(port)
     _addresses.append(entry)
@@ -31,13 +34,13 @@ def _let_go() -> None:
     with open(os.devnull) as nothing:
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             if _is_a_shards(descriptor):
-                # The number stays taken, since objects copied from the parent still hold it.
+                # Objects copied from the parent still hold the number, so it must not be reused.
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 def _is_a_shards(descriptor: int) -> bool:
     try:
-        # Told that it does not block, Python leaves alone the flags, which the parent shares.
+        # Without SOCK_NONBLOCK, Python could change the socket's flags, which the parent shares.
         found = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     except OSError:  # It is no socket.
         return False

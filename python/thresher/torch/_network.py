@@ -14,6 +14,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def _machine_id() -> str:
+    """Host names will not do: containers on one machine differ in them, and clones share them."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -23,7 +24,7 @@ def loopback_id() -> str:
 
 
 def node_id() -> str:
-    """A launcher's numbers can divide a machine into nodes. They never join two machines."""
+    """Equal for the processes of one node. A launcher may divide a machine into several nodes."""
     for variable in ("GROUP_RANK", "NODE_RANK"):
         if value := os.environ.get(variable):
             return f"{_machine_id()}/node {value}"

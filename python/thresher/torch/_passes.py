@@ -15,9 +15,10 @@ from thresher.torch._copies import ModuleHook
 from thresher.torch._samples import Sample
 from thresher.torch._tensors import Trained
 
-# Until then a step may just be accumulating gradients, and the weights are not looked at.
+# For this many passes after a step the weights are not read, as gradients may be accumulating.
 _USUAL_PASSES = 8
-# Sharpness-aware training, for one, moves the weights between steps. But it moves them back.
+# How many different weights may be seen between two steps. Sharpness-aware training, for example,
+# moves the weights between steps, but then moves them back.
 _MOST_CHANGES = 5
 # The forward hook goes after this many steps, so that the model can be scripted or exported.
 _STEPS_WITH_FORWARD_HOOK = 3
@@ -63,7 +64,7 @@ class PassWatch:
         hook = module.register_forward_pre_hook(ModuleHook(self._on_forward), with_kwargs=True)
         self._forward_hook = hook
         cleanup.callback(hook.remove)
-        # The collector cannot see what a tensor's hooks refer to.
+        # The garbage collector cannot see into a tensor's hooks, so a cycle there would leak.
         count = weakref.WeakMethod(self._count)
         for each in [each for each in self._sample.parameters if each.requires_grad][-1:]:
             handle = each.register_post_accumulate_grad_hook(
@@ -72,7 +73,7 @@ class PassWatch:
             cleanup.callback(handle.remove)
 
     def start_over(self) -> None:
-        """For when thresher has set the weights."""
+        """Forgets the weights seen so far. Call it when thresher has set them."""
         self._passes, self._next_look, self._gap = 0, _USUAL_PASSES, 1.0
         self._seen: list[list[torch.Tensor]] = []
         self._first = self._sample.read() if self._steps == 0 else None
@@ -84,7 +85,7 @@ class PassWatch:
             self._forward_hook.remove()
 
     def check_at_end(self) -> None:
-        """A CUDA graph that replays a whole step shows no pass either."""
+        """Refuses weights that changed with no step or pass seen, as in a replayed CUDA graph."""
         if self._first is None or self._is_excused():
             return
         if _mostly_differ(self._first, self._sample.read()):
@@ -104,7 +105,7 @@ class PassWatch:
         now = self._sample.read()
         alike = [not _mostly_differ(each, now) for each in self._seen]
         self._seen = self._seen[: alike.index(True) + 1] if any(alike) else [*self._seen, now]
-        # A long evaluation is looked at ever more seldom.
+        # Weights that stay the same, as in a long evaluation, are read less and less often.
         self._gap = self._gap * 1.25 if any(alike) else 1
         self._next_look = self._passes + int(self._gap)
         if len(self._seen) > _MOST_CHANGES:

@@ -70,7 +70,7 @@ class StepWatch:
     @contextlib.contextmanager
     def hooking(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
         """Hooks that are registered within this context run between the watch's own two."""
-        # Traced into a compiled step, these would neither run in order nor in every step.
+        # If torch.compile traced these hooks, they would neither run in order nor in every step.
         before, after = map(torch.compiler.disable, (self._before, self._after))
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_pre_hook(before).remove)
@@ -222,7 +222,10 @@ class StepWatch:
 
 
 def _marks_of(optimizer: Optimizer, stepping: Optimizer) -> list[object]:
-    """These change when a gradient or its scale does. Unscaling leaves `_version` as it was."""
+    """Values that change when a gradient or the loss scale does.
+
+    They include the gradients' norms, since unscaling does not change a tensor's `_version`.
+    """
     gradients = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
     norms = [torch.linalg.vector_norm(_site.local(each), dtype=torch.float32) for each in gradients]
     bits = torch.stack(norms).view(torch.int32).tolist() if norms else []

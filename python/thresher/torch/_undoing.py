@@ -15,7 +15,8 @@ from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
 _RESULTS_WATCHED = 16
-_SUSPICIOUS_RESULTS = 3  # In a row. A nudge changes the last bits of a run, so it must be rare.
+# This many results in a row must be undone before a nudge, which changes a run's last bits.
+_SUSPICIOUS_RESULTS = 3
 _UNDONE = 0.75  # The share from which a change counts as undone.
 _LEAST_VALUES = 8  # With fewer, an ordinary step could cancel a nudge by chance.
 _STEPS_WATCHED = 3
@@ -89,7 +90,7 @@ class UndoWatch:
         self._nudged: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Before, and the nudge.
 
     def resume(self, results: int) -> None:
-        """For a run that has had that many results."""
+        """Goes on from a checkpoint of a run that had applied that many results."""
         self._results_left = _RESULTS_WATCHED - results
 
     def forget(self) -> None:
@@ -101,7 +102,7 @@ class UndoWatch:
         self._start, self._last_steps, self._results, self._suspects = [], [], [], {}
 
     def before_result(self) -> None:
-        """At the end of every step, and `after_result` follows."""
+        """Call it at the end of every step, and `after_result` once any result is applied."""
         if self._results_left < 0:
             return
         self._end = self._sample.read()
@@ -124,7 +125,7 @@ class UndoWatch:
         self._results = [start - end for start, end in zip(self._start, self._end, strict=True)]
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
-        """Once the gradient is known."""
+        """Nudges the suspected weights. Call it once the gradient is known."""
         if not self._suspects:
             return
         stepped, views = set(parameters_of([optimizer])), self._sample.views()
