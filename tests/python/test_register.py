@@ -78,6 +78,19 @@ def test_one_ranks_mistake_fails_every_rank():
     assert "rank 1 has servers and rank 0 has none" in first[1]
 
 
+def other_versions(rank):
+    thresher.__version__ = f"0.{rank}"
+    message = r"thresher's version differs between the ranks: \('0.0', '0.1'\)"
+    with pytest.raises(ValueError, match=message):
+        hooked(Net())
+    with pytest.raises(ValueError, match=message):
+        thresher.torch.attach(module := Net(), torch.optim.SGD(module.parameters()))
+
+
+def test_ranks_with_different_versions_are_refused_with_both():
+    ranks.run(other_versions, 2)
+
+
 def momentum(rank):
     messages = []
     for make, density in [

@@ -17,6 +17,7 @@ import thresher
 from thresher import _dlpack, _options
 from thresher.torch import (
     _embedded,
+    _job,
     _job_name,
     _optimizer,
     _outer_step,
@@ -234,19 +235,16 @@ def _find_job(
     server: thresher.Server | None
     if world is None:
         access, server = _embedded.start_alone(cleanup)
-        place, run, name = {"rank": 0, "world_size": 1}, "", _job_name.default(module, "alone")
+        access["job"] = known.get("job", _job_name.default(module, "alone"))
+        place = {"rank": 0, "world_size": 1}
     else:
-        ranks = world.gather(lambda: (site.ranks, external, _job_name.new_run(module, world.rank)))
-        _embedded.check_agreement([each[1] for each in ranks])
-        sites = sorted({tuple(each[0]) for each in ranks})
+        _job.check_alike(world)
+        sites = sorted(set(world.gather(lambda: tuple(site.ranks))))
         place = {"rank": sites.index(tuple(site.ranks)), "world_size": len(sites)}
-        run, name = ranks[0][2], _job_name.default(module, ranks[0][2])
-        access, server = (
-            ({}, None) if external else _embedded.start_shards(world, placement, cleanup)
-        )
+        access, server = _job.meet(world, module, known, placement, cleanup)
     if place["world_size"] == 1 and site.slice == 0:
         _log.warning("thresher: this is the job's only worker, so nothing is gained by attaching")
-    return {"job": known.get("job", name), "run": known.get("run", run), **access, **place}, server
+    return access | place, server
 
 
 def _find_elastic_job(

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +12,7 @@ from torch.optim import Optimizer
 
 import thresher
 from thresher import _core, _dlpack, _fields, _options
-from thresher.torch import _embedded, _job_name, _model, _network, _optimizer, _recipe
+from thresher.torch import _embedded, _job, _model, _network, _optimizer, _recipe
 from thresher.torch._averager import Averager
 from thresher.torch._drift import DriftWatch
 from thresher.torch._group import Group
@@ -25,16 +23,6 @@ from thresher.torch._serving import Optimizers
 
 _COMPRESSION = _fields.DefaultFloat(_core.HOOK_COMPRESSION)
 _DENSITY_OF_OTHER_METHODS = 0.02
-
-
-# What a rank tells the others before anything starts. It travels as a plain tuple, which ranks of
-# every release can read.
-class _Greeting(NamedTuple):
-    has_servers: bool
-    run: str  # Rank 0's holds for all.
-    node: str
-    by_node: bool | None
-    adapt_optimizer: bool | None
 
 
 def register(
@@ -96,53 +84,46 @@ def register(
             "DistributedDataParallel ends with any of its ranks, so the hook cannot be elastic; "
             'use attach(model, optimizer, send="gradients", elastic=True)'
         )
-    if job is None:
-        job = os.environ.get("THRESHER_JOB") or None
-    if servers is None:
-        servers = os.environ.get("THRESHER_SERVERS") or None
+    given = {"servers": servers, "job": job}
+    known = _options.from_environment("servers", "job")
+    known |= {name: value for name, value in given.items() if value is not None}
 
-    def greet() -> _Greeting:
+    def check_and_name_node() -> str:
         parameters.update(_model.averaged_parameters(ddp))
         optimizers.extend(_optimizer.as_list(optimizer))
         _recipe.adaptable(_optimizer.innermost(optimizers), adapt_optimizer)  # For its refusals.
         _check_arguments(scaler, options)
-        _embedded.check_shards(servers is not None, placement, options)
-        run = _job_name.new_run(ddp.module, torch.distributed.get_rank())
-        return _Greeting(servers is not None, run, _network.node_id(), by_node, adapt_optimizer)
+        _embedded.check_shards("servers" in known, placement, options)
+        return _network.node_id()
 
-    ranks = [_Greeting._make(each) for each in group.gather(lambda: (*greet(),))]
-    _check_agreement(ranks)
-    run = ranks[0].run
-    name = _job_name.default(ddp.module, run) if job is None else job
-    layout = RankLayout.choose([each.node for each in ranks], group.rank, by_node)
+    _job.check_alike(
+        group, by_node=by_node, adapt_optimizer=adapt_optimizer, check_replicas=check_replicas
+    )
+    layout = RankLayout.choose(group.gather(check_and_name_node), group.rank, by_node)
     with contextlib.ExitStack() as cleanup:
-        server = None
-        if servers is None:
-            access, server = _embedded.start_shards(group, placement, cleanup)
-        else:
-            access = {"servers": servers, **_options.from_environment(*_options.KEYS)}
+        access, server = _job.meet(group, ddp.module, known, placement, cleanup)
         clients: list[thresher.Client] = []
         sizes = {name: layout.part_size(each.numel()) for name, each in parameters.items()}
-        chosen = _with_format(options, density, compression)
+        chosen = _options.from_environment(*_options.KEYS) | access
+        chosen |= _with_format(options, density, compression)
 
-        def connect() -> bool:
+        def connect() -> None:
             client = thresher.Client(
                 tensors=sizes,
-                job=name,
                 rank=layout.worker,
                 world_size=layout.num_workers,
                 slice=layout.slice,
                 num_slices=layout.num_slices,
                 max_grad_norm=max_grad_norm,
-                **{"run": run, **access, **chosen},
+                **chosen,
             )
             clients.append(cleanup.enter_context(client))
             _place_residual(client, sizes, ddp.device)
-            return bool(check_replicas)
 
+        group.gather(connect)
         drift_watch = None
-        if _agree_to_check(group.gather(connect)) and group.size > 1:
-            drift_watch = DriftWatch(ddp, parameters, group, name)
+        if check_replicas and group.size > 1:
+            drift_watch = DriftWatch(ddp, parameters, group, access["job"])
             cleanup.callback(drift_watch.close)
         if group.size > 1:
             total = sum(each.numel() for each in parameters.values())
@@ -159,7 +140,7 @@ def register(
         )
         averager, node = Averager(clients[0]), None
         if layout.num_slices > 1:
-            node = group.subgroup(layout.members, f"thresher-{run}-{layout.worker}")
+            node = group.subgroup(layout.members, f"thresher-{access['run']}-{layout.worker}")
             averager = NodeAverager(clients[0], layout, node)
         return Hook(
             ddp,
@@ -183,25 +164,6 @@ def _with_format(
     if chosen["compression"] is None:
         chosen.setdefault("density", _DENSITY_OF_OTHER_METHODS)
     return chosen
-
-
-def _check_agreement(ranks: list[_Greeting]) -> None:
-    _embedded.check_agreement([each.has_servers for each in ranks])
-    for name in ("by_node", "adapt_optimizer"):
-        if len(set(values := tuple(getattr(each, name) for each in ranks))) > 1:
-            raise ValueError(f"{name} differs between the ranks: {values}")
-
-
-def _agree_to_check(wishes: Sequence[bool | None]) -> bool:
-    """`wishes` has each rank's check_replicas, or None if its release lacks the check."""
-    if True in wishes and False in wishes:
-        raise ValueError(f"check_replicas differs between the ranks: {tuple(wishes)}")
-    if True in wishes and None in wishes:
-        warnings.warn(
-            f"rank {wishes.index(None)} has an older thresher, so the replicas are not compared",
-            stacklevel=3,
-        )
-    return all(wishes)
 
 
 def _check_arguments(scaler: object, options: dict[str, Any]) -> None:
