@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,8 @@ from torch.optim import Optimizer
 
 import thresher
 from thresher import _core
-from thresher.torch import _site
+from thresher.torch import _model, _site, _slices
+from thresher.torch._group import Group
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
@@ -56,15 +58,9 @@ class Gradients:
         return gradients
 
     def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
-        """Of the whole site's."""
-        norms = [
-            torch.linalg.vector_norm(part, dtype=torch.float32).double()
-            for part in (self._trained.parts(gradients) if gradients else {}).values()
-        ]
-        squares = (
-            torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=torch.float64)
-        )
-        return math.sqrt(self._site.sum(squares.view(1)).item())
+        """The norm of the whole site's gradient."""
+        parts = self._trained.parts(gradients).values() if gradients else ()
+        return _slices.norm(parts, self._site.group, torch.float32)
 
 
 class Clipper(Gradients):
@@ -123,9 +119,7 @@ class Averager(Gradients):
             notes.norm = self._norm(present)  # Which spreads an Inf or NaN to all slices.
         self.spoilt = self._replica._before_step(parts, notes).skipped
         used = [name for name, unused in zip(parameters, notes.unused, strict=False) if not unused]
-        self._site.share(
-            gradients[name] for name in used if not self._site.is_own(parameters[name])
-        )
+        self._share({name: gradients[name] for name in used}, parts)
         for name in used:
             parameters[name].grad = gradients[name]
         self._agree(settings, own, notes.settings)
@@ -146,6 +140,16 @@ class Averager(Gradients):
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
+
+    def _share(self, gradients: dict[str, torch.Tensor], parts: dict[str, torch.Tensor]) -> None:
+        """Gives the results in `parts` to the other ranks that hold the same `gradients`."""
+        site, parameters = self._site, self._trained.parameters
+        site.meet()
+        for holders, names in itertools.groupby(gradients, lambda n: site._holders(parameters[n])):
+            if holders is not None:
+                flats = {n: _model.in_bucket_order(_site.local(gradients[n])) for n in names}
+                buckets = [_slices.Bucket([len(flat)], flat, parts[n]) for n, flat in flats.items()]
+                _slices.share(buckets, Group(holders, self._trained.device), skipped=self.spoilt)
 
     def _settings(self) -> Iterator[tuple[_Group, str]]:
         for optimizer in self._optimizers:

@@ -10,6 +10,11 @@ import torch
 from torch.nn.functional import pad
 
 
+def slice_size(size: int, num_slices: int) -> int:
+    """Every tensor is cut alike, so that all slices see gradients of the same scale."""
+    return -(-size // num_slices)
+
+
 @dataclass(frozen=True)
 class RankLayout:
     worker: int
@@ -41,13 +46,9 @@ class RankLayout:
     def num_slices(self) -> int:
         return len(self.members)
 
-    def part_size(self, size: int) -> int:
-        """Every tensor is cut alike, so that all slices see gradients of the same scale."""
-        return -(-size // self.num_slices)
-
     def rows(self, flat: torch.Tensor) -> torch.Tensor:
         """A row for each slice. It is a view, unless zeros have to fill the last rows."""
-        part = self.part_size(len(flat))
+        part = slice_size(len(flat), self.num_slices)
         missing = part * self.num_slices - len(flat)
         return (pad(flat, (0, missing)) if missing else flat).view(self.num_slices, part)
 

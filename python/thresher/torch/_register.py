@@ -17,7 +17,7 @@ from thresher.torch._averager import Averager
 from thresher.torch._drift import DriftWatch
 from thresher.torch._group import Group
 from thresher.torch._hook import Hook
-from thresher.torch._layout import RankLayout
+from thresher.torch._layout import RankLayout, slice_size
 from thresher.torch._node import NodeAverager
 from thresher.torch._serving import Optimizers
 
@@ -103,7 +103,7 @@ def register(
     with contextlib.ExitStack() as cleanup:
         access, server = _job.meet(group, ddp.module, known, placement, cleanup)
         clients: list[thresher.Client] = []
-        sizes = {name: layout.part_size(each.numel()) for name, each in parameters.items()}
+        sizes = {name: slice_size(p.numel(), layout.num_slices) for name, p in parameters.items()}
         chosen = _options.from_environment(*_options.KEYS) | access
         chosen |= _with_format(options, density, compression)
 
