@@ -16,10 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 import thresher
 from thresher.torch import _model
 from thresher.torch._averager import Averager
-from thresher.torch._checkpoint import Checkpoints, Portable
+from thresher.torch._checkpoint import Portable
 from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._drift import DriftWatch
 from thresher.torch._group import Group
+from thresher.torch._hook_state import HookStates
 from thresher.torch._layout import RankLayout
 from thresher.torch._serving import Optimizers
 
@@ -56,10 +57,9 @@ class Hook(LeftOutOfCopies):
         self._optimizers = optimizers
         self._drift_watch = drift_watch
         group = Group(ddp.process_group, ddp.device)
-        self._checkpoints = Checkpoints(client, parameters, layout, group)
-        self.portable = Portable(
-            self._checkpoints, optimizers.saves.note_hook_saved, optimizers.resumes.stop
-        )
+        on_save, on_load = optimizers.saves.note_hook_saved, optimizers.resumes.stop
+        self._states = HookStates(client, parameters, layout, group, on_save, on_load)
+        self.portable = Portable(self._states.portable, self._states.load)
         self._parameters = parameters
         self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         self._held: list[tuple[Future[torch.Tensor], torch.Tensor]] = []
@@ -77,19 +77,18 @@ class Hook(LeftOutOfCopies):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's own state, from which the same layout resumes bit for bit."""
-        self._optimizers.saves.note_hook_saved()
-        return self._checkpoints.exact()
+        return self._states.exact()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads what this same rank saved in the same layout, or a portable state."""
-        self.portable.load_state_dict(state)
+        self._states.load(state)
 
     def load_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Loads from what all the ranks of a job saved, in any order and at any layout.
 
         In the same layout it resumes bit for bit. In another, it takes their mean.
         """
-        self.load_state_dict(self._checkpoints.choose(states))
+        self.load_state_dict(self._states.choose(states))
 
     def start_fresh(self) -> None:
         """Says that a resumed run is meant to start without saved hook state."""
@@ -110,8 +109,7 @@ class Hook(LeftOutOfCopies):
     # The next two are for the trainers' callbacks.
 
     def _unread_state(self) -> dict[str, Any]:
-        self._optimizers.saves.note_hook_saved()
-        return self._checkpoints.unread()
+        return self._states.unread()
 
     def _leave(self) -> None:
         """`close`, but the state can still be saved."""

@@ -15,13 +15,14 @@ from torch.optim import Optimizer
 import thresher
 from thresher import _core
 from thresher.torch import _site
+from thresher.torch._checkpoint import Portable
 from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._gradients import Averager, Gradients
 from thresher.torch._handover import Handover
 from thresher.torch._loads import LoadWatch
 from thresher.torch._notes import Notes
 from thresher.torch._passes import PassWatch
-from thresher.torch._replica_state import PortableState, States
+from thresher.torch._replica_state import States
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._steps import OptimizerCheck, StepWatch
@@ -66,7 +67,7 @@ class Replica(LeftOutOfCopies):
         self._notes = notes
         self._buffers = notes.buffers
         self._states = States(core, trained, site, self._buffers)
-        self.portable = PortableState(self._states.portable, self.load_state_dict)
+        self.portable = Portable(self._states.portable, self.load_state_dict)
         # With gradients all workers take the same step, whatever the optimizer keeps.
         self._undo_watch = None if isinstance(gradients, Averager) else UndoWatch(trained)
         checks: list[OptimizerCheck] = []

@@ -11,9 +11,8 @@ import torch
 
 import thresher
 from thresher import _core, _replica_state
-from thresher.torch import _site
+from thresher.torch import _checkpoint, _site
 from thresher.torch._buffers import SharedBuffers
-from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
 
@@ -72,10 +71,8 @@ class States:
 
     def choose(self, states: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """From the exact states of all of a job's ranks, the state that this rank should load."""
-        if not isinstance(states, Sequence):
-            raise TypeError(f"the states are a {type(states).__name__}; expected a list of them")
+        _checkpoint.check_list(states, _replica_state.check_layout)
         for state in states:
-            _replica_state.check_layout(state)
             self._check_fit(state)
         alike = [each for each in states if each["exchange"].get("slice") == self._site.slice]
         if not alike:
@@ -125,11 +122,7 @@ class States:
     def _own_part(self, name: str, saved: torch.Tensor) -> torch.Tensor:
         if (parameter := self._trained.parameters.get(name)) is None:
             raise ValueError(f"the state has {name!r}, which this replica does not train")
-        if saved.shape != parameter.shape or saved.dtype != torch.float32:
-            raise ValueError(
-                f"the state's {name!r} is {saved.dtype} of shape {tuple(saved.shape)}; "
-                f"expected torch.float32 of shape {tuple(parameter.shape)}"
-            )
+        _checkpoint.check_whole(name, saved, parameter)
         mesh = _site.mesh_of(parameter)
         if mesh is not None and _site.mesh_of(saved) is None:
             from torch.distributed.tensor import distribute_tensor  # It takes long to import.
@@ -144,26 +137,6 @@ class States:
             )
         _site.local(whole).copy_(_site.local(saved))
         return self._site.part(whole, parameter).cpu()
-
-
-class PortableState(LeftOutOfCopies):
-    """`replica.portable`: the state that loads with any number of workers, in any layout.
-
-    Hand it to whatever saves objects with these two methods, such as torch.distributed.checkpoint.
-    """
-
-    def __init__(
-        self, save: Callable[[], dict[str, Any]], load: Callable[[Mapping[str, Any]], None]
-    ) -> None:
-        self._save = save
-        self._load = load
-
-    def state_dict(self) -> dict[str, Any]:
-        """The shared weights and the step. Call it on every rank of a site; one site is enough."""
-        return self._save()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._load(state_dict)
 
 
 def _kinds_in(state: Mapping[str, Any]) -> list[str]:
