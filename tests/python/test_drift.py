@@ -13,7 +13,7 @@ import ranks
 import thresher
 import thresher.torch
 from models import Net, assert_same_on_all_ranks, batch, hooked
-from thresher.torch._drift import Fingerprinter
+from thresher.torch._fingerprints import Fingerprinter, of_data
 
 
 def train(model, steps, after_step=lambda step: None):
@@ -156,3 +156,14 @@ def test_a_fingerprint_takes_scalars_gaps_and_nothing():
     assert fingerprinter.of(values[:, ::2]) == fingerprinter.of(values[:, ::2].contiguous())
     assert fingerprinter.of(values[3, 3]) == fingerprinter.of(values[3, 3:4])
     assert fingerprinter.of(values[:0]) == fingerprinter.of(fingerprinter.of_each([])) == 0
+
+
+def test_a_fingerprint_of_data_sees_values_and_their_order_in_its_low_bits_too():
+    def items():
+        ones, text = torch.ones(3), {"text": "a", "label": 1}
+        others = [text, text | {"label": 2}, text | {"text": "b"}, ["a", 1.5], [1.5, "a"], None]
+        return [ones, 2 * ones, (3 * ones).numpy(), ones.numpy()[:0], object(), *others]
+
+    fingerprints = [of_data(each) % 2**20 for each in items()]
+    assert len(set(fingerprints)) == len(fingerprints)
+    assert [of_data(each) % 2**20 for each in items()] == fingerprints

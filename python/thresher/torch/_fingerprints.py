@@ -1,10 +1,11 @@
-"""Hashes of tensors' bits."""
+"""Hashes by which ranks and workers find out whether they hold the same values."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
@@ -32,6 +33,25 @@ class Fingerprinter:
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         return (_fold(tensor).to(self._factors.device) * self._factors).sum()
+
+
+def of_data(data: object) -> int:
+    """Hashes tensors, arrays, text and numbers, also within dicts, lists and tuples, on the CPU.
+
+    Anything else counts by its type alone.
+    """
+    raw = np.frombuffer(bytearray(_bytes_of(data)), np.uint8)
+    return int(Fingerprinter(torch.device("cpu")).of(torch.from_numpy(raw)))
+
+
+def _bytes_of(data: object) -> bytes:
+    if isinstance(data, Mapping | list | tuple):
+        return b",".join(map(_bytes_of, data.values() if isinstance(data, Mapping) else data))
+    if isinstance(data, torch.Tensor) and data.layout == torch.strided:
+        data = data.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if hasattr(data, "tobytes"):
+        return bytes(data.tobytes())
+    return repr(data if isinstance(data, str | bytes | int | float) else type(data)).encode()
 
 
 def _fold(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-import zlib
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
 import thresher
-from thresher.torch import _buffers, _site
-from thresher.torch._fingerprints import Fingerprinter
+from thresher.torch import _buffers, _fingerprints, _site
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, plain_name
 
@@ -31,7 +29,7 @@ class Rest:
         self._module = module
         self._trained = trained
         self._site = site
-        self._fingerprinter = Fingerprinter(trained.device)
+        self._fingerprinter = _fingerprints.Fingerprinter(trained.device)
 
     def describe(self) -> list[str]:
         lines = []
@@ -64,7 +62,9 @@ class Rest:
             if each is not None and _buffers.can_travel(each, self._site)
         }
         forms = [repr((usable[n].shape, usable[n].dtype)) if n in usable else "" for n in unsaved]
-        unlike = self._unlike(replica, torch.tensor([zlib.crc32(each.encode()) for each in forms]))
+        unlike = self._unlike(
+            replica, torch.tensor([_fingerprints.of_data(each) for each in forms])
+        )
         alike = {
             n: usable[n] for n, odd in zip(unsaved, unlike, strict=True) if n in usable and not odd
         }
