@@ -1,6 +1,6 @@
 """thresher for PyTorch. See docs/replicas.md for `attach`, and docs/pytorch.md for `register`."""
 
-from thresher.torch import _version  # noqa: F401  # It must come first.
+from thresher.torch import _version  # noqa: F401  # It checks PyTorch's version, so it is first.
 from thresher.torch._attach import attach
 from thresher.torch._checkpoint import Portable
 from thresher.torch._hook import Hook

@@ -25,7 +25,7 @@ _Group = dict[str, Any]
 
 
 class Gradients:
-    """`prepare` comes once in a step, and the other two around each optimizer's part in it."""
+    """`prepare` is called once in a step. `enter` and `leave` surround each optimizer's `step`."""
 
     spoilt = False  # Whether the step's gradients held Inf or NaN.
 
@@ -81,10 +81,10 @@ class Clipper(Gradients):
 
 
 class Averager(Gradients):
-    """Replaces them by their sparse mean over the workers, which all then take the same step.
+    """Replaces the gradients by their sparse mean over the workers, so that all take the same step.
 
-    So all step with the first worker's rate and momentum too. A worker's scheduler runs ahead when
-    its loss scaler has skipped a step by itself.
+    All workers also step with the first one's rate and momentum, because a worker's scheduler runs
+    ahead when only its own loss scaler has skipped a step.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class Averager(Gradients):
         notes.loss_scale = loss_scale(first)
         notes.settings = struct.pack(f"<{len(own)}d", *own)
         if self._site.group is not None:
-            notes.norm = self._norm(present)  # Which spreads an Inf or NaN to all slices.
+            notes.norm = self._norm(present)  # An Inf or NaN then skips all slices.
         self.spoilt = self._replica._before_step(parts, notes).skipped
         used = [name for name, unused in zip(parameters, notes.unused, strict=False) if not unused]
         self._share({name: gradients[name] for name in used}, parts)
@@ -176,13 +176,13 @@ class Averager(Gradients):
 
 
 def _numbers(setting: Any) -> list[float]:
-    """Empty unless it is one number or several."""
+    """The numbers in an optimizer's setting, or none if it is not numeric."""
     values = setting if isinstance(setting, tuple | list) else [setting]
     numeric = all(isinstance(each, int | float | torch.Tensor) for each in values)
     return [float(each) for each in values] if numeric else []
 
 
 def loss_scale(optimizer: Optimizer) -> float:
-    """A scaler leaves it to a fused optimizer to unscale the gradients."""
+    """The factor that is still in the gradients. A fused optimizer removes it by itself."""
     scale = getattr(optimizer, "grad_scale", None)
     return 1.0 if scale is None else float(scale)

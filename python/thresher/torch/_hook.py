@@ -112,7 +112,7 @@ class Hook(LeftOutOfCopies):
         return self._states.unread()
 
     def _leave(self) -> None:
-        """`close`, but the state can still be saved."""
+        """Leaves the job as `close` does, but the state can still be saved."""
         self._optimizers.close()
         if self._drift_watch is not None:
             self._drift_watch.close()

@@ -27,7 +27,10 @@ _HOW_TO_MOVE = (
 
 
 class HookStates:
-    """Converts between the client's flat slices and residuals of the parameters' shapes."""
+    """Converts between the client's flat slices and residuals of the parameters' shapes.
+
+    It calls `on_save` whenever a state is taken, and `on_load` after one has been loaded.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class HookStates:
         return state | {"residuals": residuals} | self._beside_residuals()
 
     def unread(self) -> dict[str, Any]:
-        """`exact` without the copy. It is valid until the next step."""
+        """The exact state, with residuals that are read on demand. Valid until the next step."""
 
         def unread(name: str) -> _state.Unread:
             return _state.Unread(lambda: self._saved(name, self._client.residual(name)).numpy())

@@ -53,4 +53,5 @@ class RankLayout:
         return (pad(flat, (0, missing)) if missing else flat).view(self.num_slices, part)
 
     def part_of(self, flat: torch.Tensor) -> torch.Tensor:
+        """This rank's slice, padded to the length of the others."""
         return self.rows(flat)[self.slice]
