@@ -85,7 +85,7 @@ def register(
             'use attach(model, optimizer, send="gradients", elastic=True)'
         )
     given = {"servers": servers, "job": job}
-    known = _options.from_environment("servers", "job")
+    known: dict[str, Any] = _options.from_environment("servers", "job")
     known |= {name: value for name, value in given.items() if value is not None}
 
     def check_and_name_node() -> str:
@@ -104,7 +104,7 @@ def register(
         access, server = _job.meet(group, ddp.module, known, placement, cleanup)
         clients: list[thresher.Client] = []
         sizes = {name: slice_size(p.numel(), layout.num_slices) for name, p in parameters.items()}
-        chosen = _options.from_environment(*_options.KEYS) | access
+        chosen: dict[str, Any] = _options.from_environment(*_options.KEYS) | access
         chosen |= _with_format(options, density, compression)
 
         def connect() -> None:

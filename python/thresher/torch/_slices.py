@@ -104,7 +104,7 @@ def _places_in_whole(
             width = _layout.slice_size(size, ranks.size)
             shifts.append(start + ranks.rank * width - end)
             ends.append(end := min(end + width, bucket_end))
-    slice_ends, slice_shifts = indices.new_tensor([ends, shifts])
+    slice_ends, slice_shifts = indices.new_tensor([ends, shifts]).unbind()
     return indices + slice_shifts[torch.bucketize(indices, slice_ends, right=True)]
 
 
