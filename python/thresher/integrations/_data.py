@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from thresher.torch import _fingerprints
 
 
 class Turn(NamedTuple):
@@ -91,7 +92,7 @@ def hash_of_streams(loaders: Iterable[Any]) -> int:
     with torch.random.fork_rng(devices=[]):
         firsts = [next(iter(each), None) for each in streams]
     random.setstate(state)
-    return _hash(firsts) % 2**20
+    return _fingerprints.of_data(firsts) % 2**20
 
 
 def divided(
@@ -126,20 +127,6 @@ def _stream_of(loader: Any) -> Iterable[Any] | None:
         return None
     # One that a loader's workers read may not work anywhere else.
     return inner if inner.num_workers > 0 else inner.dataset
-
-
-def _hash(item: Any, start: int = 0) -> int:
-    """What is not plain data counts by its type alone."""
-    if isinstance(item, Mapping | list | tuple):
-        for each in item.values() if isinstance(item, Mapping) else item:
-            start = _hash(each, start)
-        return start
-    if isinstance(item, torch.Tensor) and item.layout == torch.strided:
-        item = item.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    if hasattr(item, "tobytes"):
-        return zlib.crc32(item.tobytes(), start)
-    plain = isinstance(item, str | bytes | int | float)
-    return zlib.crc32(repr(item if plain else type(item)).encode(), start)
 
 
 def _set(loader: DataLoader[Any], name: str, value: object) -> None:

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
 from thresher import _core
-from thresher.torch import _model
+from thresher.torch import _layout, _model
 from thresher.torch._fingerprints import Fingerprinter
 from thresher.torch._group import Group
 
@@ -139,7 +139,7 @@ class Site:
         flat = _flat(tensor)
         if (holders := self._holders(tensor if like is None else like)) is None:
             return flat
-        width = -(-len(flat) // holders.size())
+        width = _layout.slice_size(len(flat), holders.size())
         return flat[holders.rank() * width :][:width]
 
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -252,7 +252,7 @@ def _own_group(users: Group, members: list[int], patience: float) -> Group:
 
 
 def _all_gather(flats: list[torch.Tensor], group: Group) -> None:
-    widths = [-(-len(flat) // group.size) * flat.element_size() for flat in flats]
+    widths = [_layout.slice_size(len(flat), group.size) * flat.element_size() for flat in flats]
     raw = [flat.view(torch.uint8) for flat in flats if len(flat) > 0]
     widths = [width for width in widths if width > 0]
     if not raw:
