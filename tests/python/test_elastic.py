@@ -38,7 +38,8 @@ def shards():
 
 @pytest.fixture
 def job(shards):
-    return {"servers": [each.address for each in shards], "elastic": True, "timeout": PATIENCE}
+    servers = [each.address for each in shards]
+    return {"servers": servers, "job": "test", "elastic": True, "timeout": PATIENCE}
 
 
 def until(condition, what):
@@ -228,11 +229,13 @@ def test_a_fresh_worker_at_a_restarted_shard_replaces_nothing(team, shards):
     fresh.signal(signal.SIGSTOP)
     for each in first, second, fresh:
         each.signal(signal.SIGCONT)
-    team.train_together(first, second, fresh)
+    until(lambda: fresh.process.exitcode == 1, "the fresh worker to be refused")
+    again = team.add()
+    team.train_together(first, second, again)
     team.last.value = first.step + 8
     assert first.step > trained
-    for each in first, second, fresh:
-        assert each.result()[1].mean() > 0.5  # The fresh one's are still near 0.
+    for each in first, second, again:
+        assert each.result()[1].mean() > 0.5  # The fresh one's were still near 0.
 
 
 def test_a_worker_of_another_job_is_refused(team, job):
@@ -310,16 +313,94 @@ def test_a_newcomer_sets_a_stale_checkpoint_aside(team):
 def test_a_checkpoint_that_joining_has_partly_replaced_is_refused(team):
     counter, weights = Counter(), drawn(9)
     options = team.options | {"state": {"counter": counter}}
-    with thresher.Replica(weights, **options | {"job": "old", "world_size": 1}) as replica:
-        saved = replica.state_dict() | {"step": 10**6}
     first, second = team.add(), team.add()
     team.train_together(first, second)
     counter.count = 10**6
     with thresher.Replica(weights, **options) as replica:
-        replica.load_state_dict(saved)
+        replica.load_state_dict(replica.state_dict() | {"step": 10**6})
         with pytest.raises(thresher.Error, match="load all of a checkpoint after"):
             descend(replica, weights)
     team.train_together(first, second)
+
+
+def test_a_running_job_takes_no_checkpoint_of_another_run(team):
+    weights, options = drawn(9), team.options | {"state": {"counter": Counter()}}
+    with thresher.Replica(weights, **options | {"world_size": 1}) as replica:
+        for _ in range(4):
+            descend(replica, weights)
+        earlier = replica.state_dict()
+    assert earlier["job"] == "test"
+    first, second = team.add(), team.add()
+    team.train_together(first, second)
+    with thresher.Replica(weights, **options) as replica:
+        before = flat(weights)
+        for saved in (earlier, earlier | {"job": "another", "step": 10**6}):
+            with pytest.raises(thresher.Error, match="of another run") as raised:
+                replica.load_state_dict(saved)
+            assert raised.value.cause == "mismatch"
+        np.testing.assert_array_equal(flat(weights), before)
+    team.train_together(first, second)
+
+
+def test_a_finished_job_keeps_its_name_until_it_is_forgotten(job):
+    def train(name):
+        weights = drawn(0)
+        with thresher.Replica(weights, **job | SPARSE | {"job": name}) as replica:
+            while replica.step < 6:
+                descend(replica, weights)
+            replica.finish()
+
+    def forget():
+        command = [BIN / "thresher", "forget", "test", "--servers", ",".join(job["servers"])]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    assert "no job named 'test' has finished" in forget().stderr
+    train("test")
+    with pytest.raises(thresher.Error, match="has finished at step 6") as raised:
+        train(" test\n")
+    assert raised.value.cause == "job_finished"
+    assert forget().returncode == 0
+    train("test")
+
+
+def test_a_stuck_worker_is_dropped_and_cannot_finish_by_itself(job):
+    ended = threading.Event()
+
+    def run(number):
+        weights = drawn(number)
+        with thresher.Replica(weights, **job | SPARSE | {"world_size": 2, "timeout": 6}) as replica:
+            while replica.step < (4 if number else 20):
+                descend(replica, weights)
+            if number == 0:
+                replica.finish()
+                return ended.set()
+            assert ended.wait(PATIENCE)
+            with pytest.raises(thresher.Error, match="has finished at step 20"):
+                replica.finish()
+        return None
+
+    in_threads(run, 2)
+
+
+def test_the_job_begins_with_the_lowest_ranks_weights(job):
+    def run(rank):
+        time.sleep(0.2 * (2 - rank))
+        weights = np.full(9, 7 if rank == 0 else 1, np.float32)
+        with thresher.Replica(weights, **job | EXACT | {"world_size": 3, "rank": rank}) as replica:
+            replica.finish()
+        return weights[0]
+
+    assert in_threads(run, 3) == [7, 7, 7]
+
+
+def test_status_counts_the_optimizers_steps(job):
+    weights = drawn(0)
+    with thresher.Replica(weights, **job | SPARSE | {"every": 8, "delay": 0}) as replica:
+        while replica.step < 80:
+            descend(replica, weights)
+        command = [BIN / "thresher", "status", "--json", "--servers", ",".join(job["servers"])]
+        lines = subprocess.check_output(command, text=True).splitlines()
+    assert [json.loads(line)["jobs"][0]["step"] for line in lines] == [80, 80]
 
 
 def test_a_worker_that_has_finished_makes_no_other_late(job):
@@ -409,8 +490,8 @@ def test_a_late_worker_is_dropped_and_rejoins(job):
             assert slow.wait().step >= 4
             with urllib.request.urlopen(f"http://{shard.metrics_address}/metrics") as page:
                 metrics = page.read().decode()
-    assert 'thresher_job_drops_total{cause="late",job_name="default"} 1' in metrics
-    assert 'thresher_job_joins_total{job_name="default"} 3' in metrics
+    assert 'thresher_job_drops_total{cause="late",job_name="test"} 1' in metrics
+    assert 'thresher_job_joins_total{job_name="test"} 3' in metrics
 
 
 def test_too_few_workers_end_in_a_timeout_that_says_so(job):
@@ -423,7 +504,7 @@ def test_too_few_workers_end_in_a_timeout_that_says_so(job):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"rank": 1, "world_size": 2}, "have none"),
+        ({"job": "default"}, "needs a name"),
         ({"server_ranks": [0]}, "shards of its own"),
         ({"min_workers": 0}, "min_workers is 0"),
         ({"grace": 0}, "grace is 0"),
@@ -436,7 +517,9 @@ def test_too_few_workers_end_in_a_timeout_that_says_so(job):
 )
 def test_options_that_cannot_work_are_refused(options, named):
     with pytest.raises(ValueError, match=named):
-        thresher.Client(servers="127.0.0.1:1", tensors={"v": 9}, **{"elastic": True} | options)
+        thresher.Client(
+            servers="127.0.0.1:1", tensors={"v": 9}, **{"elastic": True, "job": "a"} | options
+        )
 
 
 def test_state_travels_as_plain_data():

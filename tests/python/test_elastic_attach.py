@@ -25,7 +25,7 @@ AFTER = 12  # Steps that the workers take together.
 @pytest.fixture
 def job():
     with thresher.Server(metrics_listen=None) as server:
-        yield {"servers": server.address, "elastic": True, **SPARSE}
+        yield {"servers": server.address, "job": "test", "elastic": True, **SPARSE}
 
 
 def with_rest(seed):

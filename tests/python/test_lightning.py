@@ -209,7 +209,7 @@ def site(rank, path, options):
 @pytest.mark.parametrize("elastic", [False, True])
 def test_sites_end_with_the_same_weights(tmp_path, elastic):
     def run(number):
-        place = {"elastic": True} if elastic else {"rank": number}
+        place = {"elastic": True, "job": "test"} if elastic else {"rank": number}
         options = {"servers": shard.address, "density": 0.1, "world_size": 2, **place}
         return ranks.run(site, 1, tmp_path / str(number), options)[0]
 

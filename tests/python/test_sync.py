@@ -16,7 +16,7 @@ from replicas import EXACT, Mlp, adamw, attach, batch, in_threads, train, weight
 @pytest.fixture
 def job():
     with thresher.Server(metrics_listen=None) as shard:
-        yield {"servers": shard.address, "timeout": 60}
+        yield {"servers": shard.address, "job": "test", "timeout": 60}
 
 
 def place(rank, count, elastic):

@@ -247,7 +247,7 @@ def site(rank, path, number, options):
 @pytest.mark.parametrize("elastic", [False, True])
 def test_sites_end_with_the_same_weights(tmp_path, elastic):
     def run(number):
-        place = {"elastic": True} if elastic else {"rank": number, "world_size": 2}
+        place = {"elastic": True, "job": "test"} if elastic else {"rank": number, "world_size": 2}
         options = {"servers": shard.address, "density": 0.1, **place}
         return ranks.run(site, 1, tmp_path, number, options)[0]
 

@@ -177,6 +177,12 @@ TEST(ReplicaFile, SampleOfVersion1OpensWholeAndDamageIsNamed) {
 
   const TemporaryDirectory directory;
   const std::string path = directory.path() / "state";
+  expected.job = "demo";
+  expected.job_id = 0xfedcba9876543210;
+  EXPECT_EQ(ReplicaState::ReadFile(DataPath("replica_job_v1.bin")).value(), expected);
+  ASSERT_OK(expected.WriteFile(path));
+  EXPECT_EQ(ReplicaState::ReadFile(path).value(), expected);
+
   const std::string bytes = ReadAll(sample);
   for (size_t i = 0; i < bytes.size(); ++i) {
     std::string flipped = bytes;

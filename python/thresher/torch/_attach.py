@@ -20,7 +20,6 @@ from thresher.torch import (
     _job,
     _job_name,
     _optimizer,
-    _outer_step,
     _passes,
     _recipe,
     _site,
@@ -101,13 +100,11 @@ def attach(
     notes = Notes(SharedBuffers(module, site, trained.device), trained.device)
     # A worker that resumes is about to load its state, so its weights need not be made equal.
     resumes = options.pop("_resumes", False) or any(map(_has_stepped, optimizers))
-    given = {
-        name: value for name, value in options.items() if value is not None or name == "compression"
-    }
+    given = _options.only_given(options)
     if send == "gradients":
         given["max_grad_norm"] = max_grad_norm
-    else:
-        given = _outer_step.defaults(given, optimizers) | given
+    elif "outer_lr" not in given:
+        given.setdefault("scale_outer_lr", all(map(_wants_longer_steps, optimizers)))
     if state is not None and not elastic:
         raise ValueError("state is for the newcomers of an elastic job, and elastic is off")
     handover = Handover(state, optimizers, site, trained, rest) if elastic else None
@@ -172,6 +169,14 @@ def _has_stepped(optimizer: Optimizer) -> bool:
     """Some, such as Adagrad, have state from the start."""
     states = optimizer.state.values()
     return any(not isinstance(each, Mapping) or each.get("step", bool(each)) for each in states)
+
+
+def _wants_longer_steps(optimizer: Optimizer) -> bool:
+    """Whether it is an Adam with little momentum. With much, late results make it swing."""
+    is_adam = any("Adam" in base.__name__ for base in type(optimizer).__mro__)
+    return is_adam and all(
+        0 <= group.get("betas", [1])[0] <= 0.7 for group in optimizer.param_groups
+    )
 
 
 def _check_arguments(
@@ -257,10 +262,11 @@ def _find_elastic_job(
             "pass servers= or set THRESHER_SERVERS"
         )
     _embedded.check_shards(True, placement, given)
-    sites = dist.get_world_size() // len(site.ranks) if dist.is_initialized() else None
-    found = _options.numbers_from_environment("" if sites is None else "THRESHER_")
-    found |= _options.numbers_from_environment("THRESHER_")
-    return {"elastic": True, "rank": 0, "world_size": found.get("world_size", sites or 1)}
+    if not dist.is_initialized():
+        return {"elastic": True}
+    place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    sites = {name: number // len(site.ranks) for name, number in place.items()}
+    return {"elastic": True, **sites, **_options.numbers_from_environment("THRESHER_")}
 
 
 def _given_place(given: dict[str, Any], site: Site, world: Group | None) -> dict[str, int]:

@@ -253,7 +253,8 @@ class Replica(LeftOutOfCopies):
         elif not self._begun:
             # The program may have loaded or drawn other weights since it attached.
             self._core._restart()
-            self._rest.copy_first(self._core)
+            if self.step == 0:  # Otherwise the others have resumed, and have brought it along.
+                self._rest.copy_first(self._core)
             self._share_weights()
             self._buffers.reset()
         elif not takes_loads and self._loads.changed():

@@ -44,6 +44,9 @@ class States:
                     "save replica.state_dict() on every rank"
                 )
         state = self._replica.state_dict(portable=True)
+        # torch.distributed.checkpoint loads only a checkpoint that has all of this state's keys.
+        for key in _replica_state.JOB_FIELDS:
+            state.pop(key, None)
         for key in ("method_state", "slice", "num_slices"):
             del state["exchange"][key]
         for kind in _kinds_in(state):
