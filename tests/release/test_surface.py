@@ -8,10 +8,10 @@ from surface import surface
 # CHANGELOG.md tells users what to do.
 CHANGED = {
     # None stands for the same values in these four.
-    "thresher.Client density KEYWORD_ONLY 0.01": "None",
-    "thresher.Client grain KEYWORD_ONLY 1": "None",
-    "thresher.Client heartbeat_timeout KEYWORD_ONLY 30.0": "None",
-    "thresher.Client wire KEYWORD_ONLY 'bf16'": "None",
+    "thresher.Client.__init__ density KEYWORD_ONLY 0.01": "None",
+    "thresher.Client.__init__ grain KEYWORD_ONLY 1": "None",
+    "thresher.Client.__init__ heartbeat_timeout KEYWORD_ONLY 30.0": "None",
+    "thresher.Client.__init__ wire KEYWORD_ONLY 'bf16'": "None",
     "thresher.torch.attach adapt_optimizer KEYWORD_ONLY False": "None",
     "thresher.torch.register adapt_optimizer KEYWORD_ONLY False": "None",
     "thresher.torch.register compression KEYWORD_ONLY None": "150.0",
