@@ -1,5 +1,5 @@
 thresher_library(server
-  budget.cc job.cc job_status.cc shard.cc
+  budget.cc fixed_job.cc job.cc job_status.cc shard.cc
   controllers/controller.cc controllers/exdyna.cc controllers/importance.cc
   controllers/load_monitor.cc controllers/micro.cc controllers/trim.cc
   elastic/elastic_job.cc elastic/coordinator.cc elastic/roster_rounds.cc

@@ -20,6 +20,7 @@ class JobStatus {
   JobStatus(const JobStatus&) = delete;
   JobStatus& operator=(const JobStatus&) = delete;
 
+  void NoteResending(uint32_t messages) const { observer_.OnResending(id_, messages); }
   void NoteReceived(const Message& message);
   void NoteSent(const Message& message);
   void NoteRound(uint64_t number, RoundSummary summary);

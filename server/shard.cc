@@ -67,16 +67,16 @@ void Shard::Tick(absl::Time now) {
   for (auto entry = names_.begin(); entry != names_.end();) {
     Runs& runs = entry->second;
     runs.lobby.DropDisconnected(now);
-    for (Job& job : runs.jobs) {
-      runs.lobby.empty() ? job.ProbeAwaited() : job.ProbeAll();
+    for (FixedJob& job : runs.jobs) {
+      runs.lobby.empty() ? job.rounds().ProbeAwaited() : job.members().ProbeAll();
       job.Age(elapsed);
-      job.Report(now);
+      job.rounds().Report(now);
     }
     if (runs.elastic) {
       runs.elastic->Age(elapsed, now);
       ShareDrops(entry->first, *runs.elastic);
     }
-    const auto lively = [](const Job& job) { return job.members().Lively(); };
+    const auto lively = [](const FixedJob& job) { return job.members().Lively(); };
     runs.lobby.Age(elapsed, std::ranges::any_of(runs.jobs, lively), now);
     Settle(entry->first, runs, now);
     entry = runs.Prune(now) ? names_.erase(entry) : std::next(entry);
@@ -84,11 +84,10 @@ void Shard::Tick(absl::Time now) {
 }
 
 void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now) {
-  Job* own_job = nullptr;
+  FixedJob* own_job = nullptr;
   if (const auto found = names_.find(key); found != names_.end()) {
-    for (Job& job : found->second.jobs) {
-      if (job.members().HasMember(hello.header.rank(), hello.header.hello().incarnation()))
-        own_job = &job;
+    for (FixedJob& job : found->second.jobs) {
+      if (job.rounds().Has(hello.header.hello().incarnation(), hello.header.rank())) own_job = &job;
     }
   }
   // A full lobby must not keep out a member that has reconnected.
@@ -116,7 +115,8 @@ void Shard::HandleElasticHello(const Key& key, const PeerId& peer, const Message
   const auto found = names_.find(key);
   const ElasticJob* elastic =
       found != names_.end() && found->second.elastic ? &*found->second.elastic : nullptr;
-  const bool known = elastic != nullptr && elastic->Knows(hello.header.hello().incarnation());
+  const bool known =
+      elastic != nullptr && elastic->members().Knows(hello.header.hello().incarnation());
   absl::StatusOr<Applicant> applicant =
       Applicant::FromHello(peer, hello, known ? Budget() : lobby_budget_, now);
   if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
@@ -150,15 +150,17 @@ absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time n
     // A job that has trained yields only to one that was running before this shard's restart.
     const bool just_started = now - started_ < SilenceLimit(*applicant.spec);
     const uint64_t rounds = just_started ? applicant.round : std::min<uint64_t>(applicant.round, 1);
-    if (difference.ok() || runs.elastic->Outranks(rounds, now)) return difference;
-    runs.elastic->RefuseAll(Blame(
-        Precondition("a job of this name with other options or tensors has trained for longer"),
-        {Cause::kMismatch}));
+    if (difference.ok() || runs.elastic->members().HasLiveWorker(rounds, now)) return difference;
+    runs.elastic->members().RefuseAll(
+        Blame(
+            Precondition("a job of this name with other options or tensors has trained for longer"),
+            {Cause::kMismatch}),
+        events_);
     runs.elastic.reset();
   }
   if (!applicant.spec->has_elasticity() || applicant.round > 0) return absl::OkStatus();
   runs.lobby.DropDisconnected(now);
-  for (Job& job : runs.jobs) job.ProbeAll();
+  for (FixedJob& job : runs.jobs) job.members().ProbeAll();
   runs.Prune(now);
   if (!runs.occupied()) return absl::OkStatus();
   return Blame(Precondition("this worker is elastic, and a job of this name is not"),
@@ -166,7 +168,7 @@ absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time n
 }
 
 void Shard::ShareDrops(const Key& key, ElasticJob& elastic) {
-  const ElasticJob::Drops drops = elastic.TakeDrops();
+  const Drops drops = elastic.TakeDrops();
   if (drops.empty()) return;
   for (auto& [other, runs] : names_) {
     const bool sibling = other.first.client == key.first.client && other.second == key.second &&
@@ -180,7 +182,7 @@ void Shard::Sweep(absl::Time now) {
   for (auto entry = names_.begin(); entry != names_.end();) {
     Runs& runs = entry->second;
     runs.lobby.DropDisconnected(now);
-    for (Job& job : runs.jobs) job.ProbeAll();
+    for (FixedJob& job : runs.jobs) job.members().ProbeAll();
     entry = runs.Prune(now) ? names_.erase(entry) : std::next(entry);
   }
 }
@@ -209,7 +211,7 @@ absl::Status Shard::CheckRoom(const Key& key, const Applicant& applicant) const 
   const JobShape shape(key.first.name, *applicant.spec);
   const uint64_t workers =
       own != names_.end() && own->second.elastic
-          ? std::max<uint64_t>(shape.world_size(), own->second.elastic->size() + 1)
+          ? std::max<uint64_t>(shape.world_size(), own->second.elastic->members().size() + 1)
           : shape.world_size();
   std::string obstacle;
   if (other_jobs >= limits_.max_jobs) {
@@ -237,7 +239,7 @@ void Shard::AnswerHeartbeat(const Key& key, const PeerId& peer, const wire::Head
   wire::Echo& echo = *reply.header.mutable_echo();
   echo.set_stranger(true);
   if (const auto found = names_.find(key); found != names_.end()) {
-    for (Job& job : found->second.jobs) job.TakeHeartbeat(heartbeat, now, echo);
+    for (FixedJob& job : found->second.jobs) job.TakeHeartbeat(heartbeat, now, echo);
     if (found->second.lobby.TakeHeartbeat(heartbeat, now)) echo.set_stranger(false);
     if (found->second.elastic) found->second.elastic->TakeHeartbeat(heartbeat, now, echo);
   }
@@ -250,8 +252,8 @@ bool Shard::Forget(const std::string& client, const std::string& name) {
     if (key.first.client != client || key.first.name != name || !memory->end) continue;
     // Workers that are still closing would otherwise end the job again.
     if (const auto found = names_.find(key); found != names_.end() && found->second.elastic) {
-      found->second.elastic->RefuseAll(
-          Blame(Precondition("the job has finished"), {Cause::kJobFinished}));
+      found->second.elastic->members().RefuseAll(
+          Blame(Precondition("the job has finished"), {Cause::kJobFinished}), events_);
       found->second.elastic.reset();
     }
     *memory = {};
@@ -274,7 +276,7 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer,
       entry.set_slice(own.first.slice);
       return entry;
     };
-    for (const Job& job : runs.jobs) job.Describe(add());
+    for (const FixedJob& job : runs.jobs) job.rounds().Describe(add());
     if (!runs.lobby.empty()) runs.lobby.Describe(add());
     if (runs.elastic) runs.elastic->Describe(add());
   }
@@ -289,10 +291,8 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer,
 bool Shard::Route(const Key& key, Runs& runs, const PeerId& peer, const Message& message,
                   absl::Time now) const {
   if (message.header.roster() != 0) return runs.elastic && runs.elastic->Handle(peer, message, now);
-  for (Job& job : runs.jobs) {
-    if (!job.members().Has(peer)) continue;
-    job.Handle(peer, message, now);
-    return true;
+  for (FixedJob& job : runs.jobs) {
+    if (job.Handle(peer, message, now)) return true;
   }
   if (!runs.lobby.Has(peer)) return false;
   if (message.header.has_ping()) return true;
@@ -327,9 +327,7 @@ bool Shard::IsSplitByKeys(const Key& key, const Lobby& lobby) const {
 void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
   const auto holder_heard_at = [&](uint32_t rank) {
     absl::Time latest = absl::InfinitePast();
-    for (Job& job : runs.jobs) {
-      if (job.Probe(rank)) latest = std::max(latest, job.members().HeardAt(rank));
-    }
+    for (FixedJob& job : runs.jobs) latest = std::max(latest, job.rounds().Probe(rank));
     return latest;
   };
   const std::optional<Roster> roster = runs.lobby.Settle(holder_heard_at, now);
@@ -338,14 +336,14 @@ void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
 
 bool Shard::Runs::Prune(absl::Time now) {
   // Workers that return rebuild their job.
-  jobs.remove_if([](const Job& job) { return job.members().Deserted(); });
-  if (elastic && elastic->Deserted()) elastic.reset();
+  jobs.remove_if([](const FixedJob& job) { return job.members().Deserted(); });
+  if (elastic && elastic->members().Deserted()) elastic.reset();
   return jobs.empty() && lobby.Expired(now) && !elastic;
 }
 
 uint64_t Shard::Runs::NumConnections() const {
-  uint64_t workers = elastic ? elastic->size() : lobby.world_size();
-  for (const Job& job : jobs) workers = std::max<uint64_t>(workers, job.members().size());
+  uint64_t workers = elastic ? elastic->members().size() : lobby.world_size();
+  for (const FixedJob& job : jobs) workers = std::max<uint64_t>(workers, job.rounds().size());
   return 2 * workers;
 }
 

@@ -8,7 +8,7 @@
 
 #include "absl/time/time.h"
 #include "server/elastic/elastic_job.h"
-#include "server/job.h"
+#include "server/fixed_job.h"
 #include "server/membership/lobby.h"
 #include "server/shard_events.h"
 
@@ -57,7 +57,7 @@ class Shard {
     uint64_t NumConnections() const;
 
     Lobby lobby;
-    std::list<Job> jobs;
+    std::list<FixedJob> jobs;
     std::optional<ElasticJob> elastic;  // In place of those two, for an elastic job.
   };
 

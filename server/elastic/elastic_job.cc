@@ -7,15 +7,6 @@
 #include "common/status.h"
 
 namespace thresher {
-namespace {
-
-// A worker without a connection is dead once it has missed two heartbeats. One that is only
-// reconnecting still sends them.
-absl::Duration DisconnectedLimit(size_t workers) {
-  return 2 * absl::Milliseconds(std::max<size_t>(250, workers));
-}
-
-}  // namespace
 
 ElasticJob::ElasticJob(JobId id, const Applicant& first, const Budget& budget, ShardEvents events,
                        std::shared_ptr<JobMemory> memory, absl::Duration uptime)
@@ -23,11 +14,11 @@ ElasticJob::ElasticJob(JobId id, const Applicant& first, const Budget& budget, S
       events_(events),
       spec_(first.spec),
       shard_(first.shard),
-      silence_limit_(SilenceLimit(*spec_)),
       fetch_share_(budget.ForAnotherJob()),
       fetch_limit_(2 * std::min(budget.job_limit_bytes() / 4, kMaxFetchBytesHeld)),
+      members_(*spec_, *events.outbox),
       memory_(std::move(memory)),
-      rounds_(id_, budget.ForAnotherJob(), events) {
+      rounds_(id_, budget.ForAnotherJob(), events, members_) {
   const JobShape shape(id_.name, *spec_);
   events_.observer->OnElasticJobStarted(id_, shape, shard_ == shape.lead_shard());
   if (shard_ == shape.lead_shard())
@@ -46,32 +37,10 @@ absl::Status ElasticJob::Compare(const Applicant& applicant) const {
   return applicant.CheckShard(shard_);
 }
 
-bool ElasticJob::Outranks(uint64_t round, absl::Time now) {
-  return std::ranges::any_of(presences_, [&](auto& entry) {
-    Presence& presence = entry.second;
-    return presence.round >= round && now - presence.heard_at <= kLongestHeartbeatGap &&
-           Probe(presence);
-  });
-}
-
-void ElasticJob::RefuseAll(const absl::Status& reason) const {
-  for (const auto& [worker, presence] : presences_) {
-    if (presence.peer) events_.Refuse(*presence.peer, reason);
-  }
-}
-
 void ElasticJob::Admit(Applicant applicant) {
   const uint64_t worker = applicant.incarnation;
-  // A connection stands for one worker.
-  if (const auto other = by_peer_.find(applicant.peer); other != by_peer_.end()) {
-    Detach(presences_.at(other->second));
-  }
-  const bool stranger = !Knows(worker);
-  Presence& presence = presences_[worker];
-  Detach(presence);
-  by_peer_[*(presence.peer = applicant.peer)] = worker;
-  presence.round = applicant.round;
-  Hear(presence, applicant.arrived);
+  const bool stranger = !members_.Knows(worker);
+  members_.Connect(applicant);
   // This makes it status at once.
   if (stranger || applicant.roster_id == kNoRoster) Welcome(worker);
   if (applicant.roster_id == kNoRoster) return;
@@ -82,12 +51,11 @@ void ElasticJob::Admit(Applicant applicant) {
 }
 
 bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time now) {
-  const auto found = by_peer_.find(peer);
-  if (found == by_peer_.end()) return false;
-  const uint64_t worker = found->second;
+  const std::optional<uint64_t> known = members_.WorkerOn(peer);
+  if (!known) return false;
+  const uint64_t worker = *known;
   const wire::Header& header = message.header;
-  Hear(presences_.at(worker), now);
-  ++presences_.at(worker).messages;
+  members_.TakeMessage(worker, now);
   if (header.has_ping()) return true;
   if (header.has_bye()) {
     Remove(worker, header.bye().error().empty() ? wire::DROP_LEFT : wire::DROP_FAILED);
@@ -105,32 +73,12 @@ bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time n
 }
 
 void ElasticJob::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo) {
-  const auto found = presences_.find(heartbeat.heartbeat().incarnation());
-  if (found == presences_.end()) return;
-  found->second.round = heartbeat.round();
-  Hear(found->second, now);
-  rounds_.TakeHeartbeat(heartbeat, now);
-  if (!found->second.peer) return;
-  echo.set_stranger(false);
-  echo.set_messages(found->second.messages);
+  members_.TakeHeartbeat(heartbeat, now, echo);
+  rounds_.TakeHeartbeat(heartbeat);
 }
 
 void ElasticJob::Age(absl::Duration elapsed, absl::Time now) {
-  // If all are silent, the fault may be this shard's.
-  const bool witnessed = silence_ <= silence_limit_ / 2;
-  silence_ += elapsed;
-  Drops dead;
-  for (auto& [worker, presence] : presences_) {
-    // A ping shows whether one that has missed a heartbeat is still connected.
-    const bool connected = presence.silence > absl::ZeroDuration() ? Probe(presence) : true;
-    if (witnessed || !connected) presence.silence += elapsed;
-    if (!connected && presence.silence > DisconnectedLimit(size())) {
-      dead.emplace_back(worker, wire::DROP_DISCONNECTED);
-    } else if (presence.silence > silence_limit_) {
-      dead.emplace_back(worker, wire::DROP_SILENT);
-    }
-  }
-  for (const auto& [worker, why] : dead) Remove(worker, why);
+  for (const auto& [worker, why] : members_.Age(elapsed)) Remove(worker, why);
   if (const Job* job = rounds_.job()) job->Report(now);
   if (!coordinator_) return;
   Job::Awaited awaited;
@@ -160,24 +108,8 @@ void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
   status.set_step(std::max(status.step(), coordinator_->step()));
 }
 
-void ElasticJob::Hear(Presence& presence, absl::Time now) {
-  presence.heard_at = now;
-  presence.silence = silence_ = absl::ZeroDuration();
-}
-
-bool ElasticJob::Probe(Presence& presence) {
-  if (presence.peer && !events_.outbox->IsConnected(*presence.peer)) Detach(presence);
-  return presence.peer.has_value();
-}
-
-void ElasticJob::Detach(Presence& presence) {
-  if (presence.peer) by_peer_.erase(*presence.peer);
-  presence.peer.reset();
-}
-
 void ElasticJob::Remove(uint64_t worker, wire::Drop why) {
-  Detach(presences_.at(worker));
-  presences_.erase(worker);
+  members_.Remove(worker);
   rounds_.Remove(worker);
   if (coordinator_) coordinator_->Remove(worker, why);
 }
@@ -211,11 +143,8 @@ void ElasticJob::PassOn(uint64_t sender, const Message& request) {
 }
 
 bool ElasticJob::Send(uint64_t worker, Message message) {
-  const auto found = presences_.find(worker);
-  if (found == presences_.end() || !found->second.peer) return false;
   message.header.set_roster(kNoRoster);
-  if (!events_.outbox->Send(*found->second.peer, message)) Detach(found->second);
-  return found->second.peer.has_value();
+  return members_.Send(worker, message);
 }
 
 void ElasticJob::Announce() {

@@ -1,12 +1,10 @@
-// An elastic job at one shard: knows who is alive, and routes their messages.
+// An elastic job at one shard: its rosters, which change as workers come and go.
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 
-#include "absl/container/flat_hash_map.h"
 #include "server/elastic/coordinator.h"
 #include "server/elastic/roster_rounds.h"
 
@@ -25,11 +23,9 @@ class ElasticJob {
 
   // Fails if the applicant's job is another than this one.
   absl::Status Compare(const Applicant& applicant) const;
-  // Whether a live worker here has had at least that many rounds, and so has more to lose.
-  bool Outranks(uint64_t round, absl::Time now);
-  void RefuseAll(const absl::Status& reason) const;
 
-  bool Knows(uint64_t worker) const { return presences_.contains(worker); }
+  Membership& members() { return members_; }
+  const Membership& members() const { return members_; }
   // For an applicant that has passed Compare.
   void Admit(Applicant applicant);
   // Takes anything but Hello and Heartbeat. Returns false if the peer must say Hello again.
@@ -41,28 +37,12 @@ class ElasticJob {
 
   // A worker's slices leave together. What the first gives at one slice's elastic job, the second
   // takes at the others'.
-  using Drops = std::vector<std::pair<uint64_t, wire::Drop>>;
   Drops TakeDrops() { return coordinator_ ? coordinator_->TakeDrops() : Drops(); }
   void DropAlso(const Drops& drops);
 
-  size_t size() const { return presences_.size(); }
-  // Workers that return make a new elastic job.
-  bool Deserted() const { return by_peer_.empty() || silence_ > silence_limit_; }
   void Describe(wire::ShardStatus::Job& status) const;
 
  private:
-  struct Presence {
-    std::optional<PeerId> peer;
-    uint64_t round = 0;
-    uint64_t messages = 1;  // As in Echo.
-    absl::Time heard_at;
-    absl::Duration silence;  // Counted only while others were heard.
-  };
-
-  void Hear(Presence& presence, absl::Time now);
-  // Returns whether the worker is still connected.
-  bool Probe(Presence& presence);
-  void Detach(Presence& presence);
   void Remove(uint64_t worker, wire::Drop why);
   void Welcome(uint64_t worker);
   void PassOn(uint64_t sender, const Message& request);
@@ -74,12 +54,9 @@ class ElasticJob {
   const ShardEvents events_;
   const std::shared_ptr<const wire::JobSpec> spec_;
   const uint32_t shard_;
-  const absl::Duration silence_limit_;
   const Budget fetch_share_;
   const Budget fetch_limit_;  // So that requests cannot take the room of rounds.
-  std::map<uint64_t, Presence> presences_;
-  absl::flat_hash_map<PeerId, uint64_t> by_peer_;
-  absl::Duration silence_;  // Since any worker was heard.
+  Membership members_;
   uint64_t transferred_bytes_ = 0;
   const std::shared_ptr<JobMemory> memory_;
   std::optional<Coordinator> coordinator_;  // At the lead shard.

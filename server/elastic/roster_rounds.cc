@@ -6,8 +6,9 @@ namespace thresher {
 
 void RosterRounds::Admit(Applicant applicant) {
   const uint64_t worker = applicant.incarnation;
-  if (job_ && applicant.roster_id == roster_ && job_->members().HasMember(applicant.rank, worker)) {
-    return job_->Readmit(applicant);
+  if (job_ && applicant.roster_id == job_->roster_id() && job_->Has(worker, applicant.rank)) {
+    const absl::Status obstacle = job_->CheckReturn(applicant);
+    return obstacle.ok() ? job_->Admit(applicant) : events_.Refuse(applicant.peer, obstacle);
   }
   StartIfWhole(applicants_.insert_or_assign(worker, std::move(applicant)).first->second);
 }
@@ -15,10 +16,7 @@ void RosterRounds::Admit(Applicant applicant) {
 bool RosterRounds::Handle(uint64_t worker, const PeerId& peer, const Message& message,
                           absl::Time now) {
   const wire::Header& header = message.header;
-  if (job_ && header.roster() == RosterTag(roster_) && job_->members().Has(peer)) {
-    job_->Handle(peer, message, now);
-    return true;
-  }
+  if (job_ && job_->Handle(peer, message, now)) return true;
   const auto found = applicants_.find(worker);
   if (found == applicants_.end()) return false;
   const Applicant& applicant = found->second;
@@ -39,32 +37,22 @@ bool RosterRounds::Handle(uint64_t worker, const PeerId& peer, const Message& me
   return true;
 }
 
-void RosterRounds::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now) {
-  const auto found = ranks_.find(heartbeat.heartbeat().incarnation());
-  if (found == ranks_.end()) return;
-  wire::Header ranked = heartbeat;
-  ranked.set_rank(found->second);
-  wire::Echo unused;
-  job_->TakeHeartbeat(ranked, now, unused);
+void RosterRounds::TakeHeartbeat(const wire::Header& heartbeat) {
+  if (job_) job_->TakeHeartbeat(heartbeat);
 }
 
 void RosterRounds::KeepOnly(uint64_t roster) {
-  if (roster != roster_) EndJob();
+  if (job_ && job_->roster_id() != roster) job_.reset();
 }
 
 void RosterRounds::Remove(uint64_t worker) {
   applicants_.erase(worker);
-  if (ranks_.contains(worker)) EndJob();
+  if (job_ && job_->Has(worker)) job_.reset();
 }
 
 Job::Awaited RosterRounds::AwaitedBy(uint64_t roster, uint32_t size) const {
-  return job_ && roster == roster_ ? job_->awaited() : Job::Awaited{0, Absent(roster, size)};
-}
-
-bool RosterRounds::Send(const PeerId& peer, const Message& message) {
-  Message stamped = message;
-  stamped.header.set_roster(RosterTag(roster_));
-  return events_.outbox->Send(peer, stamped);
+  return job_ && job_->roster_id() == roster ? job_->awaited()
+                                             : Job::Awaited{0, Absent(roster, size)};
 }
 
 void RosterRounds::StartIfWhole(const Applicant& last) {
@@ -77,10 +65,8 @@ void RosterRounds::StartIfWhole(const Applicant& last) {
     roster.members[applicant.rank] = applicant;
     return true;
   });
-  EndJob();
-  roster_ = roster.id;
-  for (const Applicant& member : roster.members) ranks_[member.incarnation] = member.rank;
-  job_.emplace(id_, roster, budget_, ShardEvents{this, events_.observer});
+  job_.emplace(id_, roster, budget_, events_, members_);
+  for (const Applicant& member : roster.members) job_->Admit(member);
 }
 
 std::vector<uint32_t> RosterRounds::Absent(uint64_t roster, uint32_t size) const {
@@ -95,12 +81,6 @@ std::vector<uint32_t> RosterRounds::Absent(uint64_t roster, uint32_t size) const
     if (!present[rank]) absent.push_back(rank);
   }
   return absent;
-}
-
-void RosterRounds::EndJob() {
-  job_.reset();
-  ranks_.clear();
-  roster_ = 0;
 }
 
 }  // namespace thresher

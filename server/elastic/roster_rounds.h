@@ -12,16 +12,17 @@ namespace thresher {
 
 // Judges nobody: a roster that cannot go on is dissolved by the lead shard. Does no I/O and reads
 // no clock.
-class RosterRounds final : private Outbox {
+class RosterRounds {
  public:
-  RosterRounds(JobId id, Budget budget, ShardEvents events)
-      : id_(std::move(id)), budget_(std::move(budget)), events_(events) {}
+  // `members` outlives this.
+  RosterRounds(JobId id, Budget budget, ShardEvents events, Membership& members)
+      : id_(std::move(id)), budget_(std::move(budget)), events_(events), members_(members) {}
 
   // For a Hello that names a roster. Its job starts once all of its ranks have said one.
   void Admit(Applicant applicant);
   // Returns false if the worker must say Hello again.
   bool Handle(uint64_t worker, const PeerId& peer, const Message& message, absl::Time now);
-  void TakeHeartbeat(const wire::Header& heartbeat, absl::Time now);
+  void TakeHeartbeat(const wire::Header& heartbeat);
 
   // Each ends the job if that is its roster, or one of its workers.
   void KeepOnly(uint64_t roster);
@@ -33,17 +34,14 @@ class RosterRounds final : private Outbox {
   const Job* job() const { return job_ ? &*job_ : nullptr; }
 
  private:
-  bool Send(const PeerId& peer, const Message& message) override;
   void StartIfWhole(const Applicant& last);
   std::vector<uint32_t> Absent(uint64_t roster, uint32_t size) const;
-  void EndJob();
 
   const JobId id_;
   const Budget budget_;
   const ShardEvents events_;
+  Membership& members_;
   std::map<uint64_t, Applicant> applicants_;  // By worker.
-  uint64_t roster_ = 0;                       // The job's.
-  std::map<uint64_t, uint32_t> ranks_;        // Of its workers.
   std::optional<Job> job_;
 };
 

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "server/membership/applicant.h"
 #include "server/membership/departures.h"
+#include "server/membership/membership.h"
 #include "server/shard_events.h"
 #include "thresher/errors.h"
 
@@ -19,10 +20,6 @@ namespace thresher {
 // A conflict is judged only after this long. By then the connections of an earlier launch are seen
 // to be dead, and ranks launched together have arrived, so that all of them hear the reason.
 inline constexpr absl::Duration kConflictGrace = absl::Milliseconds(500);
-
-// A process that has been silent for longer may be dead though its connection is open, as when its
-// host has lost power or a forked child holds its sockets. It no longer keeps others from its rank.
-inline constexpr absl::Duration kLongestHeartbeatGap = absl::Seconds(2);
 
 // Every rank of one run, in rank order.
 struct Roster {

@@ -2,92 +2,110 @@
 
 #include <algorithm>
 
-#include "common/faults.h"
-#include "common/invariant.h"
-#include "common/status.h"
-
 namespace thresher {
 
-Membership::Membership(JobId id, const Roster& roster, ShardEvents events)
-    : id_(std::move(id)),
-      silence_limit_(SilenceLimit(roster.spec())),
-      roster_id_(roster.id),
-      events_(events) {
-  THRESHER_ASSERT(roster.members.size() == roster.spec().world_size());
-  for (const Applicant& applicant : roster.members) {
-    THRESHER_ASSERT(applicant.rank == members_.size());
-    members_.emplace_back().incarnation = applicant.incarnation;
-  }
+Membership::Membership(const wire::JobSpec& spec, Outbox& outbox)
+    : silence_limit_(SilenceLimit(spec)), outbox_(outbox) {}
+
+std::optional<uint64_t> Membership::WorkerOn(const PeerId& peer) const {
+  const auto found = by_peer_.find(peer);
+  return found != by_peer_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-void Membership::Admit(const Applicant& applicant) {
-  THRESHER_ASSERT(HasMember(applicant.rank, applicant.incarnation));
-  THRESHER_ASSERT(departure(applicant.rank).ok());
-  Detach(applicant.rank);
-  // A connection stands for one rank.
-  if (Has(applicant.peer)) Detach(RankOf(applicant.peer));
-  Hear(applicant.rank, applicant.round, applicant.heard_at);
-  members_[applicant.rank].peer = applicant.peer;
-  ranks_[applicant.peer] = applicant.rank;
-  events_.observer->OnResending(id_, applicant.resending);
-  Message welcome;
-  welcome.header.mutable_welcome()->set_roster_id(roster_id_);
-  events_.outbox->Send(applicant.peer, welcome);
+void Membership::Connect(const Applicant& applicant) {
+  // A connection stands for one worker.
+  if (const std::optional<uint64_t> other = WorkerOn(applicant.peer)) Detach(members_.at(*other));
+  Member& member = members_[applicant.incarnation];
+  Detach(member);
+  member.peer = applicant.peer;
+  by_peer_[applicant.peer] = applicant.incarnation;
+  member.round = applicant.round;
+  Hear(member, applicant.heard_at);
 }
 
-void Membership::Detach(uint32_t rank) {
-  std::optional<PeerId>& peer = members_[rank].peer;
-  if (peer) ranks_.erase(*peer);
-  peer.reset();
+void Membership::Remove(uint64_t worker) {
+  const auto found = members_.find(worker);
+  if (found == members_.end()) return;
+  Detach(found->second);
+  members_.erase(found);
 }
 
-bool Membership::Probe(uint32_t rank) {
-  if (rank >= size()) return false;
-  if (peer(rank) && !events_.outbox->IsConnected(*peer(rank))) Detach(rank);
-  return peer(rank).has_value();
+bool Membership::Send(uint64_t worker, const Message& message) {
+  const auto found = members_.find(worker);
+  if (found == members_.end() || !found->second.peer) return false;
+  if (!outbox_.Send(*found->second.peer, message)) Detach(found->second);
+  return found->second.peer.has_value();
+}
+
+bool Membership::Probe(uint64_t worker) {
+  Message ping;
+  ping.header.mutable_ping();
+  return Send(worker, ping);
 }
 
 void Membership::ProbeAll() {
-  for (uint32_t rank = 0; rank < size(); ++rank) Probe(rank);
+  for (const auto& [worker, member] : members_) Probe(worker);
 }
 
-void Membership::Hear(uint32_t rank, uint64_t round, absl::Time now) {
-  Member& member = members_[rank];
-  member.heard_at = now;
-  member.finished = std::max(member.finished, round);
-  member.silence = silence_ = absl::ZeroDuration();
-}
-
-void Membership::Age(absl::Duration elapsed) {
-  silence_ += elapsed;
-  const auto is_witness = [&](const Member& other) {
-    return other.departure.ok() && other.silence < silence_limit_ / 2;
-  };
-  for (uint32_t rank = 0; rank < size(); ++rank) {
-    Member& member = members_[rank];
-    if (silence_ > silence_limit_) Detach(rank);
-    if (!member.departure.ok() || silence_ > silence_limit_ / 2 + elapsed) continue;
-    if ((member.silence += elapsed) <= silence_limit_) continue;
-    if (std::ranges::none_of(members_, is_witness)) continue;
-    events_.observer->OnWorkerLost(id_, rank);
-    const absl::Status loss = absl::AbortedError(absl::StrFormat(
-        "rank %d has given no sign of life for %s: it is dead, frozen or cut off; restart every "
-        "rank from the last checkpoint",
-        rank, absl::FormatDuration(silence_limit_)));
-    Leave(rank, BlameRank(loss, Cause::kRankLost, rank));
+void Membership::RefuseAll(const absl::Status& reason, const ShardEvents& events) const {
+  for (const auto& [worker, member] : members_) {
+    if (member.peer) events.Refuse(*member.peer, reason);
   }
 }
 
-void Membership::Dismiss(uint32_t rank, const absl::Status& reason) {
-  THRESHER_ASSERT(!reason.ok());
-  if (peer(rank)) events_.Refuse(*peer(rank), reason);
-  members_[rank].departure.Update(reason);
-  Detach(rank);
+void Membership::TakeMessage(uint64_t worker, absl::Time now) {
+  Member& member = members_.at(worker);
+  ++member.messages;
+  Hear(member, now);
 }
 
-void Membership::Leave(uint32_t rank, const absl::Status& reason) {
-  Dismiss(rank, reason);
-  leavers_.push_back(rank);
+void Membership::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo) {
+  const auto found = members_.find(heartbeat.heartbeat().incarnation());
+  if (found == members_.end()) return;
+  Member& member = found->second;
+  member.round = heartbeat.round();
+  Hear(member, now);
+  if (!member.peer) return;
+  echo.set_stranger(false);
+  echo.set_messages(member.messages);
+}
+
+Drops Membership::Age(absl::Duration elapsed) {
+  const absl::Duration heartbeat_interval = absl::Milliseconds(std::max<size_t>(250, size()));
+  const bool witnessed = silence_ <= silence_limit_ / 2;
+  silence_ += elapsed;
+  Drops lost;
+  for (auto& [worker, member] : members_) {
+    // A ping shows whether one that has missed a heartbeat is still connected.
+    if (member.unheard + elapsed > heartbeat_interval && member.unheard > absl::ZeroDuration())
+      Probe(worker);
+    member.unheard += elapsed;
+    if (witnessed) member.silence += elapsed;
+    if (member.silence > silence_limit_) {
+      lost.emplace_back(worker, wire::DROP_SILENT);
+    } else if (!member.peer && member.unheard > 2 * heartbeat_interval) {
+      // One that is only reconnecting still sends heartbeats.
+      lost.emplace_back(worker, wire::DROP_DISCONNECTED);
+    }
+  }
+  return lost;
+}
+
+bool Membership::HasLiveWorker(uint64_t round, absl::Time now) {
+  return std::ranges::any_of(members_, [&](const auto& entry) {
+    const auto& [worker, member] = entry;
+    return member.round >= round && now - member.heard_at <= kLongestHeartbeatGap && Probe(worker);
+  });
+}
+
+void Membership::Hear(Member& member, absl::Time now) {
+  member.heard_at = now;
+  member.unheard = member.silence = silence_ = absl::ZeroDuration();
+}
+
+void Membership::Detach(Member& member) {
+  if (member.peer) by_peer_.erase(*member.peer);
+  member.peer.reset();
 }
 
 }  // namespace thresher

@@ -1,85 +1,79 @@
-// The ranks of one run at one shard: who is connected, who has been heard, and who is gone.
+// The workers of one job at one shard: who is connected, who has been heard, and who is lost.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
-#include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "server/membership/lobby.h"
+#include "server/membership/applicant.h"
 #include "server/shard_events.h"
 
 namespace thresher {
 
-// Knows nothing of what is in a round. Does no I/O and reads no clock.
+// A process that has been silent for longer may be dead though its connection is open, as when its
+// host has lost power or a forked child holds its sockets. It no longer keeps others from its
+// place.
+inline constexpr absl::Duration kLongestHeartbeatGap = absl::Seconds(2);
+
+using Drops = std::vector<std::pair<uint64_t, wire::Drop>>;
+
+// A worker is known by its incarnation. What a loss means is the owner's policy: a FixedJob fails,
+// and an ElasticJob goes on with another roster. Does no I/O and reads no clock.
 class Membership {
  public:
-  // Nobody is connected until admitted.
-  Membership(JobId id, const Roster& roster, ShardEvents events);
+  // `outbox` outlives this.
+  Membership(const wire::JobSpec& spec, Outbox& outbox);
 
-  uint32_t size() const { return static_cast<uint32_t>(members_.size()); }
-  bool HasMember(uint32_t rank, uint64_t incarnation) const {
-    return rank < members_.size() && members_[rank].incarnation == incarnation;
-  }
-  bool Has(const PeerId& peer) const { return ranks_.contains(peer); }
-  uint32_t RankOf(const PeerId& peer) const { return ranks_.at(peer); }
-  // Its connection, if it has one.
-  const std::optional<PeerId>& peer(uint32_t rank) const { return members_[rank].peer; }
-  // Whether no connection is left.
-  bool Deserted() const { return ranks_.empty(); }
+  size_t size() const { return members_.size(); }
+  bool Knows(uint64_t worker) const { return members_.contains(worker); }
+  std::optional<uint64_t> WorkerOn(const PeerId& peer) const;
 
-  // Gives the applicant's rank this connection in place of any other, and welcomes it.
-  void Admit(const Applicant& applicant);
-  // Forgets the rank's connection. It may come back on another.
-  void Detach(uint32_t rank);
-  // Pings `rank`, and returns whether it is still connected. If not, detaches it.
-  bool Probe(uint32_t rank);
+  // Adds the worker if it is new, and gives it this connection in place of any other.
+  void Connect(const Applicant& applicant);
+  void Remove(uint64_t worker);
+  // Each returns whether the worker is still connected. If not, it may come back on a new
+  // connection.
+  bool Send(uint64_t worker, const Message& message);
+  bool Probe(uint64_t worker);
   void ProbeAll();
+  void RefuseAll(const absl::Status& reason, const ShardEvents& events) const;
 
-  // Notes a sign of life from a rank that is in `round`, and so has finished those before.
-  void Hear(uint32_t rank, uint64_t round, absl::Time now);
-  void CountMessage(uint32_t rank) { ++members_[rank].messages; }
-  uint64_t messages(uint32_t rank) const { return members_[rank].messages; }
-  absl::Time HeardAt(uint32_t rank) const { return members_[rank].heard_at; }
-  // Whether a member is connected, and one has been heard of late.
+  void TakeMessage(uint64_t worker, absl::Time now);
+  // Fills in `echo` if the worker is connected.
+  void TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo);
+  // Returns those who have been silent for too long while others were heard, and those who have
+  // lost their connection and have stopped their heartbeats. They stay until they are removed.
+  Drops Age(absl::Duration elapsed);
+
+  absl::Time HeardAt(uint64_t worker) const { return members_.at(worker).heard_at; }
+  // Whether a worker is connected, has been heard of late, and has had at least that many rounds.
+  bool HasLiveWorker(uint64_t round, absl::Time now);
+  // Whether a worker is connected, and one has been heard of late.
   bool Lively() const { return !Deserted() && silence_ < kLongestHeartbeatGap; }
-  // Whether `rank` has neither left nor said that it has finished the rounds before `round`.
-  bool IsBehind(uint32_t rank, uint64_t round) const {
-    return members_[rank].departure.ok() && members_[rank].finished < round;
-  }
-  // Declares dead those that have been silent for too long while others were heard. If all are
-  // silent, the fault may be this shard's, and it only forgets them.
-  void Age(absl::Duration elapsed);
-
-  // Refuses the rank, now and whenever it comes back.
-  void Dismiss(uint32_t rank, const absl::Status& reason);
-  // Dismisses a rank that has closed or died, and adds it to leavers(): no round that needs it can
-  // complete.
-  void Leave(uint32_t rank, const absl::Status& reason);
-  std::span<const uint32_t> leavers() const { return leavers_; }
-  // Why the rank is gone for good, if it is.
-  const absl::Status& departure(uint32_t rank) const { return members_[rank].departure; }
+  // If all are gone or silent, the fault may be this shard's. Those who return make the job anew.
+  bool Deserted() const { return by_peer_.empty() || silence_ > silence_limit_; }
 
  private:
   struct Member {
-    uint64_t incarnation = 0;
     std::optional<PeerId> peer;
-    uint64_t messages = 1;   // As in Echo.
-    uint64_t finished = 0;   // How many rounds it has said that it has finished.
-    absl::Duration silence;  // Counted only while other ranks were heard.
+    uint64_t round = 0;
+    uint64_t messages = 1;  // As in Echo.
     absl::Time heard_at;
-    absl::Status departure;
+    absl::Duration unheard;  // Counted only while this shard ran.
+    absl::Duration silence;  // Of that, the time in which others were heard.
   };
 
-  const JobId id_;
+  void Hear(Member& member, absl::Time now);
+  void Detach(Member& member);
+
   const absl::Duration silence_limit_;
-  const uint64_t roster_id_;
-  const ShardEvents events_;
-  std::vector<Member> members_;
-  absl::flat_hash_map<PeerId, uint32_t> ranks_;
-  std::vector<uint32_t> leavers_;
-  absl::Duration silence_;  // Since any member was heard.
+  Outbox& outbox_;
+  std::map<uint64_t, Member> members_;
+  absl::flat_hash_map<PeerId, uint64_t> by_peer_;
+  absl::Duration silence_;  // Since any worker was heard.
 };
 
 }  // namespace thresher

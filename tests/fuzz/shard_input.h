@@ -47,7 +47,7 @@ struct FuzzJob {
     options.world_size = static_cast<int>(workers);
     options.density = narrow ? 0.25 : 0.5;
     options.wire = narrow ? WireType::kBFloat16 : WireType::kFloat32;
-    options.heartbeat_timeout /= kHaste;
+    options.heartbeat_timeout = *options.heartbeat_timeout / kHaste;
     options.close_timeout /= kHaste;
     options.elastic = elastic;
     if (!elastic) Variants()[variant].Configure(options);

@@ -37,7 +37,7 @@ std::vector<Case> Cases(const std::string& kind) {
 void Configure(const Case& golden, ClientOptions& options) {
   options.method = golden.method;
   options.world_size = golden.data["n"];
-  options.density = golden.data["density"];
+  options.density = golden.data["density"].get<double>();
   options.wire = WireType::kFloat32;
   for (const char* option : {"balance", "variant"}) {
     if (golden.data.contains(option)) options.method_options[option] = golden.data[option];

@@ -1,0 +1,59 @@
+#include "server/fixed_job.h"
+
+#include "common/faults.h"
+#include "common/status.h"
+
+namespace thresher {
+
+FixedJob::FixedJob(const JobId& id, const Roster& roster, Budget budget, ShardEvents events)
+    : id_(id),
+      silence_limit_(SilenceLimit(roster.spec())),
+      events_(events),
+      members_(roster.spec(), *events.outbox),
+      rounds_(id, roster, std::move(budget), events, members_) {
+  for (const Applicant& applicant : roster.members) members_.Connect(applicant);
+  for (const Applicant& applicant : roster.members) rounds_.Admit(applicant);
+}
+
+void FixedJob::Readmit(const Applicant& applicant) {
+  if (const absl::Status obstacle = rounds_.CheckReturn(applicant); !obstacle.ok()) {
+    return events_.Refuse(applicant.peer, obstacle);
+  }
+  members_.Connect(applicant);
+  rounds_.Admit(applicant);
+}
+
+bool FixedJob::Handle(const PeerId& peer, const Message& message, absl::Time now) {
+  const std::optional<uint64_t> worker = members_.WorkerOn(peer);
+  if (!worker) return false;
+  members_.TakeMessage(*worker, now);
+  if (message.header.has_bye()) {
+    const uint32_t rank = rounds_.RankOf(*worker);
+    members_.Remove(*worker);
+    rounds_.Lose(rank, DepartureError(rank, message.header.bye()));
+  } else if (!message.header.has_ping()) {
+    rounds_.Handle(peer, message, now);
+  }
+  return true;
+}
+
+void FixedJob::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo) {
+  members_.TakeHeartbeat(heartbeat, now, echo);
+  rounds_.TakeHeartbeat(heartbeat);
+}
+
+// A worker that has only lost its connection gets the whole silence limit to come back.
+void FixedJob::Age(absl::Duration elapsed) {
+  for (const auto& [worker, why] : members_.Age(elapsed)) {
+    if (why != wire::DROP_SILENT || !members_.Knows(worker)) continue;
+    const uint32_t rank = rounds_.RankOf(worker);
+    events_.observer->OnWorkerLost(id_, rank);
+    const absl::Status loss = absl::AbortedError(absl::StrFormat(
+        "rank %d has given no sign of life for %s: it is dead, frozen or cut off; restart every "
+        "rank from the last checkpoint",
+        rank, absl::FormatDuration(silence_limit_)));
+    rounds_.Lose(rank, BlameRank(loss, Cause::kRankLost, rank));
+  }
+}
+
+}  // namespace thresher

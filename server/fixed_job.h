@@ -1,0 +1,35 @@
+// A job that is not elastic, at one shard: one roster, which fails when it loses a member.
+#pragma once
+
+#include "server/job.h"
+
+namespace thresher {
+
+// Does no I/O and reads no clock.
+class FixedJob {
+ public:
+  // Welcomes every member.
+  FixedJob(const JobId& id, const Roster& roster, Budget budget, ShardEvents events);
+
+  Membership& members() { return members_; }
+  const Membership& members() const { return members_; }
+  Job& rounds() { return rounds_; }
+  const Job& rounds() const { return rounds_; }
+
+  // Takes back a member on a new connection, unless it is gone for good.
+  void Readmit(const Applicant& applicant);
+  // Takes anything but Hello and Heartbeat. Returns false if the peer is not a member's.
+  bool Handle(const PeerId& peer, const Message& message, absl::Time now);
+  void TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wire::Echo& echo);
+  // Fails the rounds that need a member who has been silent for too long.
+  void Age(absl::Duration elapsed);
+
+ private:
+  const JobId id_;
+  const absl::Duration silence_limit_;
+  const ShardEvents events_;
+  Membership members_;
+  Job rounds_;
+};
+
+}  // namespace thresher
