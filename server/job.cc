@@ -156,8 +156,10 @@ void Job::Dismiss(uint32_t rank, const absl::Status& reason) {
 }
 
 // Only those in a round that can no longer complete: a slower rank may still finish the one before.
+// The latest round comes first, since an earlier one may need the ranks that are refused in it.
 void Job::DismissStranded() {
-  for (const auto& [number, round] : table_.rounds()) {
+  for (auto entry = table_.rounds().rbegin(); entry != table_.rounds().rend(); ++entry) {
+    const auto& [number, round] = *entry;
     const auto missing =
         std::ranges::find_if(lost_, [&open = round](uint32_t r) { return open.Needs(r); });
     if (missing == lost_.end()) continue;
@@ -165,7 +167,7 @@ void Job::DismissStranded() {
     for (uint32_t rank = 0; rank < size(); ++rank) {
       if (table_.RoundOf(rank) != number || !ranks_[rank].departure.ok()) continue;
       Dismiss(rank, reason);
-      lost_.push_back(rank);  // After a restart, the round before may still need this rank.
+      lost_.push_back(rank);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "common/faults.h"
 #include "common/net/key_text.h"
 #include "common/net/local_shards.h"
 #include "common/net/sockets.h"
@@ -82,8 +83,9 @@ absl::StatusOr<std::string> Gate::ClientOf(const std::string& peer, zmq::message
   // ZeroMQ marks every frame that has come over the network.
   const std::string key = id == nullptr ? KeyOfLocalPeer(peer) : KeyFromHex(id);
   if (allowed_.contains(key)) return one_client_ ? "" : key;
-  return absl::PermissionDeniedError(
-      absl::StrCat("the key ", Fingerprint(key), " is no longer allowed at this shard"));
+  return Blame(absl::PermissionDeniedError(absl::StrCat("the key ", Fingerprint(key),
+                                                        " is no longer allowed at this shard")),
+               {Cause::kKeyRefused});
 }
 
 // A key goes only once two readings in a row lack it: one may have caught the file half written.

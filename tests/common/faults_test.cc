@@ -22,18 +22,7 @@ TEST(Faults, SurviveContextAndTheWire) {
   }
 }
 
-TEST(Faults, OfTheFirstReleaseFollowFromTheCode) {
-  for (const auto& [code, cause] : {std::pair(absl::StatusCode::kAlreadyExists, Cause::kRankTaken),
-                                    {absl::StatusCode::kResourceExhausted, Cause::kLimit},
-                                    {absl::StatusCode::kFailedPrecondition, Cause::kMismatch},
-                                    {absl::StatusCode::kAborted, Cause::kUnknown}}) {
-    wire::Refusal refusal;
-    refusal.set_code(static_cast<uint32_t>(code));
-    EXPECT_EQ(CauseOf(RefusalError(refusal)), Fault{cause});
-  }
-}
-
-TEST(Faults, OfALaterReleaseKeepTheirRank) {
+TEST(Faults, WithAnUnknownCauseKeepTheirRank) {
   for (const uint32_t number : {200U, 256U + static_cast<uint32_t>(Cause::kLimit)}) {
     wire::Fault fault;
     fault.set_cause(number);

@@ -303,7 +303,7 @@ TEST_F(ShardTest, OtherProtocolVersionIsRefusedWithBoth) {
   Message hello = Hello(1, 10);
   hello.header.set_version(7);
   EXPECT_THAT(Deliver("a", hello),
-              ElementsAre(HasSubstr("rank 1 has protocol version 7 and this shard has version 1")));
+              ElementsAre(HasSubstr("rank 1 has protocol version 7 and this shard has version 2")));
   EXPECT_EQ(fault_, Fault{Cause::kProtocol});
 }
 
@@ -348,8 +348,8 @@ TEST_F(ShardTest, RankThatIsRefusedStrandsAnEarlierRoundThatNeedsIt) {
   bye.header.mutable_ready();
   Deliver("w1", bye);
   bye.header.mutable_bye();
-  EXPECT_THAT(Deliver("w1", bye), ElementsAre(HasSubstr("w2: rank 1 has closed")));
-  EXPECT_THAT(Wait(absl::Milliseconds(250)), ElementsAre(HasSubstr("w0: rank 1 has closed")));
+  EXPECT_THAT(Deliver("w1", bye),
+              ElementsAre(HasSubstr("w2: rank 1 has closed"), HasSubstr("w0: rank 1 has closed")));
 }
 
 TEST_F(ShardTest, RoundsCannotPileUp) {

@@ -23,7 +23,8 @@ ClientOptions Options(int n, double density, int grain, WireType wire = WireType
 }
 
 ClientOptions Compressed(int n, double compression) {
-  ClientOptions options = Options(n, 0.01, 1, WireType::kBFloat16);
+  ClientOptions options;
+  options.world_size = n;
   options.compression = compression;
   return options;
 }
@@ -122,11 +123,12 @@ TEST(Formats, WhatCannotUseOneRefusesItByName) {
 }
 
 TEST(Compression, IsRefusedBesideWhatItPicksAndOutOfRange) {
-  for (const auto& [name, given] : {std::pair("density", Options(1, 0.1, 1, WireType::kBFloat16)),
-                                    {"grain", Options(1, 0.01, 2, WireType::kBFloat16)},
-                                    {"wire", Options(1, 0.01, 1)}}) {
-    ClientOptions options = given;
-    options.compression = 100;
+  for (const std::string name : {"density", "grain", "wire"}) {
+    // Each is given with its default value, and still counts as given.
+    ClientOptions options = Compressed(1, 100);
+    if (name == "density") options.density = 0.01;
+    if (name == "grain") options.grain = 1;
+    if (name == "wire") options.wire = WireType::kBFloat16;
     EXPECT_TRUE(FailsWith(Refusal(options), {"compression picks the", name}));
   }
   for (const double compression : {0.02, -1.0, 1e9, double{NAN}}) {
