@@ -13,6 +13,8 @@ namespace {
 // Newcomers wait this long at a new shard, in case a job that it has lost has yet to find it.
 constexpr absl::Duration kFoundingDelay = absl::Milliseconds(750);
 
+constexpr size_t kMostJobs = 32;  // That are remembered for one name.
+
 constexpr auto kReady = wire::MemberStatus::STATE_READY;
 constexpr auto kInRoster = wire::MemberStatus::STATE_IN_ROSTER;
 
@@ -172,7 +174,7 @@ uint64_t Coordinator::ChooseJob() const {
   std::pair<std::tuple<bool, bool, bool, uint64_t>, uint64_t> best = {};
   for (const auto& [worker, candidate] : candidates_) {
     if (candidate.job() == 0) continue;
-    const bool has_name = candidate.job() == memory_.job;
+    const bool has_name = candidate.job() == memory_.job();
     const bool current = candidate.status.contact() == wire::MemberStatus::CONTACT_CURRENT;
     const bool earlier = has_name ? !memory_.founded_here : current;
     best = std::max(best, {{just_started && earlier, has_name, current, candidate.position().step},
@@ -198,7 +200,7 @@ const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
 }
 
 Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View& view) const {
-  if (view.job != 0 && view.job == memory_.job) {
+  if (view.job != 0 && view.job == memory_.job()) {
     if (candidate.job() != 0 && candidate.job() != view.job) {
       return wire::RosterUpdate::REJECTION_OTHER_JOB;
     }
@@ -212,7 +214,7 @@ Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View
 }
 
 bool Coordinator::MayHaveEnded(const View& view) const {
-  if (view.job == 0 || view.job == memory_.job || view.job == memory_.previous_job) return false;
+  if (view.job == 0 || std::ranges::count(memory_.jobs, view.job) > 0) return false;
   const auto is_here = [&](uint64_t worker) { return candidates_.contains(worker); };
   const bool all_are_here = !named_.empty() && std::ranges::all_of(named_, is_here);
   return !all_are_here && std::ranges::all_of(candidates_, [&](const auto& entry) {
@@ -270,7 +272,7 @@ uint64_t Coordinator::NameJob(const View& view) {
   // A job whose first round is still to come keeps its id through a change of members.
   const bool goes_on =
       view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, is_member);
-  if (goes_on || (view.job != 0 && view.job == memory_.job)) return memory_.job;
+  if (goes_on || (view.job != 0 && view.job == memory_.job())) return memory_.job();
   memory_.founded_here =
       view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {
         return candidates_.at(worker).status.contact() == wire::MemberStatus::CONTACT_NONE;
@@ -278,8 +280,8 @@ uint64_t Coordinator::NameJob(const View& view) {
   // A worker's incarnation is random, and is the same in all of its slices.
   const uint64_t first = *std::ranges::min_element(
       view.ready, {}, [&](uint64_t worker) { return candidates_.at(worker).status.precedence(); });
-  memory_.previous_job = std::exchange(memory_.job, view.job != 0 ? view.job : first);
-  return memory_.job;
+  if (memory_.jobs.size() == kMostJobs) memory_.jobs.erase(memory_.jobs.begin());
+  return memory_.jobs.emplace_back(view.job != 0 ? view.job : first);
 }
 
 void Coordinator::Form(const View& view) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace thresher {
 
@@ -12,10 +13,11 @@ struct JobMemory {
     uint64_t training_step = 0;
   };
 
-  uint64_t job = 0;  // The id in the last roster that was formed here.
-  // Whether that job began here. If not, its members have come from before this shard's start.
+  uint64_t job() const { return jobs.empty() ? 0 : jobs.back(); }
+
+  std::vector<uint64_t> jobs;  // The ids of the last few that have had a roster here, in order.
+  // Whether the last began here. If not, its members have come from before this shard's start.
   bool founded_here = false;
-  uint64_t previous_job = 0;  // Its workers were all gone when that one began.
   std::optional<End> end;
 };
 

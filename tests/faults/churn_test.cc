@@ -20,6 +20,14 @@ TEST(Churn, WholeReplicasKeepEveryInvariant) {
   }
 }
 
+TEST(Churn, SitesThatAreEachAheadInOneSliceAgreeOnOneState) {
+  EXPECT_EQ(RunReplicaChurn(42861), absl::OkStatus());
+}
+
+TEST(Churn, WorkerFetchesNothingFromARivalJobAtARestartedShard) {
+  EXPECT_EQ(RunReplicaChurn(29680), absl::OkStatus());
+}
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());

@@ -324,6 +324,7 @@ class ReplicaChurn {
       Note("w", program.number(), " is ", NameOf(program.machine().state()), " at step ",
            program.machine().step());
     }
+    is_ending_ |= program.machine().state() == ReplicaMachine::State::kEnding;
     if (program.stage() == stage) return absl::OkStatus();
     if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
     if (program.stage() != Stage::kComputing) return absl::OkStatus();
@@ -397,8 +398,7 @@ class ReplicaChurn {
         has_foreign_checkpoint_ || sites_.size() > static_cast<size_t>(script_.options.world_size);
     if (absl::IsDeadlineExceeded(failure)) return has_stuck_worker_ && stranger;
     switch (cause) {
-      case Cause::kJobFinished:
-        return stranger && (ended_ || lead_restarted_ || jobs_.size() > 2 * site.slices.size());
+      case Cause::kJobFinished: return stranger && (is_ending_ || lead_restarted_);
       case Cause::kMismatch:
         return stranger && has_rivals && absl::StrContains(failure.message(), "another run");
       case Cause::kRankFailed: return site.slices.size() > 1;  // The other slice is judged itself.
@@ -424,6 +424,7 @@ class ReplicaChurn {
   std::map<std::tuple<size_t, uint64_t, uint64_t>, std::vector<uint32_t>> shared_;
   std::set<std::pair<size_t, uint64_t>> jobs_;
   std::map<size_t, std::vector<uint32_t>> last_weights_;
+  bool is_ending_ = false;  // A worker has held the final weights.
   bool ended_ = false;
   bool end_forgotten_ = false;
   bool lead_restarted_ = false;

@@ -123,6 +123,11 @@ bool RosterClient::IsNearHead() const {
          head.round - own.round <= kNearRounds;
 }
 
+bool RosterClient::IsForeign(const wire::Position& position) const {
+  const uint64_t own = result_log_.committed().job;
+  return own != 0 && position.job() != own;
+}
+
 bool RosterClient::IsOvertaken() const {
   const Position head = FromWire(update_.head());
   return informed_ && head != result_log_.head() && !head.IsBehind(result_log_.head());
@@ -150,6 +155,11 @@ void RosterClient::MovePastSync() {
   result_log_.Reset(before.After(/*roster=*/0, before.job, /*skipped=*/false));
   session_.SetRound(result_log_.committed().round);
   Amend();
+}
+
+void RosterClient::StepBack(uint64_t generation) {
+  result_log_.DropUncommitted();
+  Amend().set_generation(generation);
 }
 
 Session::Delay RosterClient::Explain() const {

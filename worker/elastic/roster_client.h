@@ -59,6 +59,8 @@ class RosterClient {
   bool adrift() const { return is(wire::MemberStatus::STATE_STANDING_BY) || stranded_; }
   // By the last update: whether Terms::kNear would get it into a roster.
   bool IsNearHead() const;
+  // Whether that position is of another job than the one that has trained this worker's weights.
+  bool IsForeign(const wire::Position& position) const;
   // By the last update: whether the job has gone on from another position than this worker's.
   bool IsOvertaken() const;
   // Whether the lead shard has recorded the job's end, with this worker's final weights.
@@ -77,6 +79,8 @@ class RosterClient {
   // Forgets its records, and stands by.
   void Reposition(const Position& position);
   void MovePastSync();
+  // While it stands by: goes back to its committed position, and reports that generation with it.
+  void StepBack(uint64_t generation);
 
   // What it is waiting for, while it is in no roster.
   Session::Delay Explain() const;

@@ -136,7 +136,10 @@ absl::Status ReplicaMachine::Observe(Vote& vote) {
   switch (state_) {
     case State::kOffering: return ObserveOffer(vote);
     case State::kStandingBy:
-      vote.pending = rosters_->update() == nullptr;
+      // While two jobs claim the name, it waits for the lead shard to choose, and to refuse one.
+      vote.pending =
+          rosters_->update() == nullptr || rosters_->IsForeign(rosters_->update()->head());
+      vote.generation = rosters_->status().generation();
       vote.near = vote.pending == 0 && rosters_->IsNearHead();
       break;
     case State::kCatchingUp: transfer_->Observe(vote, now_); break;

@@ -159,6 +159,9 @@ absl::Status ReplicaMachine::DecideStandingBy(const Tally& tally) {
     rosters_->AskToJoin(RosterClient::Terms::kNear);
     return Enter(State::kJoining);
   }
+  // If two sites were each ahead in one slice, each would wait for the other's state for ever. So
+  // this site now claims the same in all of its slices.
+  if (num_voters_ > 1) rosters_->StepBack(tally.Max(&Vote::generation));
   THRESHER_RETURN_IF_ERROR(Enter(State::kCatchingUp));
   THRESHER_ASSIGN_OR_RETURN(const std::string note, Describe());
   transfer_.emplace(worker_, *weights_, log_, Payload({note.begin(), note.end()}),

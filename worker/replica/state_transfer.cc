@@ -83,7 +83,8 @@ void StateTransfer::ObserveDownload(Vote& vote, absl::Time now) {
         download_->bytes().first(std::min<size_t>(download_->bytes().size(), kFetchBytes));
     wire::SnapshotHeader& header = opened_.emplace().header;
     vote.garbled = !SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header) ||
-                   header.weights_bytes() != weights_.size_bytes();
+                   header.weights_bytes() != weights_.size_bytes() ||
+                   rosters_.IsForeign(header.position());
     return;
   }
   if (download_ && download_->whole()) {
@@ -92,7 +93,7 @@ void StateTransfer::ObserveDownload(Vote& vote, absl::Time now) {
     download_.reset();
   }
   vote.pending = download_.has_value();
-  vote.garbled = !download_ && !opened_;
+  vote.garbled = !download_ && (!opened_ || rosters_.IsForeign(opened_->header.position()));
 }
 
 absl::Status StateTransfer::Decide(const Tally& tally, absl::Time now) {

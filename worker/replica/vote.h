@@ -18,6 +18,7 @@ struct Vote {
   uint64_t wanted = 0;   // The key of a snapshot that another worker has asked for.
   uint64_t donor = 0;
   uint64_t step = 0;
+  uint64_t generation = 0;
   uint64_t hash = 0;
   uint64_t changed = 0;  // The program has changed the weights before its first step.
   uint64_t workers = 0;
