@@ -9,6 +9,7 @@ namespace thresher {
 
 void Worker::Attend(absl::Time now) {
   if (!roster_client_ || ended()) return;
+  roster_client_->SetTimeLeft(deadline_ - now);
   roster_client_->Tick(now);
   Check(FollowRoster()).IgnoreError();
 }

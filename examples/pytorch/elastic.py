@@ -65,7 +65,7 @@ def main() -> None:
     with torch.no_grad():
         guesses = torch.cat([model.eval()(part).argmax(1) for part in images.split(500)])
     print(f"accuracy {(guesses == labels).float().mean():.4f}", flush=True)
-    if args.stay:  # A Deployment would start it again, and so a new job.
+    if args.stay:  # A Deployment would start it again, only to be told that the job has finished.
         signal.pause()
 
 

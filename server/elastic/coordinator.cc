@@ -13,6 +13,8 @@ namespace {
 // Newcomers wait this long at a new shard, in case a job that it has lost has yet to find it.
 constexpr absl::Duration kFoundingDelay = absl::Milliseconds(750);
 
+// After its start, a shard gives the members of an earlier job this long to find it.
+constexpr absl::Duration kReclaimTime = absl::Minutes(1);
 constexpr size_t kMostJobs = 32;  // That are remembered for one name.
 
 constexpr auto kReady = wire::MemberStatus::STATE_READY;
@@ -166,17 +168,19 @@ size_t Coordinator::CountUnheard() const {
       members_, [&](uint64_t worker) { return !candidates_.contains(worker); }));
 }
 
-// The job that has the name keeps it while any of its workers is here. There is one exception. Had
-// the shard not been restarted, it would still count the members of an earlier job as alive for
-// the silence limit, and would not have let another job take the name. So they get it back.
+// The job that has the name keeps it while any of its workers is here. There is one exception. A
+// shard that has just been restarted may have let a new job take the name of one that is still
+// running, and that one gets it back.
 uint64_t Coordinator::ChooseJob() const {
-  const bool just_started = first_uptime_ + age_ < silence_limit_;
+  const bool just_started = first_uptime_ + age_ < std::max(kReclaimTime, silence_limit_);
   std::pair<std::tuple<bool, bool, bool, uint64_t>, uint64_t> best = {};
   for (const auto& [worker, candidate] : candidates_) {
     if (candidate.job() == 0) continue;
     const bool has_name = candidate.job() == memory_.job();
     const bool current = candidate.status.contact() == wire::MemberStatus::CONTACT_CURRENT;
-    const bool earlier = has_name ? !memory_.founded_here : current;
+    const bool earlier = has_name
+                             ? !memory_.founded_here
+                             : current && std::ranges::count(memory_.jobs, candidate.job()) == 0;
     best = std::max(best, {{just_started && earlier, has_name, current, candidate.position().step},
                            candidate.job()});
   }
@@ -408,7 +412,9 @@ wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& 
   const Candidate& candidate = candidates_.at(worker);
   wire::RosterUpdate update;
   update.set_epoch(candidate.status.epoch());
-  update.set_running(running_ ? running_->id() : 0);
+  // A worker of another job was never dropped from this one. It must ask to join, and be judged.
+  const bool foreign = candidate.job() != 0 && candidate.job() != memory_.job();
+  update.set_running(running_ && !foreign ? running_->id() : 0);
   update.set_dropped(candidate.dropped);
   if (memory_.end) {
     update.set_ended(candidate.status.final_weights() == memory_.end->final_weights);

@@ -28,6 +28,15 @@ TEST(Churn, WorkerFetchesNothingFromARivalJobAtARestartedShard) {
   EXPECT_EQ(RunReplicaChurn(29680), absl::OkStatus());
 }
 
+TEST(Churn, NewcomersDoNotPutOffTheDropOfAStuckWorker) {
+  EXPECT_EQ(RunReplicaChurn(52043), absl::OkStatus());
+}
+
+TEST(Churn, RestartedShardWaitsForAllMembersBeforeItEndsTheJob) {
+  EXPECT_EQ(RunReplicaChurn(58646), absl::OkStatus());
+  EXPECT_EQ(RunReplicaChurn(59487), absl::OkStatus());
+}
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());

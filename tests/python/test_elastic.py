@@ -317,7 +317,7 @@ def test_a_checkpoint_that_joining_has_partly_replaced_is_refused(team):
     team.train_together(first, second)
     counter.count = 10**6
     with thresher.Replica(weights, **options) as replica:
-        replica.load_state_dict(replica.state_dict() | {"step": 10**6})
+        replica.load_state_dict(replica.state_dict() | {"step": 10**6, "due": 0})
         with pytest.raises(thresher.Error, match="load all of a checkpoint after"):
             descend(replica, weights)
     team.train_together(first, second)
@@ -334,7 +334,7 @@ def test_a_running_job_takes_no_checkpoint_of_another_run(team):
     team.train_together(first, second)
     with thresher.Replica(weights, **options) as replica:
         before = flat(weights)
-        for saved in (earlier, earlier | {"job": "another", "step": 10**6}):
+        for saved in (earlier, earlier | {"job": "another", "step": 10**6, "due": 0}):
             with pytest.raises(thresher.Error, match="of another run") as raised:
                 replica.load_state_dict(saved)
             assert raised.value.cause == "mismatch"
@@ -407,6 +407,7 @@ def test_a_worker_that_has_finished_makes_no_other_late(job):
     def run(number):
         weights = np.zeros(9, np.float32)
         options = job | EXACT | {"world_size": 2, "grace": 0.3, "every": 1, "delay": 0}
+        options |= {"trend": 0}
         with thresher.Replica(weights, **options) as replica:
             for step in range(1 + 2 * number):
                 time.sleep(min(step, 1))

@@ -117,7 +117,7 @@ def test_a_result_is_applied_after_the_delay_with_the_look_ahead(connect):
 def test_decay_shrinks_the_unsent_change_but_not_the_latest_steps(connect, delay):
     weights = np.zeros(4, "f")
     options = {"every": 2, "delay": delay, "look_ahead": 1, "decay": 0.25, "wire": "fp32"}
-    replica = connect(weights, num_shards=1, density=0.25, **options)
+    replica = connect(weights, num_shards=1, density=0.25, trend=0, **options)
     step = np.array([1, 8, 2, -1], "f")
     for _ in range(2 + delay):
         weights += step
@@ -338,7 +338,7 @@ def test_a_bad_state_is_refused_and_changes_nothing(connect):
     exact, portable = saved_states(connect)
     weights = noise(3)
     replica = connect(weights)
-    good = portable[0]
+    good = {key: value for key, value in portable[0].items() if key != "momentum"}
     for state, cause in [
         (exact[0], "only a portable state can move"),
         (good | {"version": 2}, "format version is 2"),

@@ -55,7 +55,7 @@ def test_an_inexact_finish_sends_a_few_rounds_and_not_the_model(job):
     def work(rank, exact):
         values = np.zeros(10**6, "f")
         change = np.random.default_rng(0).standard_normal(values.size, "f")
-        replica = thresher.Replica(values, **job, job=f"{exact}", rank=rank, world_size=2)
+        replica = thresher.Replica(values, **job | {"job": f"{exact}"}, rank=rank, world_size=2)
         for _ in range(20):
             values += change
             replica.after_step()
@@ -80,7 +80,9 @@ def test_one_that_has_finished_does_not_thin_the_others_steps(job, send, options
         values = np.zeros(64, "f")
         where = place(rank, 2, options.get("elastic"))
         density = {"density": 0.999} if "method" in options else {}
-        replica = thresher.Replica(values, send=send, **job, **where | EXACT | options | density)
+        replica = thresher.Replica(
+            values, send=send, trend=0, **job, **where | EXACT | options | density
+        )
         while replica.step < (4, 40)[rank]:
             change = np.ones(64, "f")
             if send == "gradients":
@@ -111,7 +113,7 @@ def test_one_that_is_only_a_little_behind_counts(job):
 def test_one_that_has_finished_stays_for_the_others_syncs(job):
     def work(rank):
         values = np.zeros(1000, "f")
-        replica = thresher.Replica(values, **job, **EXACT, rank=rank, world_size=2)
+        replica = thresher.Replica(values, **job, **EXACT, trend=0, rank=rank, world_size=2)
         for step in range((2, 30)[rank]):
             values += 1
             replica.after_step()
@@ -298,7 +300,9 @@ def test_workers_with_the_same_batches_are_told_even_with_dropout(job, capfd, sa
 
 def test_no_compression_sends_everything_and_a_wire_type_as_many_values(job):
     def format_of(**options):
-        with thresher.Replica(np.zeros(10**6, "f"), **job, job=str(options), **options) as replica:
+        with thresher.Replica(
+            np.zeros(10**6, "f"), **job | {"job": str(options)}, **options
+        ) as replica:
             return replica.density, replica.wire
 
     usual, _ = format_of()

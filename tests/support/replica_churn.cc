@@ -394,8 +394,8 @@ class ReplicaChurn {
     if (!elastic()) return false;
     const bool stranger =
         site.afflicted || !site.founder || script_.options.grace != absl::InfiniteDuration();
-    const bool has_rivals =
-        has_foreign_checkpoint_ || sites_.size() > static_cast<size_t>(script_.options.world_size);
+    const bool has_rivals = has_foreign_checkpoint_ || lead_restarted_ ||
+                            sites_.size() > static_cast<size_t>(script_.options.world_size);
     if (absl::IsDeadlineExceeded(failure)) return has_stuck_worker_ && stranger;
     switch (cause) {
       case Cause::kJobFinished: return stranger && (is_ending_ || lead_restarted_);

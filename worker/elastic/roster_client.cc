@@ -51,8 +51,6 @@ RosterClient::RosterClient(const Config& config, uint64_t worker, std::vector<Ou
       session_(config, worker, outbox, {.roster = kNoRoster}) {
   status_.set_founders(config.founders);
   status_.set_precedence(config.precedence);
-  const absl::Duration patience = std::min(config.timeout / 2, absl::Hours(24 * 30));
-  status_.set_patience_ms(static_cast<uint32_t>(absl::ToInt64Milliseconds(patience)));
 }
 
 absl::StatusOr<bool> RosterClient::Handle(uint32_t shard, const Message& message, absl::Time now) {
@@ -100,11 +98,17 @@ void RosterClient::Tick(absl::Time now) {
   *status_.mutable_position() = ToWire(result_log_.head());
   Message message;
   wire::MemberStatus& sent = *message.header.mutable_member_status() = status_;
-  if (!std::exchange(introduced_, true) || !in_roster) {
+  if (!std::exchange(introduced_, true) || !in_roster || status_.final_weights() != 0) {
     for (const wire::Roster::Member& member : roster_.members())
       sent.add_last_members(member.worker());
   }
   session_.Post(config_.shape.lead_shard(), std::move(message));
+}
+
+// The lead shard drops a member that is later than this, which is halfway to the timeout.
+void RosterClient::SetTimeLeft(absl::Duration time) {
+  time = std::clamp(time, absl::ZeroDuration(), std::min(config_.timeout, absl::Hours(24 * 30)));
+  status_.set_patience_ms(static_cast<uint32_t>(absl::ToInt64Milliseconds(time)));
 }
 
 void RosterClient::StandBy() { SetState(wire::MemberStatus::STATE_STANDING_BY); }

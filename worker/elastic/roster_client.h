@@ -70,6 +70,8 @@ class RosterClient {
   // For the flags of the status. The change is sent at once.
   wire::MemberStatus& Amend();
   const wire::MemberStatus& status() const { return status_; }
+  // Until the worker times out.
+  void SetTimeLeft(absl::Duration time);
   void SetTrainingStep(uint64_t step) { status_.set_training_step(step); }
 
   // ---- Its position.
