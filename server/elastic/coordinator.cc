@@ -140,7 +140,7 @@ Coordinator::View Coordinator::Look() const {
   uint32_t founders = 1;
   bool all_syncing = true;
   for (const auto& [worker, candidate] : candidates_) {
-    if (candidate.job() != 0 && candidate.job() != view.job) continue;
+    if (view.IsForeign(candidate)) continue;
     const wire::MemberStatus& status = candidate.status;
     view.founding &= !status.founded();
     founders = std::max(founders, status.founders());
@@ -205,9 +205,7 @@ const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
 
 Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View& view) const {
   if (view.job != 0 && view.job == memory_.job()) {
-    if (candidate.job() != 0 && candidate.job() != view.job) {
-      return wire::RosterUpdate::REJECTION_OTHER_JOB;
-    }
+    if (view.IsForeign(candidate)) return wire::RosterUpdate::REJECTION_OTHER_JOB;
   } else if (candidate.job() == view.job && age_ >= silence_limit_ && MayHaveEnded(view)) {
     return wire::RosterUpdate::REJECTION_MAYBE_FINISHED;
   }
@@ -246,7 +244,9 @@ void Coordinator::Settle() {
   const View view = Look();
   if (view.unheard > 0 || MayHaveEnded(view)) return;
   const auto is_done = [&](uint64_t worker) {
-    return !candidates_.contains(worker) || std::ranges::count(view.done, worker) > 0;
+    const auto found = candidates_.find(worker);
+    return found == candidates_.end() || view.IsForeign(found->second) ||
+           std::ranges::count(view.done, worker) > 0;
   };
   if (!view.done.empty() && std::ranges::all_of(members_, is_done)) {
     memory_.end = {view.final_weights, view.training_step};
@@ -258,6 +258,7 @@ void Coordinator::Settle() {
 }
 
 bool Coordinator::MustDissolve() const {
+  if (const uint64_t job = ChooseJob(); job != 0 && job != running_->job()) return true;
   bool merging = false;
   for (const wire::Roster::Member& member : running_->members()) {
     const auto found = candidates_.find(member.worker());

@@ -66,6 +66,8 @@ class Coordinator {
 
   // How the candidates stand.
   struct View {
+    bool IsForeign(const Candidate& one) const { return one.job() != 0 && one.job() != job; }
+
     uint64_t job = 0;  // 0 if none of them has trained.
     Position head;
     uint64_t training_step = 0;  // At the head. So is the next.

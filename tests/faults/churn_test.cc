@@ -37,6 +37,10 @@ TEST(Churn, RestartedShardWaitsForAllMembersBeforeItEndsTheJob) {
   EXPECT_EQ(RunReplicaChurn(59487), absl::OkStatus());
 }
 
+TEST(Churn, JobThatIsEndingStillYieldsToTheMembersFromBeforeARestart) {
+  EXPECT_EQ(RunReplicaChurn(102878), absl::OkStatus());
+}
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());
