@@ -47,6 +47,7 @@ void Coordinator::TakeStatus(uint64_t worker, const wire::MemberStatus& status) 
   for (const uint64_t member : status.last_members()) {
     if (last_roster_ != 0 || named_.size() >= kMaxElasticWorkers) break;
     named_.insert(member);
+    if (candidate.job() == 0) first_founder_ = std::min(first_founder_, member);
     if (!gone_.contains(member)) members_.insert(member);
   }
   to_notify_.insert(worker);
@@ -258,12 +259,17 @@ void Coordinator::Settle() {
 }
 
 bool Coordinator::MustDissolve() const {
-  if (const uint64_t job = ChooseJob(); job != 0 && job != running_->job()) return true;
+  const uint64_t job = ChooseJob();
+  if (job != 0 && job != running_->job()) return true;
+  const Candidate* const furthest = FindFurthest(job);
+  const Position head = furthest != nullptr ? furthest->position() : Position();
   bool merging = false;
   for (const wire::Roster::Member& member : running_->members()) {
     const auto found = candidates_.find(member.worker());
     if (found == candidates_.end() || found->second.dropped != wire::DROP_NONE) return true;
     if (found->second.status.epoch() != member.epoch()) return true;
+    // A worker that was away has come back further, and the job should end with its weights.
+    if (found->second.status.final_weights() != 0 && found->second.position() != head) return true;
     merging |= found->second.status.merging();
   }
   return !merging && std::ranges::any_of(candidates_, [&](const auto& entry) {
@@ -282,9 +288,10 @@ uint64_t Coordinator::NameJob(const View& view) {
       view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {
         return candidates_.at(worker).status.contact() == wire::MemberStatus::CONTACT_NONE;
       });
-  // A worker's incarnation is random, and is the same in all of its slices.
-  const uint64_t first = *std::ranges::min_element(
-      view.ready, {}, [&](uint64_t worker) { return candidates_.at(worker).status.precedence(); });
+  // A new id is the lowest of the founders' incarnations, which are random. So all slices get the
+  // same, and so does a restarted shard, if it is only the first round that some founders lack.
+  const uint64_t first =
+      std::min(std::exchange(first_founder_, UINT64_MAX), std::ranges::min(view.ready));
   if (memory_.jobs.size() == kMostJobs) memory_.jobs.erase(memory_.jobs.begin());
   return memory_.jobs.emplace_back(view.job != 0 ? view.job : first);
 }

@@ -123,6 +123,7 @@ class Coordinator {
   // Until then: all whom the statuses have named, and all who have been dropped.
   std::set<uint64_t> named_;
   std::set<uint64_t> gone_;
+  uint64_t first_founder_ = UINT64_MAX;  // The lowest that a worker with no job's id has named.
   absl::Duration age_;
   uint64_t awaited_round_ = 0;
   std::set<uint64_t> to_notify_;

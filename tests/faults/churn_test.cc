@@ -41,6 +41,14 @@ TEST(Churn, JobThatIsEndingStillYieldsToTheMembersFromBeforeARestart) {
   EXPECT_EQ(RunReplicaChurn(102878), absl::OkStatus());
 }
 
+TEST(Churn, TwoSidesThatHaveBothMergedEndWithTheSameWeights) {
+  EXPECT_EQ(RunReplicaChurn(186834), absl::OkStatus());
+}
+
+TEST(Churn, FounderThatLacksTheFirstRoundKeepsTheJobsId) {
+  EXPECT_EQ(RunReplicaChurn(240560), absl::OkStatus());
+}
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());

@@ -375,7 +375,8 @@ class ReplicaChurn {
                  : Broken("worker %d has failed: %s", program.number(),
                           program.failure().message());
     }
-    if (program.machine().step() < program.script().steps) {
+    // One that was dropped may get the end of a job whose other workers take fewer steps.
+    if (program.machine().step() < (site.afflicted ? script_.steps - 2 : program.script().steps)) {
       return Broken("worker %d has finished early", program.number());
     }
     if (site.origin && program.weights()[0] != site.origin) {
