@@ -49,6 +49,10 @@ TEST(Churn, FounderThatLacksTheFirstRoundKeepsTheJobsId) {
   EXPECT_EQ(RunReplicaChurn(240560), absl::OkStatus());
 }
 
+TEST(Churn, MemberThatHasFetchedASyncCanCarryTheJobThroughARestart) {
+  EXPECT_EQ(RunReplicaChurn(246660), absl::OkStatus());
+}
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());

@@ -190,7 +190,9 @@ void StateTransfer::Release() {
 void StateTransfer::Claim(const wire::SnapshotHeader& header) {
   worker_.Reposition(FromWire(header.position()));
   rosters_.Amend().set_fetching(true);
-  rosters_.Amend().set_contact(wire::MemberStatus::CONTACT_LAPSED);
+  if (rosters_.status().contact() == wire::MemberStatus::CONTACT_NONE) {
+    rosters_.Amend().set_contact(wire::MemberStatus::CONTACT_LAPSED);
+  }
   rosters_.AskToJoin(RosterClient::Terms::kCaughtUp);
 }
 
