@@ -217,7 +217,8 @@ class Worker {
   std::vector<uint64_t> sent_in_;  // Rosters that have ended, and that had all of its values.
   Position attempted_at_;
 
-  uint64_t last_roster_ = 0;  // In which the last step was committed, unless that took a record.
+  uint64_t last_roster_ = 0;   // In which the last step was committed, unless that took a record.
+  uint64_t impatient_in_ = 0;  // The roster in which it has last come close to its timeout.
   bool joining_ = false;
   bool closing_ = false;
   absl::Status failure_;

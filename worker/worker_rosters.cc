@@ -9,7 +9,15 @@ namespace thresher {
 
 void Worker::Attend(absl::Time now) {
   if (!roster_client_ || ended()) return;
-  roster_client_->SetTimeLeft(deadline_ - now);
+  const absl::Duration reserve =
+      std::max(config_.timeout / 10, std::min(config_.timeout / 2, absl::Seconds(4)));
+  const bool was_impatient = roster_client_->status().impatient();
+  // The lead shard has made a roster without the member that was stuck, so the wait begins anew.
+  if (was_impatient && engine_ && engine_->roster() != impatient_in_ && awaited_) StartClock(now);
+  if (const bool impatient = now + reserve >= deadline_; impatient != was_impatient) {
+    roster_client_->Amend().set_impatient(impatient);
+    impatient_in_ = engine_ ? engine_->roster() : 0;
+  }
   roster_client_->Tick(now);
   Check(FollowRoster()).IgnoreError();
 }

@@ -31,7 +31,7 @@ def only_given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_format(given: Mapping[str, Any], usual: float) -> dict[str, Any]:
-    """The options with their format settled, for a front end whose default `compression` is `usual`."""
+    """Settles the format, for a front end whose default `compression` is `usual`."""
     options = _core.Options()
     fill(options, {name: given[name] for name in _FORMAT & given.keys()})
     options.settle_format(usual, 1)

@@ -15,6 +15,8 @@ constexpr absl::Duration kFoundingDelay = absl::Milliseconds(750);
 
 // After its start, a shard gives the members of an earlier job this long to find it.
 constexpr absl::Duration kReclaimTime = absl::Minutes(1);
+// A worker that is awaited for less than this is not the reason why another is about to time out.
+constexpr absl::Duration kLeastStuck = absl::Seconds(1);
 constexpr size_t kMostJobs = 32;  // That are remembered for one name.
 
 constexpr auto kReady = wire::MemberStatus::STATE_READY;
@@ -288,8 +290,8 @@ uint64_t Coordinator::NameJob(const View& view) {
       view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {
         return candidates_.at(worker).status.contact() == wire::MemberStatus::CONTACT_NONE;
       });
-  // A new id is the lowest of the founders' incarnations, which are random. So all slices get the
-  // same, and so does a restarted shard, if it is only the first round that some founders lack.
+  // A new id is the lowest of the founders' incarnations, which are random. All slices thus choose
+  // the same id. So does a restarted shard, from the roster that the founders name.
   const uint64_t first =
       std::min(std::exchange(first_founder_, UINT64_MAX), std::ranges::min(view.ready));
   if (memory_.jobs.size() == kMostJobs) memory_.jobs.erase(memory_.jobs.begin());
@@ -369,17 +371,11 @@ void Coordinator::AgeCutOff(absl::Duration elapsed) {
 }
 
 // `grace` applies only once half of the roster is waiting, and could go on without the late ones.
-// Those who wait for a sync are always early, and so count for that only against each other. Apart
-// from `grace`, a worker is dropped as stuck before anyone who waits for it would time out.
+// Those who wait for a sync are always early, and so count for that only against each other.
 void Coordinator::AgeLate(absl::Duration elapsed, std::span<const uint64_t> awaited,
                           std::span<const uint64_t> punctual) {
   const auto trains = [&](uint64_t worker) { return !candidates_.at(worker).status.syncing(); };
   const auto trainers = static_cast<size_t>(std::ranges::count_if(punctual, trains));
-  absl::Duration patience = absl::InfiniteDuration();
-  for (const uint64_t worker : punctual) {
-    patience = std::min(patience, absl::Milliseconds(candidates_.at(worker).status.patience_ms()));
-  }
-  patience = std::max(patience, grace_.value_or(patience));
   for (auto& [worker, candidate] : candidates_) {
     if (punctual.empty() || candidate.status.fetching() ||
         std::ranges::count(awaited, worker) == 0) {
@@ -392,10 +388,23 @@ void Coordinator::AgeLate(absl::Duration elapsed, std::span<const uint64_t> awai
     candidate.late_for = candidate.late_for.value_or(-elapsed) + elapsed;
     candidate.outnumbered_for = candidate.outnumbered_for.value_or(-elapsed) + elapsed;
     if (!outnumbered) candidate.outnumbered_for.reset();
-    if (candidate.late_for >= patience || (grace_ && candidate.outnumbered_for >= grace_)) {
-      Drop(worker, wire::DROP_LATE);
-    }
+    const bool stuck =
+        candidate.late_for >= kLeastStuck && IsStuck(candidate, punctual, awaited.size());
+    if (stuck || (grace_ && candidate.outnumbered_for >= grace_)) Drop(worker, wire::DROP_LATE);
   }
+}
+
+// A worker that has finished must not end the job of those who have trained further, or of a
+// majority. It is the one that should time out.
+bool Coordinator::IsStuck(const Candidate& late, std::span<const uint64_t> punctual,
+                          size_t num_late) const {
+  return std::ranges::any_of(punctual, [&](uint64_t worker) {
+    const wire::MemberStatus& waiter = candidates_.at(worker).status;
+    const bool is_minor =
+        waiter.syncing() && !late.status.syncing() &&
+        (late.status.training_step() > waiter.training_step() || num_late > punctual.size());
+    return waiter.impatient() && !is_minor;
+  });
 }
 
 std::string Coordinator::Obstacle(const View& view) const {

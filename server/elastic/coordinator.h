@@ -70,7 +70,7 @@ class Coordinator {
 
     uint64_t job = 0;  // 0 if none of them has trained.
     Position head;
-    uint64_t training_step = 0;  // At the head. So is the next.
+    uint64_t training_step = 0;  // Of the worker at the head.
     uint64_t final_weights = 0;
     std::vector<uint64_t> donors;
     std::vector<uint64_t> ready;    // These could be in a roster now.
@@ -103,6 +103,8 @@ class Coordinator {
   void AgeCutOff(absl::Duration elapsed);
   void AgeLate(absl::Duration elapsed, std::span<const uint64_t> awaited,
                std::span<const uint64_t> punctual);
+  // Whether one who waits for it is about to time out, and may go on without it.
+  bool IsStuck(const Candidate& late, std::span<const uint64_t> punctual, size_t num_late) const;
   std::string Obstacle(const View& view) const;
   wire::RosterUpdate UpdateFor(uint64_t worker, std::optional<View>& view) const;
 

@@ -41,7 +41,7 @@ void ElasticJob::Admit(Applicant applicant) {
   const uint64_t worker = applicant.incarnation;
   const bool stranger = !members_.Knows(worker);
   members_.Connect(applicant);
-  // This makes it status at once.
+  // A welcome makes the worker send its status at once.
   if (stranger || applicant.roster_id == kNoRoster) Welcome(worker);
   if (applicant.roster_id == kNoRoster) return;
   if (!coordinator_ ||

@@ -36,9 +36,9 @@ class CoordinatorTest : public ::testing::Test, public ShardObserver {
     Status status;
     status.set_state(Status::STATE_READY);
     *status.mutable_position() = ToWire({step, step, Mix(job + step), job});
+    status.set_training_step(2 * step);
     status.set_contact(contact);
     status.set_founded(job != 0);
-    status.set_patience_ms(60'000);
     return status;
   }
 
@@ -73,6 +73,19 @@ class CoordinatorTest : public ::testing::Test, public ShardObserver {
     Send(8, At(1, 5, Status::CONTACT_NONE));
     Wait(absl::Seconds(1));
     ASSERT_EQ(roster().members_size(), 2);
+  }
+
+  // Worker 7 is about to time out, as it waits for worker 8 in their roster.
+  void LosePatience(bool syncing, uint64_t step) {
+    Status status = At(1, 5);
+    status.set_state(Status::STATE_IN_ROSTER);
+    status.set_serial(++serial_);
+    status.set_epoch(roster().members(0).epoch());
+    status.set_impatient(true);
+    status.set_syncing(syncing);
+    status.set_training_step(step);
+    coordinator_->TakeStatus(7, status);
+    Wait(absl::Seconds(3), /*awaited=*/{1});
   }
 
   wire::Roster roster() const { return coordinator_->running().value_or(wire::Roster()); }
@@ -117,11 +130,19 @@ TEST_F(CoordinatorTest, FirstFounderGivesItsWeightsAgainstAnyMajority) {
   EXPECT_EQ(Send(9, first).head().history(), 77U);
 }
 
-TEST_F(CoordinatorTest, StuckMemberIsDroppedBeforeTheOthersTimeOut) {
+TEST_F(CoordinatorTest, StuckMemberIsDroppedJustBeforeAnotherTimesOut) {
   RunJob();
-  Wait(absl::Seconds(59), /*awaited=*/{1});
+  Wait(absl::Hours(1), /*awaited=*/{1});
   EXPECT_THAT(drops_, IsEmpty());
-  Wait(absl::Seconds(2), /*awaited=*/{1});
+  LosePatience(/*syncing=*/false, /*step=*/0);
+  EXPECT_THAT(drops_, ElementsAre(Pair(7, wire::DROP_LATE)));
+}
+
+TEST_F(CoordinatorTest, MemberThatHasFinishedDropsNobodyWhoIsFurther) {
+  RunJob();
+  LosePatience(/*syncing=*/true, /*step=*/9);
+  EXPECT_THAT(drops_, IsEmpty());
+  LosePatience(/*syncing=*/true, /*step=*/10);
   EXPECT_THAT(drops_, ElementsAre(Pair(7, wire::DROP_LATE)));
 }
 

@@ -160,8 +160,8 @@ void Network::Beat(uint32_t shard, size_t rank) {
   LinkMonitor& monitor = monitors_[rank][shard];
   monitor.NoteStage(host.shard ? LinkStage::kUp : LinkStage::kUnreachable);
   monitor.Age(kTick);
-  if (monitor.ShouldRedial()) {
-    monitor.NoteRedial(monitor.news().reconnect_to);
+  if (monitor.ShouldRedial()) monitor.NoteRedial(monitor.news().reconnect_to);
+  if (monitor.news().must_reconnect) {
     Pending();
     Disconnect(shard, rank, /*lose_all=*/true);
   }

@@ -59,6 +59,7 @@ struct Site {
   std::deque<ReplicaProgram> slices;
   bool founder = false;                // It is one of the first workers, and has entered the job.
   bool afflicted = false;              // The job has had a reason to drop it.
+  bool has_fallen_behind = false;      // As when another has brought a further checkpoint.
   std::vector<absl::Time> busy_until;  // For each slice. So are the next two.
   std::vector<Position> reached;
   std::vector<std::vector<ProgramCheckpoint>> saved;  // After each step.
@@ -324,6 +325,7 @@ class ReplicaChurn {
       Note("w", program.number(), " is ", NameOf(program.machine().state()), " at step ",
            program.machine().step());
     }
+    site.has_fallen_behind |= site.founder && state == ReplicaMachine::State::kCatchingUp;
     is_ending_ |= program.machine().state() == ReplicaMachine::State::kEnding;
     if (program.stage() == stage) return absl::OkStatus();
     if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
@@ -397,9 +399,13 @@ class ReplicaChurn {
         site.afflicted || !site.founder || script_.options.grace != absl::InfiniteDuration();
     const bool has_rivals = has_foreign_checkpoint_ || lead_restarted_ ||
                             sites_.size() > static_cast<size_t>(script_.options.world_size);
-    if (absl::IsDeadlineExceeded(failure)) return has_stuck_worker_ && stranger;
+    if (absl::IsDeadlineExceeded(failure)) {
+      // A founder that was left out can find the job gone, and wait in vain for the other founders.
+      return stranger && (has_stuck_worker_ || absl::StrContains(failure.message(), "world_size"));
+    }
     switch (cause) {
-      case Cause::kJobFinished: return stranger && (is_ending_ || lead_restarted_);
+      case Cause::kJobFinished:
+        return (stranger || site.has_fallen_behind) && (is_ending_ || lead_restarted_);
       case Cause::kMismatch:
         return stranger && has_rivals && absl::StrContains(failure.message(), "another run");
       case Cause::kRankFailed: return site.slices.size() > 1;  // The other slice is judged itself.

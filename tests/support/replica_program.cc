@@ -59,6 +59,7 @@ void ReplicaProgram::GoOn() {
     worker().Attend(now);
   }
   if (work == kCommit) machine_->TakeCommit(worker().Finish());
+  if (work == kSave) machine_->Save();
   if (work == kVote) vote_ = machine_->vote();
   if (work == kNone) worker().Begin(now);  // In the background.
   blocked_ = work == kWait;

@@ -61,7 +61,7 @@ TEST(LinkMonitor, DialsAgainIfOnlyHeartbeatsGetThrough) {
       job.SeverMessages(shard, /*rank=*/1);
       const absl::Time start = job.now();
       EXPECT_EQ(job.Step(gradients)[0].workers, 2);
-      EXPECT_LT(job.now() - start, absl::Seconds(elastic ? 8 : 30));
+      EXPECT_LT(job.now() - start, absl::Seconds(elastic ? 15 : 35));
     }
   }
 }

@@ -105,12 +105,6 @@ void RosterClient::Tick(absl::Time now) {
   session_.Post(config_.shape.lead_shard(), std::move(message));
 }
 
-// The lead shard drops a member that is later than this, which is halfway to the timeout.
-void RosterClient::SetTimeLeft(absl::Duration time) {
-  time = std::clamp(time, absl::ZeroDuration(), std::min(config_.timeout, absl::Hours(24 * 30)));
-  status_.set_patience_ms(static_cast<uint32_t>(absl::ToInt64Milliseconds(time)));
-}
-
 void RosterClient::StandBy() { SetState(wire::MemberStatus::STATE_STANDING_BY); }
 
 void RosterClient::AskToJoin(Terms terms) {

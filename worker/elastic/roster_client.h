@@ -70,8 +70,6 @@ class RosterClient {
   // For the flags of the status. The change is sent at once.
   wire::MemberStatus& Amend();
   const wire::MemberStatus& status() const { return status_; }
-  // Until the worker times out.
-  void SetTimeLeft(absl::Duration time);
   void SetTrainingStep(uint64_t step) { status_.set_training_step(step); }
 
   // ---- Its position.
@@ -119,8 +117,8 @@ class RosterClient {
   std::optional<RecordFeed> feed_;
   std::optional<Position> dead_end_;  // From where no donor had the records.
   bool stranded_ = false;
-  bool cast_out_ = false;       // Since it was last in a roster. So is the next.
-  uint64_t furthest_step_ = 0;  // That it has heard of.
+  bool cast_out_ = false;       // Since it was last in a roster.
+  uint64_t furthest_step_ = 0;  // That it has heard of in that time.
   bool introduced_ = false;     // The lead shard has been told the last roster.
   bool job_has_ended_ = false;
   absl::Time ticked_ = absl::InfiniteFuture();

@@ -93,7 +93,7 @@ ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
   absl::Time now = Charge(Stopwatch::kCompute);
   stopwatch_.Expose(now - called);
   Work work = Work::kGoOn;
-  for (bool quiet = false; work != Work::kNone && work != Work::kVote;) {
+  for (bool quiet = false; work != Work::kNone && work != Work::kVote && work != Work::kSave;) {
     const ReplicaMachine::State state = machine.state();
     work = machine.Advance(MonotonicNow());
     now = Charge(state == kExchanging ? Stopwatch::kSelect : Stopwatch::kCopy);

@@ -54,8 +54,8 @@ class Driver {
   }
 
   absl::StatusOr<StepStats> Wait();
-  // Advances the machine, whose worker is this one, until its call is over or it needs a vote. The
-  // bytes of its collectives count for the next step, and their time for none.
+  // Advances the machine, whose worker is this one, until its call is over or it has work that
+  // needs no lock. The bytes of its collectives count for the next step, and their time for none.
   ReplicaMachine::Work Run(ReplicaMachine& machine);
   // Whether another worker is waiting for this one's snapshot. Takes no lock.
   bool snapshot_wanted() const { return snapshot_wanted_; }

@@ -60,7 +60,10 @@ class Replica::Impl : public ForkGuard {
   absl::Status Run(Begin begin) {
     THRESHER_ASSIGN_OR_RETURN(Driver* const own, driver());
     begin(*machine_);
-    while (machine_->busy() && own->Run(*machine_) == ReplicaMachine::Work::kVote) {
+    while (machine_->busy()) {
+      const ReplicaMachine::Work work = own->Run(*machine_);
+      if (work == ReplicaMachine::Work::kSave) machine_->Save();
+      if (work != ReplicaMachine::Work::kVote) continue;
       machine_->TakeVotes(GatherFromSlices(config(), handover_, machine_->vote()));
     }
     return machine_->result();

@@ -35,7 +35,10 @@ ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
   if (!busy()) return Work::kNone;
   now_ = now;
   Work work = Work::kGoOn;
-  if (Votes(state_)) {
+  if (serving_ != 0) {
+    if (!has_saved_) return Work::kSave;
+    Fail(OfferSnapshot());
+  } else if (Votes(state_)) {
     work = RunVote();
   } else if (!failure_.ok()) {
     EndCall(failure_).IgnoreError();
@@ -114,7 +117,7 @@ ReplicaMachine::Work ReplicaMachine::RunVote() {
     if (failure_.ok()) Fail(Observe(vote_));
     vote_.error = !failure_.ok();
     const bool has_news = vote_.pending == 0 || (vote_.error | vote_.failed | vote_.garbled) != 0;
-    // These two count only if all slices have them, which a vote now and then will show.
+    // `near` and `wanted` count only if all slices have them, which a vote now and then will show.
     const bool may_act = num_voters_ > 1 ? now_ >= next_vote_ : (vote_.near | vote_.wanted) != 0;
     if (!has_news && !may_act) return Work::kWait;
     if (num_voters_ > 1) return Work::kVote;
@@ -163,7 +166,7 @@ absl::Status ReplicaMachine::Observe(Vote& vote) {
     default:
       vote.pending = !rosters_->job_has_ended();
       vote.failed = vote.pending != 0 && rosters_->IsOvertaken();
-      vote.wanted = rosters_->donor().NextWanted();
+      vote.wanted = FindWant();
   }
   return absl::OkStatus();
 }

@@ -54,6 +54,7 @@ class ReplicaMachine {
     kWait,    // For a message, or until next_tick().
     kVote,    // Give vote() to the other slices, and pass all of theirs to TakeVotes.
     kCommit,  // Call Worker::Finish, and pass what that returns to TakeCommit.
+    kSave,    // Call Save, which can take long. It does not touch the worker.
   };
 
   // Begins the call that enters the job. `worker` outlives every call, and `weights` are its own.
@@ -83,6 +84,8 @@ class ReplicaMachine {
   // In the order of the slices, and with this one's own.
   void TakeVotes(absl::StatusOr<std::vector<Vote>> votes);
   void TakeCommit(const absl::StatusOr<StepStats>& stats);
+  // Has the program save its state for another worker.
+  void Save();
 
   // ---- Between calls.
 
@@ -192,8 +195,12 @@ class ReplicaMachine {
   void ObserveRoster(Vote& vote);
   absl::Status DecideInRoster(const Tally& tally);
   absl::Status Joined();
-  absl::Status Serve(uint64_t key);
-  absl::StatusOr<Payload> MakeSnapshot(const Donor::Want& want);
+  // The key of a snapshot that is wanted, or 0. Its request is then in `want_`.
+  uint64_t FindWant();
+  // The snapshot is made before the machine does anything else.
+  void Serve(uint64_t key);
+  absl::Status OfferSnapshot();
+  absl::StatusOr<Payload> MakeSnapshot(const std::string& program);
   // Sets the weights and the program's state from `fetched_`.
   absl::Status Restore();
   absl::StatusOr<std::string> Describe() const;
@@ -283,6 +290,10 @@ class ReplicaMachine {
   bool jumping_ = false;  // Whether it has fetched the job's state since it stood by.
   uint64_t num_transfers_ = 0;
   int num_garbled_ = 0;
+  Donor::Want want_;
+  uint64_t serving_ = 0;  // The key of the snapshot that is being made.
+  bool has_saved_ = false;
+  absl::StatusOr<std::string> saved_;
 
   // ---- Syncing.
   std::optional<Sync> sync_;

@@ -205,7 +205,7 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
 void ReplicaMachine::ObserveRoster(Vote& vote) {
   // With results in hand it may go on, unless the other slices need it to stop.
   vote.failed = rosters_->adrift() && (vote.pending != 0 || num_voters_ > 1);
-  vote.wanted = rosters_->donor().NextWanted();
+  vote.wanted = FindWant();
   vote.workers = static_cast<uint64_t>(rosters_->workers());
   vote.member = rosters_->member();
 }
@@ -213,7 +213,7 @@ void ReplicaMachine::ObserveRoster(Vote& vote) {
 absl::Status ReplicaMachine::DecideInRoster(const Tally& tally) {
   const bool adrift = tally.Any(&Vote::failed);
   if (adrift && tally.Any(&Vote::pending)) return StandBy();
-  if (!adrift) THRESHER_RETURN_IF_ERROR(Serve(tally.Common(&Vote::wanted)));
+  if (!adrift) Serve(tally.Common(&Vote::wanted));
   if (tally.Any(&Vote::pending)) return absl::OkStatus();
   if (rosters_ != nullptr) {
     workers_ = static_cast<int>(tally.first().workers);
@@ -239,32 +239,42 @@ absl::Status ReplicaMachine::Joined() {
   return Rest();
 }
 
-absl::Status ReplicaMachine::Serve(uint64_t key) {
-  const Donor::Want* want = key != 0 ? rosters_->donor().FindWant(key) : nullptr;
-  if (want == nullptr) return absl::OkStatus();
-  std::optional<Payload> offered;
-  if (!mark_.stale) {
-    absl::StatusOr<Payload> snapshot = MakeSnapshot(*want);
-    if (absl::IsCancelled(snapshot.status())) return snapshot.status();
-    if (snapshot.ok()) {
-      offered = *std::move(snapshot);
-    } else {
-      log_.Warn(absl::StrFormat("job %s: cannot give a newcomer this worker's state: %s",
-                                Quote(config_.job), snapshot.status().message()));
-    }
+// It keeps a copy, so that all slices serve a request that all have seen, even if it lapses in one.
+uint64_t ReplicaMachine::FindWant() {
+  const uint64_t key = rosters_->donor().NextWanted();
+  if (key != 0) want_ = *rosters_->donor().FindWant(key);
+  return key;
+}
+
+void ReplicaMachine::Serve(uint64_t key) {
+  if (key == 0) return;
+  if (mark_.stale) return rosters_->donor().Offer(key, std::nullopt);
+  serving_ = key;
+  has_saved_ = false;
+}
+
+void ReplicaMachine::Save() {
+  using enum Handover::Part;
+  const Handover::Part part = want_.item == wire::Fetch::ITEM_BULK ? kBulk : kStep;
+  has_saved_ = true;
+  saved_ = handover_.save ? handover_.save(sends_gradients() ? kWhole : part, AsText(want_.note))
+                          : std::string();
+}
+
+absl::Status ReplicaMachine::OfferSnapshot() {
+  const uint64_t key = std::exchange(serving_, 0);
+  const absl::StatusOr<std::string> program = std::exchange(saved_, std::string());
+  const absl::StatusOr<Payload> snapshot = program.ok() ? MakeSnapshot(*program) : program.status();
+  if (absl::IsCancelled(snapshot.status())) return snapshot.status();
+  if (!snapshot.ok()) {
+    log_.Warn(absl::StrFormat("job %s: cannot give a newcomer this worker's state: %s",
+                              Quote(config_.job), snapshot.status().message()));
   }
-  rosters_->donor().Offer(key, std::move(offered));
+  rosters_->donor().Offer(key, snapshot.ok() ? std::optional(*snapshot) : std::nullopt);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const Donor::Want& want) {
-  using enum Handover::Part;
-  const Handover::Part part = want.item == wire::Fetch::ITEM_BULK ? kBulk : kStep;
-  std::string program;
-  if (handover_.save) {
-    THRESHER_ASSIGN_OR_RETURN(program,
-                              handover_.save(sends_gradients() ? kWhole : part, AsText(want.note)));
-  }
+absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const std::string& program) {
   wire::SnapshotHeader header;
   *header.mutable_position() = ToWire(rosters_->result_log().committed());
   header.set_step(mark_.step);

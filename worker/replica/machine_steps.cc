@@ -134,7 +134,8 @@ absl::Status ReplicaMachine::RunAfterStep() {
   if (!counted_) CountStep();
   // Slices serve only after a vote. Once a result has been applied, the mark is out of date.
   if (rosters_ != nullptr && num_voters_ == 1 && outcome_ == kNothing) {
-    THRESHER_RETURN_IF_ERROR(Serve(rosters_->donor().NextWanted()));
+    Serve(FindWant());
+    if (serving_ != 0) return absl::OkStatus();
   }
   // A jump goes to the beginning of the donor's step, and the program is at the end of its own.
   step_ = mark_.step + 1;

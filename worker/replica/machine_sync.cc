@@ -97,8 +97,8 @@ absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
   return Rest();
 }
 
-// Old weights pull the mean back by the progress that they lack, and leaving them out drops their
-// unsent change. The two losses are level at about the time that an average value waits to be sent.
+// Counting old weights pulls the mean back, and leaving them out drops their unsent change. Leaving
+// them out costs less once they lag by more than the time that an average value waits to be sent.
 bool ReplicaMachine::IsStale() const {
   if (sends_gradients()) return sync_->rounds_waited > 0;
   if (!sync_->finite || jumped_) return true;
@@ -151,7 +151,8 @@ absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
 // Until the end is recorded, the job may yet go on without this worker, and end with other weights.
 absl::Status ReplicaMachine::DecideEnding(const Tally& tally) {
   if (!tally.Any(&Vote::failed) && tally.Any(&Vote::pending)) {
-    return Serve(tally.Common(&Vote::wanted));
+    Serve(tally.Common(&Vote::wanted));
+    return absl::OkStatus();
   }
   worker_.SetJoining(false, now_);
   if (!tally.Any(&Vote::failed)) return CloseSync(/*last=*/true);

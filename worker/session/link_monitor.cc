@@ -15,7 +15,8 @@ LinkMonitor::LinkMonitor(const Config& config, uint32_t shard)
     : interval_(HeartbeatInterval(config)),
       redial_after_(std::max(SilenceLimit(config.spec) / 3, absl::Seconds(2))),
       news_{.reconnect_to = config.servers[shard]},
-      patience_(redial_after_) {}
+      patience_(
+          std::min(std::max(SilenceLimit(config.spec), absl::Seconds(10)), config.timeout / 3)) {}
 
 void LinkMonitor::NoteEcho(const wire::Echo& echo) {
   answered_ = true;
@@ -32,8 +33,6 @@ void LinkMonitor::NoteEcho(const wire::Echo& echo) {
 void LinkMonitor::NoteRedial(const Endpoint& endpoint) {
   news_.reconnect_to = endpoint;
   news_.must_reconnect = true;
-  // One long message on a slow link looks the same, and must get through in the end.
-  if (unanswered_ > patience_) patience_ *= 2;
   unanswered_.reset();
   unheard_ = quiet_ = absl::ZeroDuration();
 }
@@ -45,6 +44,13 @@ void LinkMonitor::Age(absl::Duration elapsed) {
   quiet_ += elapsed;
   if (unanswered_ && unheard_ < 3 * interval_) *unanswered_ += elapsed;
   if (answered_) news_.since_last_echo += elapsed;
+  if (unanswered_ <= patience_) return;
+  // Only the connection for messages is made again. One long message on a slow link looks the same,
+  // and must get through in the end, so the next wait is longer.
+  news_.must_reconnect = true;
+  patience_ *= 2;
+  unanswered_.reset();
+  quiet_ = absl::ZeroDuration();
 }
 
 // TCP takes many minutes to give up on a host that has vanished, and ZeroMQ never tries again after
@@ -52,7 +58,7 @@ void LinkMonitor::Age(absl::Duration elapsed) {
 bool LinkMonitor::ShouldRedial() const {
   const bool rebuffed =
       news_.stage == LinkStage::kHandshakeFailed || news_.stage == LinkStage::kKeyRefused;
-  return unanswered_ > patience_ || unheard_ > (rebuffed ? redial_after_ / 4 : redial_after_);
+  return unheard_ > (rebuffed ? redial_after_ / 4 : redial_after_);
 }
 
 bool LinkMonitor::ShouldLookUp() const {

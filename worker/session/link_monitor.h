@@ -45,7 +45,7 @@ class LinkMonitor {
   uint64_t messages_ = 0;
   bool watches_messages_ = false;
   absl::Duration quiet_;                      // Since the count has changed.
-  std::optional<absl::Duration> unanswered_;  // Since the worker has sent something, after that.
+  std::optional<absl::Duration> unanswered_;  // Since a ping that the count has yet to show.
   absl::Duration patience_;
 };
 

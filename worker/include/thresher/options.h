@@ -105,7 +105,7 @@ struct ClientOptions {
   bool elastic = false;
   int min_workers = 1;
   // With `elastic`: a worker that is later than half of the others by more than this is dropped.
-  // Without it, a worker is dropped once it has held another up for half of that one's `timeout`.
+  // Without it, a worker is dropped shortly before another would time out in waiting for it.
   absl::Duration grace = absl::InfiniteDuration();
 };
 
