@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def main() -> None:
     def work(number: int) -> None:
         weights, random = np.zeros(args.parameters, np.float32), np.random.default_rng(number)
         began = time.monotonic()
-        options = {"servers": gateway.address, "job": "slow", "world_size": MEMBERS}
+        options: dict[str, Any] = {"servers": gateway.address, "job": "slow", "world_size": MEMBERS}
         with thresher.Replica(weights, elastic=True, **options) as replica:
             if number >= MEMBERS:
                 joins.append((time.monotonic() - began, replica.received_bytes))

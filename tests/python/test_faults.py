@@ -1,5 +1,6 @@
 """Processes that are killed, frozen, cut off and started again."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -314,3 +315,21 @@ def test_embedded_shards_on_two_hosts_let_nobody_else_in(cleanup, tmp_path):
     for node in nodes:
         node.stdin.close()
     assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
+
+
+def test_a_worker_dials_again_if_only_its_heartbeats_get_through(shard):
+    carried, dropped = collections.Counter(), set()
+
+    def passes(data):
+        carried[data.client_port] += data.size
+        return data.client_port not in dropped
+
+    with relay(shard.address, passes) as nat:
+        options = {"density": 1, "heartbeat_timeout": 3, "timeout": 15}
+        with thresher.Client(servers=nat.address, tensors={"v": 10**5}, **options) as client:
+            client.all_reduce(np.ones(10**5, np.float32))
+            dropped.add(carried.most_common(1)[0][0])
+            gradient = np.full(10**5, 2, np.float32)
+            client.all_reduce(gradient)
+        assert (gradient == 2).all()
+        assert len(nat.client_ports) == 3

@@ -1,5 +1,6 @@
 """How workers end or sync on one model: its weights, its buffers, and who counts."""
 
+import copy
 import threading
 
 import numpy as np
@@ -310,3 +311,35 @@ def test_no_compression_sends_everything_and_a_wire_type_as_many_values(job):
     assert format_of(compression=None, density=0.1) == (0.1, "bf16")
     for options in ({"wire": "fp32"}, {"grain": 8}):
         assert usual <= format_of(**options)[0] < 1.5 * usual
+
+
+@pytest.mark.parametrize("behind", [4, None])
+def test_workers_that_load_different_steps_go_on_from_the_furthest(job, behind):
+    def attached(rank, run):
+        model = copy.deepcopy(first)
+        optimizer = adamw(model)
+        options = {"run": run, "rank": rank, "world_size": 2, "density": 0.2, "delay": 0}
+        return model, optimizer, attach(model, optimizer, **job, **options)
+
+    def save(rank):
+        model, optimizer, replica = attached(rank, "first")
+        states = {}
+        with replica:
+            while replica.step < 12:
+                train(model, optimizer, rank, range(replica.step, replica.step + 1))
+                states[replica.step] = replica.state_dict()
+        return states
+
+    def resume(rank):
+        model, optimizer, replica = attached(rank, "second")
+        with replica:
+            if step := (behind, 12)[rank]:
+                replica.load_state_dict(saved[rank][step])
+            train(model, optimizer, rank, 1)
+            return replica.step, replica.state_dict()["shared"]
+
+    first = Mlp()
+    saved = in_threads(save, 2)
+    for step, shared in in_threads(resume, 2):
+        assert step == 13
+        torch.testing.assert_close(shared, saved[1][12]["shared"], rtol=0, atol=0)
