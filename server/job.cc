@@ -158,6 +158,7 @@ void Job::Dismiss(uint32_t rank, const absl::Status& reason) {
 // Only those in a round that can no longer complete: a slower rank may still finish the one before.
 // The latest round comes first, since an earlier one may need the ranks that are refused in it.
 void Job::DismissStranded() {
+  // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile libstdc++'s views.
   for (auto entry = table_.rounds().rbegin(); entry != table_.rounds().rend(); ++entry) {
     const auto& [number, round] = *entry;
     const auto missing =

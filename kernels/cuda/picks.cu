@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename Source>
 cudaError_t LaunchCount(cudaStream_t stream, Source source, uint64_t size, Histogram histogram) {
-  const auto blocks = static_cast<uint32_t>(BlockSize(size, kThreads * kManyItems));
+  const auto blocks = static_cast<uint32_t>(BlockSize(size, uint64_t{kThreads} * kManyItems));
   return Launch(stream, blocks, HistogramKernel<Source>, source, size, histogram);
 }
 

@@ -132,7 +132,7 @@ wire::MembershipStatus Coordinator::Describe() const {
   return membership;
 }
 
-Coordinator::View Coordinator::Look() const {
+Coordinator::View Coordinator::LookAtHead() const {
   View view;
   view.job = ChooseJob();
   if (const Candidate* furthest = FindFurthest(view.job)) {
@@ -140,6 +140,11 @@ Coordinator::View Coordinator::Look() const {
     view.training_step = has_replicas_ ? furthest->status.training_step() : view.head.step;
     view.final_weights = furthest->status.final_weights();
   }
+  return view;
+}
+
+Coordinator::View Coordinator::Look() const {
+  View view = LookAtHead();
   uint32_t founders = 1;
   bool all_syncing = true;
   for (const auto& [worker, candidate] : candidates_) {
@@ -261,17 +266,16 @@ void Coordinator::Settle() {
 }
 
 bool Coordinator::MustDissolve() const {
-  const uint64_t job = ChooseJob();
-  if (job != 0 && job != running_->job()) return true;
-  const Candidate* const furthest = FindFurthest(job);
-  const Position head = furthest != nullptr ? furthest->position() : Position();
+  const View view = LookAtHead();
+  if (view.job != 0 && view.job != running_->job()) return true;
   bool merging = false;
   for (const wire::Roster::Member& member : running_->members()) {
     const auto found = candidates_.find(member.worker());
     if (found == candidates_.end() || found->second.dropped != wire::DROP_NONE) return true;
     if (found->second.status.epoch() != member.epoch()) return true;
     // A worker that was away has come back further, and the job should end with its weights.
-    if (found->second.status.final_weights() != 0 && found->second.position() != head) return true;
+    if (found->second.status.final_weights() != 0 && found->second.position() != view.head)
+      return true;
     merging |= found->second.status.merging();
   }
   return !merging && std::ranges::any_of(candidates_, [&](const auto& entry) {

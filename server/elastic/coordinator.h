@@ -42,7 +42,7 @@ class Coordinator {
 
   wire::MembershipStatus Describe() const;
   // As users count steps.
-  uint64_t step() const { return Look().training_step; }
+  uint64_t step() const { return LookAtHead().training_step; }
 
  private:
   using Rejection = wire::RosterUpdate::Rejection;
@@ -82,6 +82,7 @@ class Coordinator {
   };
 
   View Look() const;
+  View LookAtHead() const;  // Leaves the lists empty.
   size_t CountUnheard() const;
   // The id of the job that this name stands for now.
   uint64_t ChooseJob() const;

@@ -68,7 +68,9 @@ def test_lightning_resumes(tmp_path):
     assert train(2) < halfway / 2
 
 
-def test_the_snippets_of_its_docs_run():
+def test_the_snippets_of_its_docs_run(monkeypatch):
+    # An elastic job now needs a name, and this is the step that CHANGELOG.md gives for that.
+    monkeypatch.setenv("THRESHER_JOB", "snippet")
     # With no format given, `register` now takes compression=150, as CHANGELOG.md says. So the
     # release's bound for that compression applies to every snippet that names no density.
     tests = RELEASE / "tests" / "python"

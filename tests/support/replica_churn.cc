@@ -344,8 +344,9 @@ class ReplicaChurn {
     const uint64_t exchanges = program.worker().carried().progress().step;
     // A sync moves a fixed job's shared weights between two exchanges.
     const Position position =
-        rosters != nullptr ? rosters->result_log().committed()
-                           : Position{0, exchanges, program.machine().step() > script_.sync_at};
+        rosters != nullptr
+            ? rosters->result_log().committed()
+            : Position{0, exchanges, program.machine().step() > script_.sync_at ? 1U : 0U};
     const std::vector<uint32_t> bits = Bits(program.shared_weights());
     if (shared_.try_emplace({slice, position.step, position.history}, bits).first->second != bits) {
       return Broken("worker %d has other shared weights after %d exchanges", number, exchanges);

@@ -12,10 +12,11 @@
 namespace thresher {
 namespace {
 
-// Each slice's `own`, in the order of the slices. T is made of 64-bit numbers.
+// Each slice's `own`, in the order of the slices. They travel as a sum, with zeros for the others.
 template <typename T>
 absl::StatusOr<std::vector<T>> GatherFromSlices(const Config& config, const Handover& handover,
                                                 const T& own) {
+  static_assert(std::has_unique_object_representations_v<T> && sizeof(T) % sizeof(uint64_t) == 0);
   std::vector<T> all(config.elastic() ? config.shape.num_slices() : 1);
   if (all.size() == 1) return std::vector{own};
   all[config.slice] = own;

@@ -63,7 +63,7 @@ absl::Time ReplicaMachine::next_tick() const {
 
 void ReplicaMachine::TakeVotes(absl::StatusOr<std::vector<Vote>> votes) {
   Fail(votes.status());
-  votes_ = std::move(votes).value_or(std::vector<Vote>{{.error = 1}});
+  votes_ = std::move(votes).value_or(std::vector<Vote>{{.error = true}});
 }
 
 void ReplicaMachine::TakeCommit(const absl::StatusOr<StepStats>& stats) {
@@ -116,9 +116,9 @@ ReplicaMachine::Work ReplicaMachine::RunVote() {
     Fail(worker_.failure());
     if (failure_.ok()) Fail(Observe(vote_));
     vote_.error = !failure_.ok();
-    const bool has_news = vote_.pending == 0 || (vote_.error | vote_.failed | vote_.garbled) != 0;
+    const bool has_news = !vote_.pending || vote_.error || vote_.failed || vote_.garbled;
     // `near` and `wanted` count only if all slices have them, which a vote now and then will show.
-    const bool may_act = num_voters_ > 1 ? now_ >= next_vote_ : (vote_.near | vote_.wanted) != 0;
+    const bool may_act = num_voters_ > 1 ? now_ >= next_vote_ : vote_.near || vote_.wanted != 0;
     if (!has_news && !may_act) return Work::kWait;
     if (num_voters_ > 1) return Work::kVote;
     votes_ = {vote_};
@@ -143,7 +143,7 @@ absl::Status ReplicaMachine::Observe(Vote& vote) {
       vote.pending =
           rosters_->update() == nullptr || rosters_->IsForeign(rosters_->update()->head());
       vote.generation = rosters_->status().generation();
-      vote.near = vote.pending == 0 && rosters_->IsNearHead();
+      vote.near = !vote.pending && rosters_->IsNearHead();
       break;
     case State::kCatchingUp: transfer_->Observe(vote, now_); break;
     case State::kJoining:
@@ -165,7 +165,7 @@ absl::Status ReplicaMachine::Observe(Vote& vote) {
     case State::kConfirming: vote.failed = sync_->interrupted; break;
     default:
       vote.pending = !rosters_->job_has_ended();
-      vote.failed = vote.pending != 0 && rosters_->IsOvertaken();
+      vote.failed = vote.pending && rosters_->IsOvertaken();
       vote.wanted = FindWant();
   }
   return absl::OkStatus();

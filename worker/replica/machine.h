@@ -23,7 +23,7 @@ namespace thresher {
 // ticks. Does no I/O and reads no clock, so the simulation drives the same code as worker/io does.
 //
 // machine.cc has the loop, and the other files have the states that their names say.
-class ReplicaMachine {
+class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): grouped by topic.
  public:
   enum class State : uint8_t {
     // Between the program's calls, the replica rests in one of these.

@@ -204,7 +204,7 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
 
 void ReplicaMachine::ObserveRoster(Vote& vote) {
   // With results in hand it may go on, unless the other slices need it to stop.
-  vote.failed = rosters_->adrift() && (vote.pending != 0 || num_voters_ > 1);
+  vote.failed = rosters_->adrift() && (vote.pending || num_voters_ > 1);
   vote.wanted = FindWant();
   vote.workers = static_cast<uint64_t>(rosters_->workers());
   vote.member = rosters_->member();

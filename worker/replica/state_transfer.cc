@@ -52,7 +52,7 @@ void StateTransfer::Observe(Vote& vote, absl::Time now) {
       if (now >= wake_at_) wake_at_ = absl::InfiniteFuture();
       vote.pending =
           update == nullptr || update->donors().empty() || wake_at_ != absl::InfiniteFuture();
-      if (vote.pending != 0) break;
+      if (vote.pending) break;
       vote.donor = update->donors(
           static_cast<int>(num_retries_ % static_cast<uint64_t>(update->donors_size())));
       if (request_.item() == wire::Fetch::ITEM_STEP) {
@@ -77,8 +77,8 @@ void StateTransfer::ObserveDownload(Vote& vote, absl::Time now) {
   vote.failed = download_ && download_->failed();
   if (state_ == State::kAwaitingSnapshot) {
     vote.pending = !download_->started();
-    vote.failed |= vote.pending != 0 && now >= wake_at_;
-    if (vote.pending != 0 || vote.failed != 0 || !sends_gradients()) return;
+    vote.failed |= vote.pending && now >= wake_at_;
+    if (vote.pending || vote.failed || !sends_gradients()) return;
     const auto first =
         download_->bytes().first(std::min<size_t>(download_->bytes().size(), kFetchBytes));
     wire::SnapshotHeader& header = opened_.emplace().header;

@@ -10,24 +10,23 @@ namespace thresher {
 // What one slice sees. Each slice gets the votes of all and decides by those alone, so all of them
 // go through the same states. A replica that is not sliced decides by its own vote.
 struct Vote {
-  uint64_t error = 0;    // This slice has failed for good.
-  uint64_t pending = 0;  // What the state waits for has not come yet.
-  uint64_t failed = 0;   // It will not come.
-  uint64_t garbled = 0;  // It has come, and does not fit together.
-  uint64_t near = 0;     // This slice can join the next roster without a state transfer.
-  uint64_t wanted = 0;   // The key of a snapshot that another worker has asked for.
+  bool error = false;       // This slice has failed for good.
+  bool pending = false;     // What the state waits for has not come yet.
+  bool failed = false;      // It will not come.
+  bool garbled = false;     // It has come, and does not fit together.
+  bool near = false;        // This slice can join the next roster without a state transfer.
+  bool changed = false;     // The program has changed the weights before its first step.
+  bool some_train = false;  // In a round of a sync: not all workers wait for it yet.
+  bool trains_on = false;   // Likewise: it is not the last.
+  uint64_t wanted = 0;      // The key of a snapshot that another worker has asked for.
   uint64_t donor = 0;
   uint64_t step = 0;
   uint64_t generation = 0;
   uint64_t hash = 0;
-  uint64_t changed = 0;  // The program has changed the weights before its first step.
   uint64_t workers = 0;
   uint64_t member = 0;
-  // From a round of a sync.
   uint64_t merge = 0;
   uint64_t sparse_rounds = 0;
-  uint64_t some_train = 0;
-  uint64_t trains_on = 0;
 };
 
 // The votes of all slices, in their order.
@@ -39,8 +38,8 @@ class Tally {
 
   const Vote& first() const { return votes_[0]; }
   uint64_t Max(Field field) const { return std::ranges::max(votes_, {}, field).*field; }
-  bool Any(Field field) const { return Max(field) != 0; }
-  bool All(Field field) const { return std::ranges::count(votes_, 0U, field) == 0; }
+  bool Any(bool Vote::*flag) const { return std::ranges::any_of(votes_, flag); }
+  bool All(bool Vote::*flag) const { return std::ranges::all_of(votes_, flag); }
   // The value that all have, or else 0.
   uint64_t Common(Field field) const {
     const uint64_t value = first().*field;
