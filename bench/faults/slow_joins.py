@@ -79,7 +79,6 @@ def main() -> None:
     under_way, over = threading.Event(), threading.Event()
     stalls: list[float] = []
     joins: list[tuple[float, int]] = []
-    bytes_per_second: list[float] = []
 
     def work(number: int) -> None:
         weights, random = np.zeros(args.parameters, np.float32), np.random.default_rng(number)
@@ -96,8 +95,7 @@ def main() -> None:
                 replica.after_step()
                 if number < MEMBERS and under_way.is_set() and not over.is_set():
                     stalls.append(time.monotonic() - before)
-                if number == 0 and replica.step == 8 and replica.stats is not None:
-                    bytes_per_second.append(replica.stats.received_bytes / 2 / args.step_seconds)
+                if replica.step == 8:
                     under_way.set()
                 steps_together += replica.workers == MEMBERS + args.newcomers
                 if steps_together == 8:
@@ -118,9 +116,9 @@ def main() -> None:
             each.result()
 
     state_bytes = 8 * args.parameters  # The shared weights, and their trend.
-    ratios = [(size - seconds * bytes_per_second[0]) / state_bytes for seconds, size in joins]
+    most_bytes = max(size for _, size in joins)
     print(f"a join takes up to {max(joins)[0]:.1f} s, for {state_bytes / 1e6:.1f} MB of state")
-    print(f"apart from the rounds' results, a newcomer receives up to {max(ratios):.2f} times that")
+    print(f"with the results, a newcomer gets {most_bytes / state_bytes:.2f} times that")
     longest = ", ".join(f"{each:.2f}" for each in sorted(stalls, reverse=True)[:6])
     print(f"the longest waits of a member within a step, in seconds: {longest}")
 
