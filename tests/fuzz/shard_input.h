@@ -50,6 +50,7 @@ struct FuzzJob {
     options.heartbeat_timeout = *options.heartbeat_timeout / kHaste;
     options.close_timeout /= kHaste;
     options.elastic = elastic;
+    if (elastic) options.job = "fuzz";
     if (!elastic) Variants()[variant].Configure(options);
     return options;
   }
