@@ -15,9 +15,10 @@ constexpr absl::Duration kFoundingDelay = absl::Milliseconds(750);
 
 // After its start, a shard gives the members of an earlier job this long to find it.
 constexpr absl::Duration kReclaimTime = absl::Minutes(1);
-// A worker that is awaited for less than this is not the reason why another is about to time out.
+// A worker must have kept the others waiting for this long before it can count as stuck.
 constexpr absl::Duration kLeastStuck = absl::Seconds(1);
-constexpr size_t kMostJobs = 32;  // That are remembered for one name.
+// How many job ids the shard remembers for one name.
+constexpr size_t kMostJobs = 32;
 
 constexpr auto kReady = wire::MemberStatus::STATE_READY;
 constexpr auto kInRoster = wire::MemberStatus::STATE_IN_ROSTER;
@@ -76,17 +77,20 @@ void Coordinator::DropAlso(uint64_t worker, wire::Drop why) {
 
 void Coordinator::Age(absl::Duration elapsed, uint64_t round, std::span<const uint32_t> awaited) {
   age_ += elapsed;
+  // Nobody is late when a round begins, so this resets every worker's timers.
   if (std::exchange(awaited_round_, round) != round) AgeLate(elapsed, {}, {});
   if (running_) {
     std::vector<uint64_t> late;
     std::vector<uint64_t> punctual;
-    const bool ending =
-        !memory_.end && std::ranges::any_of(running_->members(), [&](const auto& member) {
-          return candidates_.at(member.worker()).status.final_weights() != 0;
-        });
+    const auto has_finished = [&](const wire::Roster::Member& member) {
+      return candidates_.at(member.worker()).status.final_weights() != 0;
+    };
+    // Once a member has the final weights, the job waits for the others to have them too.
+    const bool ending = !memory_.end && std::ranges::any_of(running_->members(), has_finished);
     for (uint32_t rank = 0; const wire::Roster::Member& member : running_->members()) {
-      const bool is_late = ending ? candidates_.at(member.worker()).status.final_weights() == 0
-                                  : std::ranges::binary_search(awaited, rank++);
+      const bool is_late =
+          ending ? !has_finished(member) : std::ranges::binary_search(awaited, rank);
+      ++rank;
       (is_late ? late : punctual).push_back(member.worker());
     }
     AgeLate(elapsed, late, punctual);
