@@ -104,8 +104,10 @@ class Settler {
     if (num_runs_ == 0) return false;
     const size_t count = std::min<uint64_t>(kBatch, reader_.num_values() - first_value_);
     const uint64_t offset = SizeOf(sum_.wire, first_value_);
-    DecodeValues(sum_.wire, static_cast<const uint8_t*>(update_.sent) + offset, count,
-                 sent_.data());
+    if (sum_.residual != nullptr) {
+      DecodeValues(sum_.wire, static_cast<const uint8_t*>(update_.sent) + offset, count,
+                   sent_.data());
+    }
     DecodeValues(sum_.wire, static_cast<const uint8_t*>(update_.means) + offset, count,
                  means_.data());
     return true;
@@ -125,7 +127,7 @@ class Settler {
     float* const e = sum_.residual;
     for (const uint64_t start : starts) {
       for (uint64_t index = start; index < start + length; ++index, ++first) {
-        e[index] -= sent_[first];
+        if (e != nullptr) e[index] -= sent_[first];
         AddMean(sharing, index, means_[first]);
       }
     }

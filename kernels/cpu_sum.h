@@ -24,7 +24,7 @@ struct CpuSum {
 
   const SimdPasses& passes;
   const Gradient& gradient;
-  float* residual;
+  float* residual;  // May be null if `sharing` holds the weights and keeps all of e.
   uint32_t grain;
   WireType wire;
 };

@@ -125,8 +125,15 @@ absl::StatusOr<StepStats> Worker::CommitRecord() {
   joint_status_ = results.header.replica_status();
   const bool counted = std::ranges::count(sent_in_, results.header.roster()) > 0;
   const Gradient nothing = Idle(input_.gradient);
-  return results.Commit(config_.shape, carried_.backend(), counted ? input_.gradient : nothing,
-                        finite_ ? input_.gradient : nothing, input_.apply);
+  Step step = {.shape = config_.shape,
+               .layout = config_.layout,
+               .rank = config_.rank,
+               .chunk_bytes = config_.chunk_bytes,
+               .progress = {results.record.before.step, {}, {}},
+               .backend = &carried_.backend(),
+               .gradient = finite_ ? input_.gradient : nothing,
+               .apply = input_.apply};
+  return results.Commit(step, counted ? input_.gradient : nothing);
 }
 
 Gradient Worker::Idle(const Gradient& gradient) {

@@ -114,7 +114,9 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
   return config;
 }
 
-OuterStep OuterStepOf(const wire::Replication& options, int workers) {
+Sharing ForResult(Sharing arrays, const Config& config, int workers,
+                  const wire::ReplicaStatus& all) {
+  const wire::Replication& options = config.spec.replication();
   const double scale = options.scales_outer_lr() ? std::sqrt(std::clamp(workers, 1, 4)) : 1;
   const double rate = options.outer_lr() * scale;
   double decay = options.outer_momentum();
@@ -125,7 +127,12 @@ OuterStep OuterStepOf(const wire::Replication& options, int workers) {
     decay = 1 / (1 + span);
     share = options.trend() * span;
   }
-  return {static_cast<float>(rate), static_cast<float>(decay), static_cast<float>(rate * share)};
+  const float gain = config.shape.GainOfMean(workers);
+  arrays.step = {static_cast<float>(rate) * gain, static_cast<float>(decay),
+                 static_cast<float>(rate * share) * gain};
+  arrays.kept = static_cast<float>(1 - options.decay());
+  if (all.waiting()) arrays.momentum = nullptr;
+  return arrays;
 }
 
 }  // namespace thresher

@@ -20,7 +20,9 @@ inline bool HasMomentum(const wire::Replication& options) {
   return options.outer_momentum() > 0 || options.trend() > 0;
 }
 
-// For a result that is the mean over that many workers.
-OuterStep OuterStepOf(const wire::Replication& options, int workers);
+// `arrays`, with the outer step for a result that is the mean over that many workers. `all` is how
+// the ranks stand in that round: once all wait for a sync, the momentum rests.
+Sharing ForResult(Sharing arrays, const Config& config, int workers,
+                  const wire::ReplicaStatus& all);
 
 }  // namespace thresher

@@ -101,13 +101,7 @@ Worker::Unsent SharedWeights::unsent(const wire::ReplicaStatus& all) {
   const auto apply = [this, &all](std::span<const Update> updates, WireType wire,
                                   StepStats& stats) {
     if (sharing_.shared == nullptr) return absl::OkStatus();
-    Sharing sharing = sharing_;
-    sharing.step = OuterStepOf(config_.spec.replication(), stats.workers);
-    const float gain = config_.shape.GainOfMean(stats.workers);
-    sharing.step.rate *= gain;
-    sharing.step.momentum_rate *= gain;
-    sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
-    if (all.waiting()) sharing.momentum = nullptr;
+    const Sharing sharing = ForResult(sharing_, config_, stats.workers, all);
     THRESHER_ASSIGN_OR_RETURN(const Survey survey, Borrowing([&] {
                                 return backend_.Share(weights_, sharing, updates, wire);
                               }));

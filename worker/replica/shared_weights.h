@@ -45,7 +45,7 @@ class SharedWeights {
   // Drops all that is unsent.
   absl::Status Revert();
   // For a step that sends the residual and applies the result. Without arrays it sends nothing.
-  // `all` is how the ranks stand by then: once all wait for a sync, the momentum rests.
+  // `all` is read when the result is applied, and is as in ForResult.
   Worker::Unsent unsent(const wire::ReplicaStatus& all);
 
   absl::Status Show();

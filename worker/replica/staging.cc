@@ -1,45 +1,24 @@
 #include "worker/replica/staging.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <numeric>
 
-#include "common/wire/codec.h"
-#include "kernels/coding.h"
+#include "kernels/cpu_sum.h"
 #include "worker/elastic/donor.h"
 #include "worker/replica/options.h"
 
 namespace thresher {
-namespace {
-
-// Calls visit(index, mean) for each selected value. Returns false if the list does not ascend.
-template <typename Visitor>
-bool ForEachMean(const JobShape& shape, const Selection& selection, const uint8_t* coded,
-                 Visitor visit) {
-  RunReader reader(selection, shape.grain());
-  const WireType wire = shape.wire();
-  std::vector<float> means(SizeOf(wire, reader.num_values()) / BlockBytes(wire) *
-                           BlockValues(wire));
-  DecodeValues(wire, coded, reader.num_values(), means.data());
-  std::array<uint64_t, kIndexBatch> batch;
-  uint64_t next = 0;
-  for (std::span<const uint64_t> starts; !(starts = reader.Read(batch)).empty();) {
-    for (const uint64_t start : starts) {
-      const uint64_t length = std::min<uint64_t>(reader.length(), reader.num_values() - next);
-      for (uint64_t i = 0; i < length; ++i) visit(start + i, means[next++]);
-    }
-  }
-  return reader.status().ok();
-}
-
-}  // namespace
 
 Staging::Staging(const Config& config)
     : config_(config), arrays_(HasMomentum(config.spec.replication()) ? 2 : 1) {
   const uint64_t size = config.shape.num_grains() * config.shape.grain();
   for (std::vector<float>& array : arrays_) array.resize(size);
   rounds_.resize((size + kPartValues - 1) / kPartValues);
+  for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
+    const Range values = config.layout.RangeOf(tensor);
+    if (!values.empty()) shared_.push_back({values, &arrays_[0][values.begin]});
+  }
   Restart();
 }
 
@@ -84,7 +63,8 @@ bool Staging::BringTo(const Position& target, uint64_t fingerprint) {
     if (!Apply(record)) return false;
     reached = record.after;
   }
-  return reached == target && Fingerprint() == fingerprint;
+  const Range all = {0, arrays_[0].size()};
+  return reached == target && Run(Sweep::kSurvey, {}, {}, all).fingerprint == fingerprint;
 }
 
 void Staging::Restart() {
@@ -113,41 +93,28 @@ void Staging::TakePart(const Request& request) {
   }
 }
 
-// As SharedWeights does it.
 bool Staging::Apply(const Record& record) {
   const absl::StatusOr<Results> results = Results::Open(record.bytes, config_.shape);
-  if (!results.ok()) return false;
-  const wire::Replication& options = config_.spec.replication();
-  const bool moves = arrays_.size() > 1 && !results->header.replica_status().waiting();
-  const Sharing sharing = {
-      .shared = arrays_[0].data(),
-      .momentum = moves ? arrays_[1].data() : nullptr,
-      .step = OuterStepOf(options, static_cast<int>(results->header.workers()))};
-  const auto lacks = [&](uint64_t part) { return rounds_[part] <= record.before.round; };
-  const auto add = [&](uint64_t i, float mean) {
-    if (lacks(i / kPartValues)) AddMean(sharing, i, mean);
-  };
-  for (size_t shard = 0; shard < results->means.size(); ++shard) {
-    if (!ForEachMean(config_.shape, results->selections[shard], results->means[shard], add)) {
-      return false;
-    }
-  }
-  for (uint64_t part = 0; part < rounds_.size() && moves && !results->header.skipped(); ++part) {
-    const Range values = lacks(part) ? ValuesOfPart(part, arrays_[0].size()) : Range{};
-    for (uint64_t i = values.begin; i < values.end; ++i) StepByMomentum(sharing, i);
+  if (!results.ok() || results->header.skipped()) return results.ok();
+  const Sharing arrays = {.shared = arrays_[0].data(),
+                          .momentum = arrays_.size() > 1 ? arrays_[1].data() : nullptr,
+                          .holds_weights = true};
+  Sharing sharing = ForResult(arrays, config_, static_cast<int>(results->header.workers()),
+                              results->header.replica_status());
+  sharing.kept = 1;  // The copy has no unsent change to decay.
+  const std::vector<Update> updates = results->Updates();
+  for (uint64_t part = 0; part < rounds_.size(); ++part) {
+    if (rounds_[part] > record.before.round) continue;
+    Run(Sweep::kRebase, sharing, updates, ValuesOfPart(part, arrays_[0].size()));
   }
   return true;
 }
 
-uint64_t Staging::Fingerprint() const {
-  uint64_t fingerprint = 0;
-  for (size_t tensor = 0; tensor < config_.layout.tensors().size(); ++tensor) {
-    const Range values = config_.layout.RangeOf(tensor);
-    for (uint64_t i = values.begin; i < values.end; ++i) {
-      fingerprint += FingerprintOf(i, arrays_[0][i]);
-    }
-  }
-  return fingerprint;
+Survey Staging::Run(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
+                    Range values) const {
+  const Gradient weights = {shared_, {}};
+  return CpuSum{passes_, weights, nullptr, config_.shape.grain(), config_.shape.wire()}
+      .SettleAndSweep(sweep, sharing, updates, values);
 }
 
 }  // namespace thresher

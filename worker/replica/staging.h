@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/simd_passes.h"
 #include "worker/elastic/download.h"
 
 namespace thresher {
@@ -42,10 +43,14 @@ class Staging {
   void Restart();
   void TakePart(const Request& request);
   bool Apply(const Record& record);
-  uint64_t Fingerprint() const;
+  // Does what the CPU's back end does to a replica's arrays.
+  Survey Run(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
+             Range values) const;
 
   const Config& config_;
+  const SimdPasses passes_ = SimdPasses::Best();
   std::vector<std::vector<float>> arrays_;
+  std::vector<Piece> shared_;     // The first array, tensor by tensor.
   std::vector<uint64_t> rounds_;  // For each part, the first whose results it lacks.
   std::deque<uint64_t> missing_;
   std::list<std::shared_ptr<const Request>> asked_;

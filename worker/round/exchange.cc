@@ -22,8 +22,6 @@ absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const G
   step_.weights = weights;
   step_.apply = std::move(apply);
   step_.stats = {};
-  step_.stats.step = step_.number();
-  step_.stats.target = step_.shape.ValuesIn(step_.target());
   step_.stats.workers = static_cast<int>(step_.shape.world_size());
   step_.stats.threshold = step_.progress.assignment.threshold;
   step_.mail.BeginRound();
@@ -50,17 +48,9 @@ absl::Status Exchange::Handle(uint32_t shard, const Message& reply) {
 
 absl::StatusOr<StepStats> Exchange::Commit(Progress& progress) {
   THRESHER_ASSERT(complete());
-  StepStats& stats = step_.stats;
-  if (stats.skipped) {
-    if (!step_.apply) THRESHER_RETURN_IF_ERROR(step_.backend->FillWithNan(step_.gradient));
-    return stats;
-  }
-  step_.gradient.scaling.out *= step_.shape.GainOfMean(stats.workers);
-  THRESHER_ASSIGN_OR_RETURN(const uint64_t grains, method_->Commit(step_));
-  stats.selected = step_.shape.ValuesIn(grains);
-  stats.density =
-      static_cast<double>(stats.selected) / static_cast<double>(step_.shape.num_values());
-  progress = {step_.number() + 1, next_, step_.progress.method_state};
+  THRESHER_ASSIGN_OR_RETURN(const StepStats stats,
+                            step_.Conclude([&] { return method_->Commit(step_); }));
+  if (!stats.skipped) progress = {step_.number() + 1, next_, step_.progress.method_state};
   return stats;
 }
 

@@ -95,33 +95,33 @@ absl::StatusOr<Results> Results::Open(const Payload& bytes, const JobShape& shap
   return results;
 }
 
-absl::StatusOr<StepStats> Results::Commit(const JobShape& shape, Backend& backend,
-                                          const Gradient& sent, const Gradient& gradient,
-                                          const Step::Apply& apply) const {
-  StepStats stats;
-  stats.step = record.before.step;
-  stats.skipped = header.skipped();
-  stats.target = shape.ValuesIn(shape.TargetCount(stats.step));
-  stats.workers = static_cast<int>(header.workers());
-  if (stats.skipped) {
-    if (!apply) THRESHER_RETURN_IF_ERROR(backend.FillWithNan(gradient));
-    return stats;
+std::vector<Update> Results::Updates() const {
+  std::vector<Update> updates(selections.size());
+  for (size_t shard = 0; shard < updates.size(); ++shard) {
+    updates[shard] = {.selection = &selections[shard], .means = means[shard]};
   }
-  // Nothing has changed since the values were sent, so gathering them again gives the same bytes.
-  std::vector<std::shared_ptr<uint8_t>> values;
-  std::vector<Update> updates;
-  uint64_t grains = 0;
-  for (const Selection& selection : selections) {
-    values.push_back(AllocateBytes(SizeOf(shape.wire(), selection.size() * shape.grain())));
-    THRESHER_RETURN_IF_ERROR(backend.Gather(sent, selection, shape.wire(), values.back().get()));
-    updates.push_back({&selection, values.back().get(), means[updates.size()]});
-    grains += selection.size();
-  }
-  THRESHER_RETURN_IF_ERROR(apply ? apply(updates, shape.wire(), stats)
-                                 : backend.Commit(gradient, updates, shape.wire()));
-  stats.selected = shape.ValuesIn(grains);
-  stats.density = static_cast<double>(stats.selected) / static_cast<double>(shape.num_values());
-  return stats;
+  return updates;
+}
+
+absl::StatusOr<StepStats> Results::Commit(Step& step, const Gradient& sent) const {
+  step.stats.skipped = header.skipped();
+  step.stats.workers = static_cast<int>(header.workers());
+  return step.Conclude([&]() -> absl::StatusOr<uint64_t> {
+    // Nothing has changed since the values were sent, so gathering them again gives the same bytes.
+    const WireType wire = step.shape.wire();
+    std::vector<std::shared_ptr<uint8_t>> values;
+    std::vector<Update> updates = Updates();
+    uint64_t grains = 0;
+    for (Update& update : updates) {
+      const Selection& selection = *update.selection;
+      values.push_back(AllocateBytes(SizeOf(wire, selection.size() * step.shape.grain())));
+      THRESHER_RETURN_IF_ERROR(step.backend->Gather(sent, selection, wire, values.back().get()));
+      update.sent = values.back().get();
+      grains += selection.size();
+    }
+    THRESHER_RETURN_IF_ERROR(step.Commit(updates, wire));
+    return grains;
+  });
 }
 
 }  // namespace thresher

@@ -44,10 +44,11 @@ struct Results {
   // `bytes` begin with a record, and may go on after it.
   static absl::StatusOr<Results> Open(const Payload& bytes, const JobShape& shape);
 
-  // Does what Exchange::Commit would have done. This worker sent the values of `sent`, which is
-  // `gradient` or else is idle.
-  absl::StatusOr<StepStats> Commit(const JobShape& shape, Backend& backend, const Gradient& sent,
-                                   const Gradient& gradient, const Step::Apply& apply) const;
+  // One for each shard, without what this worker has sent.
+  std::vector<Update> Updates() const;
+  // Concludes the step with these results. This worker sent the values of `sent`, which is the
+  // step's gradient or else is idle.
+  absl::StatusOr<StepStats> Commit(Step& step, const Gradient& sent) const;
 
   Record record;
   wire::RecordHeader header;

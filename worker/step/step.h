@@ -8,6 +8,7 @@
 
 #include "common/job/job_spec.h"
 #include "common/job/plan.h"
+#include "common/status.h"
 #include "kernels/backend.h"
 #include "thresher/stats.h"
 #include "worker/layout.h"
@@ -28,6 +29,23 @@ struct Step {
 
   absl::Status Commit(std::span<const Update> updates, WireType wire) {
     return apply ? apply(updates, wire, stats) : backend->Commit(gradient, updates, wire);
+  }
+
+  // Ends the round, and completes `stats`. Unless the round is skipped, commit() calls Commit and
+  // returns how many grains were selected.
+  template <typename Function>
+  absl::StatusOr<StepStats> Conclude(Function commit) {
+    stats.step = number();
+    stats.target = shape.ValuesIn(target());
+    if (stats.skipped) {
+      if (!apply) THRESHER_RETURN_IF_ERROR(backend->FillWithNan(gradient));
+      return stats;
+    }
+    gradient.scaling.out *= shape.GainOfMean(stats.workers);
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t grains, commit());
+    stats.selected = shape.ValuesIn(grains);
+    stats.density = static_cast<double>(stats.selected) / static_cast<double>(shape.num_values());
+    return stats;
   }
 
   uint64_t number() const { return progress.step; }
