@@ -18,6 +18,7 @@
 
 #include "common/net/sockets.h"
 #include "common/status.h"
+#include "server/io/closed_in_children.h"
 
 namespace thresher {
 namespace {
@@ -29,7 +30,7 @@ using boost::system::error_code;
 using Pages = std::map<std::string, HttpServer::Page>;
 
 constexpr auto kPatience = std::chrono::seconds(5);
-// Within the descriptors that a shard sets collective for itself.
+// Within the descriptors that a shard sets aside for itself.
 constexpr int kMaxConnections = 32;
 // So that a long scrape does not fail a probe.
 constexpr int kThreads = 2;
@@ -134,6 +135,7 @@ class HttpServer::Impl {
   std::atomic<int> open_ = 0;
   asio::io_context context_;
   tcp::acceptor acceptor_;
+  const ClosedInChildren listener_{acceptor_.native_handle()};
   asio::steady_timer pause_{context_};
   const uint16_t port_;
   std::vector<std::thread> threads_;

@@ -21,6 +21,20 @@ constexpr absl::Duration kGateInterval = absl::Milliseconds(10);
 constexpr absl::Duration kLongestSleep = absl::Seconds(1);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(250);
 
+// Returns the listening descriptor, which ZeroMQ tells only to a monitor. Throws zmq::error_t.
+int Bind(zmq::socket_t& socket, const Address& address) {
+  struct Monitor : zmq::monitor_t {
+    void on_event_listening(const zmq_event_t& event, const char* /*address*/) override {
+      descriptor = event.value;
+    }
+    int descriptor = -1;
+  } monitor;
+  monitor.init(socket, "inproc://listening", ZMQ_EVENT_LISTENING);
+  socket.bind("tcp://" + address.ToString());
+  monitor.check_event();
+  return monitor.descriptor;
+}
+
 // How long a stopping shard goes on, for results that are still under way.
 class Drain {
  public:
@@ -69,7 +83,7 @@ absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address, const ServerO
     if (!options.key.empty() || !options.allowed_keys.empty()) {
       THRESHER_ASSIGN_OR_RETURN(gate_, Gate::Guard(*context_, socket_, options));
     }
-    socket_.bind("tcp://" + address.ToString());
+    listener_.emplace(Bind(socket_, address));
     THRESHER_ASSIGN_OR_RETURN(const Address bound,
                               Address::Parse(socket_.get(zmq::sockopt::last_endpoint)));
     if (gate_) listing_.emplace(context_, socket_, bound, gate_->public_key());

@@ -12,6 +12,7 @@
 #include "common/net/address.h"
 #include "common/net/local_shards.h"
 #include "server/io/busy_meter.h"
+#include "server/io/closed_in_children.h"
 #include "server/io/gate.h"
 #include "server/io/io_threads.h"
 #include "server/io/reporter.h"
@@ -55,6 +56,7 @@ class ShardLoop final : private Outbox {
   IoThreads io_threads_{*context_};
   std::unique_ptr<Gate> gate_;  // Null without keys. Outlives the socket that it guards.
   zmq::socket_t socket_;
+  std::optional<ClosedInChildren> listener_;
   uint16_t port_ = 0;
   std::optional<LocalListing> listing_;  // With keys.
   zmq::socket_t stop_receiver_{*context_, zmq::socket_type::pair};

@@ -14,7 +14,7 @@ from typing import Any
 
 import thresher
 from thresher import _options
-from thresher.torch import _forks, _network
+from thresher.torch import _network
 from thresher.torch._group import Group
 
 
@@ -133,10 +133,7 @@ def _serve(
         allowed_keys=allowed_keys,
         keys_share_jobs=True,
     )
-    cleanup.enter_context(server)
-    for address in filter(None, (server.address, server.metrics_address)):
-        cleanup.enter_context(_forks.closed_in_children(address))
-    return server
+    return cleanup.enter_context(server)
 
 
 def _locate(placement: Placement, public_key: str) -> _Whereabouts:
