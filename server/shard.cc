@@ -42,10 +42,7 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
   if (header.has_inquiry()) return AnswerInquiry(client, peer, header.inquiry());
   const Key key = {{client, header.job(), header.slice()}, header.run()};
   if (header.has_heartbeat()) return AnswerHeartbeat(key, peer, header, now);
-  if (header.has_hello()) {
-    return header.roster() == 0 ? HandleHello(key, peer, message, now)
-                                : HandleElasticHello(key, peer, message, now);
-  }
+  if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
   if (found != names_.end() && Route(key, found->second, peer, message, now)) {
     if (found->second.Prune(now)) names_.erase(found);
@@ -84,15 +81,20 @@ void Shard::Tick(absl::Time now) {
 }
 
 void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now) {
+  const bool elastic = hello.header.roster() != 0;
+  const uint64_t worker = hello.header.hello().incarnation();
   FixedJob* own_job = nullptr;
+  bool known = false;
   if (const auto found = names_.find(key); found != names_.end()) {
     for (FixedJob& job : found->second.jobs) {
-      if (job.rounds().Has(hello.header.hello().incarnation(), hello.header.rank())) own_job = &job;
+      if (!elastic && job.rounds().Has(worker, hello.header.rank())) own_job = &job;
     }
+    const std::optional<ElasticJob>& other = found->second.elastic;
+    known = elastic ? other && other->members().Knows(worker) : own_job != nullptr;
   }
   // A full lobby must not keep out a member that has reconnected.
   absl::StatusOr<Applicant> applicant =
-      Applicant::FromHello(peer, hello, own_job != nullptr ? Budget() : lobby_budget_, now);
+      Applicant::FromHello(peer, hello, known ? Budget() : lobby_budget_, now);
   if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
   if (own_job != nullptr) return own_job->Readmit(*applicant);
   if (!names_.contains(key)) {
@@ -100,38 +102,20 @@ void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello
     if (now >= swept_at_ + kTickInterval) Sweep(now);
     ForgetOldestFailure();
   }
-  const absl::Status room = CheckRoom(key, *applicant);
+  const absl::Status room = known ? absl::OkStatus() : CheckRoom(key, *applicant);
+  if (elastic && !room.ok()) return events_.Refuse(peer, room);
   Runs& runs = names_.try_emplace(key, events_).first->second;
   if (const absl::Status taken = MakeWay(runs, *applicant, now); !taken.ok()) {
     return events_.Refuse(peer, taken);
   }
   if (!room.ok()) return runs.lobby.TurnAway(*applicant, room);
-  runs.lobby.Add(*std::move(applicant));
-  Settle(key, runs, now);
-}
-
-void Shard::HandleElasticHello(const Key& key, const PeerId& peer, const Message& hello,
-                               absl::Time now) {
-  const auto found = names_.find(key);
-  const ElasticJob* elastic =
-      found != names_.end() && found->second.elastic ? &*found->second.elastic : nullptr;
-  const bool known =
-      elastic != nullptr && elastic->members().Knows(hello.header.hello().incarnation());
-  absl::StatusOr<Applicant> applicant =
-      Applicant::FromHello(peer, hello, known ? Budget() : lobby_budget_, now);
-  if (!applicant.ok()) return events_.Refuse(peer, applicant.status());
-  if (found == names_.end()) {
-    if (now >= swept_at_ + kTickInterval) Sweep(now);
-    ForgetOldestFailure();
+  if (!elastic) {
+    runs.lobby.Add(*std::move(applicant));
+    return Settle(key, runs, now);
   }
-  absl::Status obstacle = known ? absl::OkStatus() : CheckRoom(key, *applicant);
-  if (!obstacle.ok()) return events_.Refuse(peer, obstacle);
-  Runs& runs = names_.try_emplace(key, events_).first->second;
-  if (obstacle = MakeWay(runs, *applicant, now); !obstacle.ok()) {
-    return events_.Refuse(peer, obstacle);
-  }
-  if (!runs.elastic)
+  if (!runs.elastic) {
     runs.elastic.emplace(key.first, *applicant, budget_, events_, MemoryOf(key), now - started_);
+  }
   runs.elastic->Admit(*std::move(applicant));
 }
 

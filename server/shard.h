@@ -62,7 +62,6 @@ class Shard {
   };
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
-  void HandleElasticHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
   // Fails if the name is taken by a job that is not the applicant's, and that has more to lose.
   // Otherwise it ends that job.
   absl::Status MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) const;

@@ -69,9 +69,7 @@ void Coordinator::Remove(uint64_t worker, wire::Drop why) {
 void Coordinator::DropAlso(uint64_t worker, wire::Drop why) {
   const auto found = candidates_.find(worker);
   if (found == candidates_.end() || found->second.is(wire::MemberStatus::STATE_STANDING_BY)) return;
-  const size_t known = new_drops_.size();
-  Drop(worker, why);
-  new_drops_.resize(known);
+  DropHere(worker, why);
   Settle();
 }
 
@@ -351,10 +349,14 @@ void Coordinator::Form(const View& view) {
 }
 
 void Coordinator::Drop(uint64_t worker, wire::Drop why) {
+  if (why != wire::DROP_LEFT) new_drops_.emplace_back(worker, why);
+  DropHere(worker, why);
+}
+
+void Coordinator::DropHere(uint64_t worker, wire::Drop why) {
   if (last_roster_ == 0 && gone_.size() < kMaxElasticWorkers) gone_.insert(worker);
   const auto found = candidates_.find(worker);
   if (found != candidates_.end()) found->second.dropped = why;
-  if (why != wire::DROP_LEFT) new_drops_.emplace_back(worker, why);
   to_notify_.insert(worker);
   const bool was_member = members_.erase(worker) > 0;
   if (found == candidates_.end()) return;

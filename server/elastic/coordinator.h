@@ -100,7 +100,9 @@ class Coordinator {
   void Form(const View& view);
   // Returns the id for the roster that is being formed, and remembers it.
   uint64_t NameJob(const View& view);
+  // The first also has the job's other slices drop the worker.
   void Drop(uint64_t worker, wire::Drop why);
+  void DropHere(uint64_t worker, wire::Drop why);
   void AgeCutOff(absl::Duration elapsed);
   void AgeLate(absl::Duration elapsed, std::span<const uint64_t> awaited,
                std::span<const uint64_t> punctual);
