@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import traceback
+import functools
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 from thresher.integrations import _files, _run
 from thresher.torch import Hook, Replica
+
+# The Trainer that is training, the checkpoint that it resumes from, and its trial.
+_call_of_train: ContextVar[tuple[Trainer, str | None, Any]] = ContextVar("call_of_train")
 
 
 class ThresherCallback(TrainerCallback):
@@ -45,7 +49,9 @@ class ThresherCallback(TrainerCallback):
         train_dataloader: Any = None,
         **_: Any,
     ) -> None:
-        trainer, checkpoint, trial = _find_training()
+        if (call := _call_of_train.get(None)) is None:
+            raise TypeError("ThresherCallback works only within transformers.Trainer.train()")
+        trainer, checkpoint, trial = call
         if trainer.is_deepspeed_enabled:
             raise ValueError("DeepSpeed keeps weights where thresher cannot follow them; use FSDP2")
         self._undo.close()  # If the last run failed, it has had no end.
@@ -203,14 +209,23 @@ def _staging(directory: Path, state: TrainerState) -> Path:
     return directory / f"_thresher-{state.global_step}"
 
 
-def _find_training() -> tuple[Trainer, str | None, Any]:
-    """The Trainer that is calling, the checkpoint that it resumes from, and its trial.
+def _noting_calls(train: Callable[..., Any]) -> Callable[..., Any]:
+    """A callback is given neither its Trainer nor the arguments of `train`, so this notes them."""
 
-    A callback is given none of them, and the checkpoint's path is only a local variable of `train`.
-    A guess from `output_dir` could load another run's state, so they are read from the stack.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        found = frame.f_locals
-        if isinstance(found.get("self"), Trainer) and "resume_from_checkpoint" in found:
-            return found["self"], found["resume_from_checkpoint"] or None, found.get("trial")
-    raise TypeError("ThresherCallback works only within the train() of a transformers.Trainer")
+    @functools.wraps(train)
+    def noted(
+        self: Trainer, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **kw: Any
+    ) -> Any:
+        checkpoint = resume_from_checkpoint or None
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        token = _call_of_train.set((self, checkpoint, trial))
+        try:
+            return train(self, resume_from_checkpoint, trial, *more, **kw)
+        finally:
+            _call_of_train.reset(token)
+
+    return noted
+
+
+Trainer.train = _noting_calls(Trainer.train)  # type: ignore[method-assign]

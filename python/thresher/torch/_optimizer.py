@@ -1,8 +1,10 @@
-"""What thresher reads from optimizers. It never changes one."""
+"""What thresher reads from optimizers, and how it follows their steps."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,6 +93,30 @@ def before_every_step(method: Callable[..., Call | None], cleanup: contextlib.Ex
 
     handle = register_optimizer_step_pre_hook(torch.compiler.disable(hook))
     cleanup.callback(weakref.finalize(method.__self__, handle.remove))  # type: ignore[attr-defined]
+
+
+def after_failed_steps(
+    optimizer: Optimizer, action: Callable[[Optimizer], None], cleanup: contextlib.ExitStack
+) -> None:
+    """PyTorch has no hook for a `step` that raises, so this wraps the method, as schedulers do."""
+    original, own = optimizer.step, vars(optimizer)
+
+    @functools.wraps(getattr(original, "__func__", original))
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            action(self)
+            raise
+
+    def unwrap() -> None:
+        if own.get("step") is wrapper:  # Otherwise a scheduler has wrapped it in turn.
+            del own["step"]
+            own.update(before)
+
+    before = {"step": original} if "step" in own else {}
+    own["step"] = wrapper = types.MethodType(step, optimizer)
+    cleanup.callback(unwrap)
 
 
 def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:

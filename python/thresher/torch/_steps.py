@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -74,6 +72,7 @@ class StepWatch:
         before, after = map(torch.compiler.disable, (self._before, self._after))
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_pre_hook(before).remove)
+            _optimizer.after_failed_steps(optimizer, self._after_failure, cleanup)
         _optimizer.before_every_step(self._refuse_stranger, cleanup)
         SkipWatch(self._hooked, self._count_skipped, cleanup)
         yield
@@ -88,10 +87,9 @@ class StepWatch:
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         # The hooks run again when a subclass calls its parent's step, or a wrapper the inner one.
-        if self._is_within_step(optimizer):
+        if self._inside is not None:
             self._depth += 1
             return args, kwargs
-        self._leave()  # A step that raises skips its last hook.
         if is_capturing():
             raise thresher.Error(
                 f"{type(optimizer).__name__}.step() is being captured in a CUDA graph, whose "
@@ -113,14 +111,13 @@ class StepWatch:
         return _optimizer.once_gradients_are_known(args, kwargs, start_checks)
 
     def _count_skipped(self, optimizer: Optimizer) -> None:
-        if self._is_within_step(optimizer):  # A wrapper uses the scaler, and its own step counts.
+        if self._inside is not None:  # A wrapper uses the scaler, and its own step counts.
             return
         if isinstance(self._gradients, Averager):
             # The others are waiting for this worker's gradients, and it must then do as they do.
             # If the gradients still hold Inf or NaN, the step moves no worker's weights.
             optimizer.step()
             return
-        self._leave()
         self._join_step(optimizer)
         self._note_stepped(optimizer)
 
@@ -152,6 +149,12 @@ class StepWatch:
             check.after_optimizer(optimizer)
         self._note_stepped(optimizer)
 
+    def _after_failure(self, optimizer: Optimizer) -> None:
+        if self._inside is optimizer:
+            self._leave()
+        elif self._depth > 0:  # A wrapper may catch the error, and go on with its own step.
+            self._depth -= 1
+
     def _note_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
         if all(map(self._has_stepped, self._inner)):
@@ -168,18 +171,6 @@ class StepWatch:
         if self._gradients is not None:
             self._gradients.leave()
 
-    def _is_within_step(self, optimizer: Optimizer) -> bool:
-        """For a hook of that optimizer: whether another call of `step` has led to this one.
-
-        A step that raises runs no hook on its way out. So the hooks alone cannot tell a step that
-        is tried again from a call of `super().step()`, and only the stack can.
-        """
-        if self._inside is None:
-            return False
-        frames = traceback.walk_stack(sys._getframe())
-        calls = sum(frame.f_locals.get("self") is self._inside for frame, _ in frames)
-        return calls > (optimizer is self._inside)
-
     def _only_makes_state(self, optimizer: Optimizer, *call: Any) -> bool:
         """torch.distributed.checkpoint steps a new optimizer once, with no rate and no gradient."""
         if optimizer.state or any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
@@ -193,7 +184,7 @@ class StepWatch:
     def _refuse_stranger(self, optimizer: Optimizer, *_: object) -> None:
         known = {id(group) for each in self._hooked for group in each.param_groups}
         # A wrapper shares the groups of the optimizer inside it, or steps that within its own step.
-        if known.issuperset(map(id, optimizer.param_groups)) or self._is_within_step(optimizer):
+        if known.issuperset(map(id, optimizer.param_groups)) or self._inside is not None:
             return
         for parameter in parameters_of([optimizer]):
             name = None if parameter.grad is None else self._trained.name_of(parameter)
