@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "common/status.h"
-#include "tests/support/network.h"
+#include "tests/support/schedule.h"
 
 namespace thresher::test {
 namespace {
@@ -20,11 +20,6 @@ constexpr size_t kMostWorkers = 9;
 // Each gradient has a 1 in a place of its own, so the means show how often it has been counted.
 constexpr size_t kMarks = 120;
 constexpr size_t kSize = kMarks + 8;
-
-template <typename... Args>
-absl::Status Broken(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InternalError(absl::StrFormat(format, args...));
-}
 
 ClientOptions OptionsFor(std::mt19937_64& random) {
   ClientOptions options;
@@ -42,18 +37,19 @@ ClientOptions OptionsFor(std::mt19937_64& random) {
   return options;
 }
 
-class Churn {
+class Churn : Schedule {
  public:
   Churn(const ClientOptions& options, uint64_t seed, std::ostream* trace)
-      : options_(options),
-        trace_(trace),
-        network_(options, static_cast<uint32_t>(1 + seed % 3), {{"a", 30}, {"b", kSize - 30}}, seed,
+      : Schedule(kLongestStorm, trace, options, static_cast<uint32_t>(1 + seed % 3),
+                 std::vector<Tensor>{{"a", 30}, {"b", kSize - 30}}, seed,
                  seed % 2 == 0 ? kChunkBytes : 32),
-        processes_(network_.num_workers()),
-        faults_left_(1 + Below(12)),
-        fault_gap_(5 + Below(uint64_t{60} * network_.num_shards())),
-        // With `grace`, a slow shard can make any worker late.
-        anchored_(Below(4) != 0 && options.grace == absl::InfiniteDuration()) {}
+        options_(options),
+        processes_(network_.num_workers()) {
+    faults_left_ = 1 + Below(12);
+    fault_gap_ = 5 + Below(uint64_t{60} * network_.num_shards());
+    // With `grace`, a slow shard can make any worker late.
+    anchored_ = Below(4) != 0 && options.grace == absl::InfiniteDuration();
+  }
 
   absl::Status Run() {
     while (!ending_ || !std::ranges::all_of(processes_, &Process::done)) {
@@ -87,35 +83,16 @@ class Churn {
     int workers = 0;
     bool skipped = false;
   };
-  struct Cut {
-    uint32_t shard;
-    size_t process;
-    absl::Time until;
-  };
 
-  uint64_t Below(uint64_t limit) { return network_.random()() % limit; }
-  absl::Time InTicks(uint64_t most) {
-    return network_.now() + static_cast<int64_t>(1 + Below(most)) * Network::kTick;
-  }
-  bool stormy() const {
-    return faults_left_ > 0 && network_.now() < absl::UnixEpoch() + kLongestStorm;
-  }
   bool calm() const { return !stormy() && network_.now() >= calm_at_; }
   int NumAlive() const {
     return static_cast<int>(std::ranges::count(processes_, false, &Process::killed));
   }
 
-  template <typename... Parts>
-  void Note(const Parts&... parts) {
-    if (trace_ == nullptr) return;
-    *trace_ << network_.now() - absl::UnixEpoch() << ' ' << absl::StrCat(parts...) << '\n';
-  }
-
   absl::Status TakeEvent() {
     // Nothing is to be learnt from faults before the first roster, unless they are few.
     const bool begun = !commits_.empty() || Below(8) == 0;
-    if (stormy() && begun && Below(fault_gap_) == 0) {
-      --faults_left_;
+    if (stormy() && begun && DrawFault()) {
       Strike();
       return absl::OkStatus();
     }
@@ -132,29 +109,12 @@ class Churn {
     }
     const uint64_t choice = Below(paths.size() + ready_.size());
     if (choice >= paths.size()) return Advance(ready_[choice - paths.size()]);
-    const Path path = paths[choice];
-    if (trace_ != nullptr) Show(path, network_.Next(path).header);
-    network_.Deliver(path, stormy() && Below(30) == 0);
-    if (!path.up) network_.worker(path.rank).Tick(network_.now());
+    Deliver(paths[choice], /*repeat=*/stormy() && Below(30) == 0);
     return absl::OkStatus();
   }
 
-  void Show(Path path, const wire::Header& header) {
-    Note("w", path.rank, path.up ? " > s" : " < s", path.shard, ": kind ", header.body_case(),
-         ", roster ", header.roster(), ", round ", header.round(),
-         header.has_member_status() ? absl::StrCat(", state ", header.member_status().state()) : "",
-         header.has_roster_update() ? ", " + header.roster_update().waiting() : "");
-  }
-
   void Tick() {
-    network_.Tick();
-    std::erase_if(cuts_, [&](const Cut& cut) { return cut.until <= network_.now(); });
-    for (const Cut& cut : cuts_) network_.Sever(cut.shard, cut.process);
-    for (uint32_t shard = 0; shard < network_.num_shards(); ++shard) {
-      if (network_.shard(shard) != nullptr || (stormy() && Below(2) == 0)) continue;
-      Note("start s", shard);
-      network_.StartShard(shard);
-    }
+    TickNetwork();
     for (size_t number = 0; number < processes_.size(); ++number) {
       std::optional<absl::Time>& until = processes_[number].frozen_until;
       if (!until || *until > network_.now()) continue;
@@ -183,9 +143,7 @@ class Churn {
     const uint64_t kind = Below(14);
     Disturb(network_.now());
     if (kind < 3) {
-      Note("kill s", shard);
-      network_.StopShard(shard);
-      if (kind > 0) network_.StartShard(shard);
+      KillShard(shard, /*restarts_at_once=*/kind > 0);
     } else if (kind < 5) {
       if (processes_.size() < kMostWorkers) Join();
     } else if (processes_[number].killed || processes_[number].frozen_until) {
@@ -222,12 +180,7 @@ class Churn {
       Note("w", number, " is slow");
       process.busy_until = until;
     } else {
-      for (uint32_t each = 0; each < network_.num_shards(); ++each) {
-        if (kind == 5 && each != shard) continue;
-        Note("cut w", number, " s", each);
-        network_.Sever(each, number);
-        cuts_.push_back({each, number, until});
-      }
+      Cut(number, kind == 5 ? std::optional(shard) : std::nullopt, until);
     }
   }
 
@@ -369,15 +322,10 @@ class Churn {
   }
 
   const ClientOptions options_;
-  std::ostream* const trace_;
-  Network network_;
   std::deque<Process> processes_;
-  uint64_t faults_left_;
-  const uint64_t fault_gap_;
   bool anchored_;                                     // The first worker is spared.
   absl::Time anchor_back_at_ = absl::InfinitePast();  // After its connection has broken.
   absl::Time calm_at_ = absl::UnixEpoch();
-  std::vector<Cut> cuts_;
   std::vector<size_t> ready_;
   std::map<uint64_t, Commit> commits_;  // By the history after them.
   size_t num_marks_ = 0;

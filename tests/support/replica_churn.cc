@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "common/faults.h"
 #include "tests/support/replica_program.h"
+#include "tests/support/schedule.h"
 
 namespace thresher::test {
 namespace {
@@ -19,11 +20,6 @@ constexpr absl::Duration kTimeout = absl::Seconds(40);
 constexpr absl::Duration kLongestStorm = absl::Seconds(8);
 constexpr absl::Duration kLongestRun = absl::Seconds(150);
 constexpr size_t kMostSites = 7;
-
-template <typename... Args>
-absl::Status Broken(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InternalError(absl::StrFormat(format, args...));
-}
 
 Script ScriptFor(std::mt19937_64& random) {
   Script script;
@@ -67,16 +63,15 @@ struct Site {
   std::optional<absl::Time> frozen_until;
 };
 
-class ReplicaChurn {
+class ReplicaChurn : Schedule {
  public:
   ReplicaChurn(const Script& script, uint64_t seed, bool has_faults, std::ostream* trace)
-      : script_(script),
-        trace_(trace),
-        network_(static_cast<uint32_t>(1 + script.steps % 2), seed),
-        faults_left_(has_faults ? 1 + Below(10) : 0),
-        fault_gap_(10 + Below(150)),
-        // With `grace`, a slow shard can make any worker late.
-        anchored_(Below(2) == 0 && script.options.grace == absl::InfiniteDuration()) {
+      : Schedule(kLongestStorm, trace, static_cast<uint32_t>(1 + script.steps % 2), seed),
+        script_(script) {
+    faults_left_ = has_faults ? 1 + Below(10) : 0;
+    fault_gap_ = 10 + Below(150);
+    // With `grace`, a slow shard can make any worker late.
+    anchored_ = Below(2) == 0 && script.options.grace == absl::InfiniteDuration();
     network_.on_log = [this](const std::string& text) {
       Note(text);
       ended_ |= absl::StrContains(text, "finished");
@@ -104,27 +99,8 @@ class ReplicaChurn {
   }
 
  private:
-  struct Cut {
-    uint32_t shard;
-    size_t process;
-    absl::Time until;
-  };
-
   bool elastic() const { return script_.options.elastic; }
-  uint64_t Below(uint64_t limit) { return network_.random()() % limit; }
-  absl::Time InTicks(uint64_t most) {
-    return network_.now() + static_cast<int64_t>(1 + Below(most)) * Network::kTick;
-  }
-  bool stormy() const {
-    return faults_left_ > 0 && network_.now() < absl::UnixEpoch() + kLongestStorm;
-  }
   uint32_t lead() { return network_.worker(0).config().shape.lead_shard(); }
-
-  template <typename... Parts>
-  void Note(const Parts&... parts) {
-    if (trace_ == nullptr) return;
-    *trace_ << network_.now() - absl::UnixEpoch() << ' ' << absl::StrCat(parts...) << '\n';
-  }
 
   void Start(bool founder, const SiteCheckpoint& checkpoint) {
     Script script = script_;
@@ -165,8 +141,7 @@ class ReplicaChurn {
   }
 
   absl::Status TakeEvent() {
-    if (stormy() && Below(fault_gap_) == 0) {
-      --faults_left_;
+    if (stormy() && DrawFault()) {
       Strike();
       return absl::OkStatus();
     }
@@ -190,12 +165,8 @@ class ReplicaChurn {
       return GoOn(site, slice);
     }
     const Path path = paths[choice];
-    if (trace_ != nullptr) Show(path, network_.Next(path).header);
-    network_.Deliver(path);
-    if (!path.up) {
-      network_.worker(path.rank).Tick(network_.now());
-      programs_[path.rank]->Wake();
-    }
+    Deliver(path);
+    if (!path.up) programs_[path.rank]->Wake();
     return absl::OkStatus();
   }
 
@@ -217,32 +188,9 @@ class ReplicaChurn {
     }
   }
 
-  void Show(Path path, const wire::Header& header) {
-    std::string more;
-    if (const wire::MemberStatus& own = header.member_status(); header.has_member_status()) {
-      more = absl::StrFormat(", state %d at %d, job %x, contact %d%s%s%s", own.state(),
-                             own.position().round(), own.position().job() % 256, own.contact(),
-                             own.syncing() ? ", syncing" : "", own.merging() ? ", merging" : "",
-                             own.final_weights() != 0 ? ", final" : "");
-    } else if (const wire::RosterUpdate& update = header.roster_update();
-               header.has_roster_update()) {
-      more = absl::StrFormat(", running %d, dropped %d, head %d, %s", update.running() != 0,
-                             update.dropped(), update.head().round(), update.waiting());
-    }
-    Note("w", path.rank, path.up ? " > s" : " < s", path.shard, ": kind ", header.body_case(),
-         ", round ", header.round(), more);
-  }
-
   void Tick() {
-    network_.Tick();
+    TickNetwork();
     for (ReplicaProgram* program : programs_) program->Wake();
-    std::erase_if(cuts_, [&](const Cut& cut) { return cut.until <= network_.now(); });
-    for (const Cut& cut : cuts_) network_.Sever(cut.shard, cut.process);
-    for (uint32_t shard = 0; shard < network_.num_shards(); ++shard) {
-      if (network_.shard(shard) != nullptr || (stormy() && Below(2) == 0)) continue;
-      Note("start s", shard);
-      network_.StartShard(shard);
-    }
     for (Site& site : sites_) {
       if (!site.frozen_until || *site.frozen_until > network_.now()) continue;
       Note("thaw w", site.slices[0].number());
@@ -258,11 +206,9 @@ class ReplicaChurn {
     Site& site = sites_[number];
     const uint64_t kind = Below(elastic() ? 16 : 5);
     if (kind < 3) {
-      Note("kill s", shard);
       lead_restarted_ |= shard == lead();
       end_forgotten_ |= ended_ && shard == lead();
-      network_.StopShard(shard);
-      if (kind > 0) network_.StartShard(shard);
+      KillShard(shard, /*restarts_at_once=*/kind > 0);
     } else if (kind >= 5 && kind < 8) {
       StartNewcomer();
     } else if (site.frozen_until || site.over()) {
@@ -295,13 +241,7 @@ class ReplicaChurn {
       site.busy_until[slice] =
           network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
     } else if (kind > 5) {
-      const absl::Time until = InTicks(20);
-      for (uint32_t each = 0; each < network_.num_shards(); ++each) {
-        if (kind == 6 && each != shard) continue;
-        Note("cut w", program.number(), " s", each);
-        network_.Sever(each, program.number());
-        cuts_.push_back({each, program.number(), until});
-      }
+      Cut(program.number(), kind == 6 ? std::optional(shard) : std::nullopt, InTicks(20));
     }
   }
 
@@ -418,15 +358,10 @@ class ReplicaChurn {
   }
 
   const Script script_;
-  std::ostream* const trace_;
-  Network network_;
   std::deque<Site> sites_;
   std::vector<ReplicaProgram*> programs_;  // By their numbers.
-  uint64_t faults_left_;
-  const uint64_t fault_gap_;
-  const bool anchored_;  // The first worker is spared.
+  bool anchored_;                          // The first worker is spared.
   absl::Time newcomer_at_ = absl::InfiniteFuture();
-  std::vector<Cut> cuts_;
   std::vector<std::pair<size_t, size_t>> ready_;
 
   std::map<std::tuple<size_t, uint64_t, uint64_t>, std::vector<uint32_t>> shared_;

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
+#include "tests/support/schedule.h"
 #include "tests/support/simulation.h"
 
 namespace thresher::test {
@@ -19,11 +20,6 @@ constexpr absl::Duration kLongestStorm = absl::Seconds(4);
 constexpr absl::Duration kLongestSeverance = absl::Milliseconds(4250);
 constexpr absl::Duration kLongestPause = absl::Seconds(20);
 constexpr absl::Duration kTimeout = absl::Seconds(60);
-
-template <typename... Args>
-absl::Status Broken(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InternalError(absl::StrFormat(format, args...));
-}
 
 // Whether `text` has "rank 2", or 2 in a list after "ranks".
 bool NamesRank(absl::string_view text, size_t rank) {
