@@ -51,7 +51,10 @@ void BindOptions(nb::module_& module) {
   BindOption(options, "density", &ClientOptions::density);
   BindOption(options, "grain", &ClientOptions::grain);
   BindOption(options, "compression", &ClientOptions::compression);
-  options.def("settle_format", &SettleFormat).def("read_place_of_job", &ReadPlaceOfJob);
+  options.def("with_defaults_of_hook", &WithDefaultsOfHook);
+  module.def("options_from_environment", &OptionsFromEnvironment);
+  module.def("number_from_environment",
+             [](const std::string& variable) { return Unwrap(NumberFromEnvironment(variable)); });
   module.def("launcher_number",
              [](const std::string& name) { return Unwrap(LauncherNumber(name)); });
   const auto in_seconds = [&](const char* name, auto field) {

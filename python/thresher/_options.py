@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from thresher import _core, _fields
 
 KEYS = ("key", "server_keys")
+PLACE = frozenset({"rank", "world_size"})
 _NAMES = {name for name, each in vars(_core.Options).items() if isinstance(each, property)}
 _FORMAT = {"compression", "density", "grain", "wire", "method", "topology"}
 
@@ -30,11 +30,11 @@ def only_given(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def with_format(given: Mapping[str, Any], usual: float) -> dict[str, Any]:
-    """Settles the format, for a front end whose default `compression` is `usual`."""
+def with_format_of_hook(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the options of the format that the hook takes by default."""
     options = _core.Options()
     fill(options, {name: given[name] for name in _FORMAT & given.keys()})
-    options.settle_format(usual, 1)
+    options = options.with_defaults_of_hook()
     if options.compression:
         return {**given, "compression": options.compression}
     return {**given, "compression": None, "density": options.density, "wire": options.wire}
@@ -42,20 +42,13 @@ def with_format(given: Mapping[str, Any], usual: float) -> dict[str, Any]:
 
 def from_environment(*names: str) -> dict[str, str]:
     """Those of the options for which a variable such as THRESHER_SERVERS is set."""
-    found = {name: os.environ.get(f"THRESHER_{name.upper()}") for name in names}
-    return {name: text for name, text in found.items() if text}
+    return {name: text for name, text in _core.options_from_environment().items() if name in names}
 
 
 def numbers_from_environment(prefix: str) -> dict[str, int]:
     """`rank` and `world_size`, as far as RANK and WORLD_SIZE are set with that prefix."""
-    numbers = {}
-    for name in ("rank", "world_size"):
-        if text := os.environ.get(variable := prefix + name.upper()):
-            try:
-                numbers[name] = int(text)
-            except ValueError:
-                raise ValueError(f"{variable} is {text!r}; expected a whole number") from None
-    return numbers
+    found = {name: _core.number_from_environment(prefix + name.upper()) for name in PLACE}
+    return {name: number for name, number in found.items() if number is not None}
 
 
 def _native(name: str, value: Any) -> object:

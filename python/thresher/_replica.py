@@ -328,8 +328,8 @@ class Replica:
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:
     """`own` has a replica's own options, and `given` a client's. C++ fills in the defaults."""
     options = _core.ReplicaOptions()
-    options.read_place_of_job()
-    for name in ("rank", "world_size"):
+    _options.fill(options, _core.options_from_environment())
+    for name in _options.PLACE:
         if given.get(name) is None and (number := _core.launcher_number(name.upper())) is not None:
             setattr(options, name, number)
     if not options.servers and given.get("servers") is None:

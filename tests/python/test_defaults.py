@@ -56,6 +56,8 @@ def is_as_recommended(rank):
     dense = Training(given=lambda _: {"compression": None})
     dense.run()
     assert dense.hook.stats.density == 1
+    for other in ({"method": "topk"}, {"topology": "mesh"}):
+        assert Training(given=lambda _, other=other: other).hook._client.density == 0.02
 
 
 def test_it_takes_the_best_format_and_adapts_the_optimizer_that_it_finds():

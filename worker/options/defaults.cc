@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "thresher/recipe.h"
 #include "worker/options/compression.h"
 
 namespace thresher {
@@ -9,6 +10,31 @@ namespace {
 
 // From this `compression` for each exchange on, an average value waits for 20 of them or more.
 constexpr double kThinCompression = 125;
+// The hook's, for the methods and topologies that `compression` does not serve.
+constexpr double kHookDensity = 0.02;
+
+// For a front end whose default `compression` is `usual`. `every` steps share an exchange.
+void SettleFormat(ClientOptions& options, double usual, int every) {
+  if (options.compression.given() && options.compression != 0) return;
+  const bool turned_off = options.compression.given();
+  options.compression.SetDefault(0);
+  if (options.density.given() || options.method != "trim" ||
+      options.topology != Topology::kServers) {
+    return;
+  }
+  if (turned_off) {
+    options.density = 1;
+    options.wire.SetDefault(WireType::kFloat32);
+  } else if (options.grain.given() || options.wire.given()) {
+    // These change how the values travel, and not how many do.
+    ClientOptions pair;
+    pair.world_size = 2;
+    pair.compression = std::max(1.0, usual / std::max(1, every));
+    options.density = DensityOf(pair);
+  } else {
+    options.compression.SetDefault(usual);
+  }
+}
 
 // docs/quality.md has the evidence. None of these apply beside a rate or a momentum of the user's.
 void SettleOuterStep(ReplicaOptions& options) {
@@ -30,26 +56,10 @@ double DensityOf(const ClientOptions& options) {
       .density();
 }
 
-void SettleFormat(ClientOptions& options, double usual, int every) {
-  if (options.compression.given() && options.compression != 0) return;
-  const bool turned_off = options.compression.given();
-  options.compression.SetDefault(0);
-  if (options.density.given() || options.method != "trim" ||
-      options.topology != Topology::kServers) {
-    return;
-  }
-  if (turned_off) {
-    options.density = 1;
-    options.wire.SetDefault(WireType::kFloat32);
-  } else if (options.grain.given() || options.wire.given()) {
-    // These change how the values travel, and not how many do.
-    ClientOptions pair;
-    pair.world_size = 2;
-    pair.compression = std::max(1.0, usual / std::max(1, every));
-    options.density = DensityOf(pair);
-  } else {
-    options.compression.SetDefault(usual);
-  }
+ClientOptions WithDefaultsOfHook(ClientOptions options) {
+  options.density.SetDefault(kHookDensity);
+  SettleFormat(options, kHookCompression, /*every=*/1);
+  return options;
 }
 
 ReplicaOptions WithDefaults(ReplicaOptions options) {

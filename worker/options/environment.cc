@@ -1,6 +1,7 @@
 // The options that come from environment variables.
 #include <cstdlib>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "common/status.h"
 #include "worker/options/defaults.h"
@@ -24,7 +25,12 @@ template <typename Options>
 absl::StatusOr<Options> ReadEnvironment(bool elastic) {
   Options options;
   options.elastic = elastic;
-  ReadPlaceOfJob(options);
+  std::map<std::string, std::string> found = OptionsFromEnvironment();
+  options.servers = SplitServers(found["servers"]);
+  if (found.contains("job")) options.job = found["job"];
+  options.run = found["run"];
+  options.key = found["key"];
+  options.server_keys = found["server_keys"];
   if (options.servers.empty()) {
     return Invalid("THRESHER_SERVERS is not set; expected host:port for each shard, with commas");
   }
@@ -42,22 +48,23 @@ absl::StatusOr<Options> ReadEnvironment(bool elastic) {
 
 }  // namespace
 
-void ReadPlaceOfJob(ClientOptions& options) {
-  if (const auto servers = Variable("THRESHER_SERVERS")) options.servers = SplitServers(*servers);
-  options.job = Variable("THRESHER_JOB").value_or(options.job);
-  options.run = Variable("THRESHER_RUN").value_or(options.run);
-  options.key = Variable("THRESHER_KEY").value_or(options.key);
-  options.server_keys = Variable("THRESHER_SERVER_KEYS").value_or(options.server_keys);
+std::map<std::string, std::string> OptionsFromEnvironment() {
+  std::map<std::string, std::string> found;
+  for (const char* name : {"servers", "job", "run", "key", "server_keys"}) {
+    if (const auto text = Variable("THRESHER_" + absl::AsciiStrToUpper(name))) found[name] = *text;
+  }
+  return found;
+}
+
+absl::StatusOr<std::optional<int>> NumberFromEnvironment(const std::string& variable) {
+  const std::optional<std::string> text = Variable(variable);
+  if (!text) return std::nullopt;
+  if (int number = 0; absl::SimpleAtoi(*text, &number)) return number;
+  return Invalid("%s is %s; expected a whole number", variable, Quote(*text));
 }
 
 absl::StatusOr<std::optional<int>> LauncherNumber(const std::string& name) {
-  for (const std::string& variable : {"THRESHER_" + name, name}) {
-    const std::optional<std::string> text = Variable(variable);
-    if (!text) continue;
-    if (int number = 0; absl::SimpleAtoi(*text, &number)) return number;
-    return Invalid("%s is %s; expected a whole number", variable, Quote(*text));
-  }
-  return std::nullopt;
+  return NumberFromEnvironment(Variable("THRESHER_" + name) ? "THRESHER_" + name : name);
 }
 
 absl::StatusOr<ClientOptions> ClientOptions::FromEnv() {

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -276,7 +275,7 @@ def _given(options: Mapping[str, Any], names: set[str]) -> bool:
 
 
 def _is_site(options: Mapping[str, Any]) -> bool:
-    return _given(options, _OF_A_SITE) or bool(os.environ.get("THRESHER_WORLD_SIZE"))
+    return _given(options, _OF_A_SITE) or bool(_core.number_from_environment("THRESHER_WORLD_SIZE"))
 
 
 def ddp_of(model: nn.Module) -> DistributedDataParallel | None:

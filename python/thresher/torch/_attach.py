@@ -36,8 +36,6 @@ from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
 
-_PLACE = {"rank", "world_size"}
-
 _log = logging.getLogger("thresher")
 _attached: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -271,8 +269,8 @@ def _find_elastic_job(
 
 def _given_place(given: dict[str, Any], site: Site, world: Group | None) -> dict[str, int]:
     """`rank` and `world_size`, or nothing if they are to follow from the process group."""
-    place = {name: given[name] for name in _PLACE & given.keys()}
-    if place.keys() != _PLACE:
+    place = {name: given[name] for name in _options.PLACE & given.keys()}
+    if place.keys() != _options.PLACE:
         found = _options.numbers_from_environment("THRESHER_")
         if "rank" in found.keys() - place.keys() and world and world.size > len(site.ranks):
             raise ValueError(
@@ -280,10 +278,10 @@ def _given_place(given: dict[str, Any], site: Site, world: Group | None) -> dict
                 "one site; wrap the model in DistributedDataParallel or fully_shard, or pass rank="
             )
         place = found | place
-    if place.keys() != _PLACE and world is None:
+    if place.keys() != _options.PLACE and world is None:
         place = _options.numbers_from_environment("") | place
-    if place and (missing := _PLACE - place.keys()):
-        raise ValueError(f"{next(iter(place))} is given, so {missing.pop()} must be too")
+    if place and (missing := _options.PLACE - place.keys()):
+        raise ValueError(f"{next(iter(place))} is given, so {min(missing)} must be too")
     return place
 
 

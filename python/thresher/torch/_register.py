@@ -22,7 +22,6 @@ from thresher.torch._node import NodeAverager
 from thresher.torch._serving import Optimizers
 
 _COMPRESSION = _fields.DefaultFloat(_core.HOOK_COMPRESSION)
-_DENSITY_OF_OTHER_METHODS = 0.02
 
 
 def register(
@@ -160,10 +159,7 @@ def _with_format(
 ) -> dict[str, Any]:
     given = options | ({} if density is None else {"density": density})
     given |= {} if _fields.is_default(compression) else {"compression": compression}
-    chosen = _options.with_format(given, float(_COMPRESSION))
-    if chosen["compression"] is None:
-        chosen.setdefault("density", _DENSITY_OF_OTHER_METHODS)
-    return chosen
+    return _options.with_format_of_hook(given)
 
 
 def _check_arguments(scaler: object, options: dict[str, Any]) -> None:
