@@ -15,8 +15,7 @@ namespace {
 constexpr uint64_t kSlotsPerSelected = 3;
 // Bounds the windows that a pass over the whole vector is cut into, however small k is.
 constexpr uint64_t kMostWindows = 512;
-// At these sizes, more launches cost nothing beside the copies.
-constexpr uint64_t kMostSlots = uint64_t{1} << 25;
+// At this size, more launches cost nothing beside the copies.
 constexpr uint64_t kMostSumBytes = uint64_t{1} << 28;
 // A prefix sum has a thread for each of its sums. There is one for each tile, and a model with few
 // tiles gets more, up to a number that keeps a GPU busy.
@@ -25,6 +24,12 @@ constexpr uint64_t kLeastSums = uint64_t{1} << 12;
 constexpr uint64_t kManySums = uint64_t{1} << 16;
 // For the small arrays of each shard, or of each rank in a query.
 constexpr uint64_t kSpareBytes = uint64_t{128} * kMaxShards;
+
+// A slot takes 8 bytes. They may take 256 MiB, or for a larger model a byte for each value, which
+// is enough for every default format. The kernels count them in 32 bits.
+uint64_t MostSlots(const CudaOptions& options) {
+  return std::clamp(options.num_grains * options.grain / 8, uint64_t{1} << 25, uint64_t{1} << 31);
+}
 
 // The slots, and beside them either a histogram, or a deal with two bytes of code for each slot.
 size_t BytesForPicks(const Room& room) {
@@ -48,7 +53,7 @@ Room::Room(const CudaOptions& options)
       tiles(options.num_grains * options.grain / kTileSize + 2 * pieces),
       slots(std::clamp<uint64_t>(
           std::max(kSlotsPerSelected * options.selected, options.num_grains / kMostWindows),
-          kTileSize, kMostSlots)),
+          kTileSize, MostSlots(options))),
       places(tiles + kMaxShards),
       sums(std::max(tiles, std::clamp(options.num_grains / kGrainsPerSum, kLeastSums, kManySums))),
       size_bytes(Workspace::Bytes<char>(std::max({BytesForPicks(*this), BytesForSums(options),

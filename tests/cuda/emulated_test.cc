@@ -15,6 +15,8 @@
 #include "tests/support/matchers.h"
 #include "tests/support/methods.h"
 #include "tests/support/replicas.h"
+#include "worker/methods/trim.h"
+#include "worker/options/compression.h"
 
 namespace thresher::test {
 namespace {
@@ -29,6 +31,21 @@ class Emulated : public testing::Test {
 
   emulator::State& runtime_ = emulator::GetState();
 };
+
+TEST(Room, HoldsAllCandidatesOfALargeModelAtAReplicasDefaults) {
+  for (const uint64_t size : {uint64_t{3'000'000'000}, uint64_t{30'000'000'000}}) {
+    for (const uint32_t workers : {2U, 16U}) {
+      const ReplicaOptions defaults;
+      const JobShape shape("job",
+                           SpecFor(size, workers, 1, defaults.compression / *defaults.every));
+      const uint64_t k = shape.TargetCount(0);
+      const gpu::Room room(
+          {.num_grains = shape.num_grains(), .grain = shape.grain(), .selected = k});
+      EXPECT_GE(room.slots, trim::Quota(shape, k).reported) << size << " values";
+      EXPECT_LT(room.size_bytes, size);
+    }
+  }
+}
 
 // What a step on a few tiles gives: the picks, the residual and the gradient.
 auto Passes(Backend& backend, Memory& memory, uint64_t size) {
