@@ -204,7 +204,7 @@ spec:
             failureThreshold: 4
           resources:
             limits:
-              memory: 1Gi
+              memory: 4Gi
             requests:
               cpu: 500m
               memory: 1Gi
@@ -319,7 +319,7 @@ spec:
             failureThreshold: 4
           resources:
             limits:
-              memory: 1Gi
+              memory: 4Gi
             requests:
               cpu: 500m
               memory: 1Gi
@@ -434,7 +434,7 @@ spec:
             failureThreshold: 4
           resources:
             limits:
-              memory: 1Gi
+              memory: 4Gi
             requests:
               cpu: 500m
               memory: 1Gi
@@ -549,7 +549,7 @@ spec:
             failureThreshold: 4
           resources:
             limits:
-              memory: 1Gi
+              memory: 4Gi
             requests:
               cpu: 500m
               memory: 1Gi

@@ -17,14 +17,14 @@ keysSecret: ""
 # More flags of `thresher serve`, such as --max-jobs=64.
 extraArgs: []
 
-# A shard buffers up to half of its memory limit. It has no CPU limit, since every worker would wait
-# while it is throttled.
+# A job may take a quarter of a shard's memory limit. With four shards, this one serves a model of 7B
+# parameters and 16 workers. There is no CPU limit, since every worker would wait for a throttled shard.
 resources:
   requests:
     cpu: 500m
     memory: 1Gi
   limits:
-    memory: 1Gi
+    memory: 4Gi
 
 # How long a shard stays on a node that has been marked unreachable or not ready.
 nodeLossSeconds: 10
