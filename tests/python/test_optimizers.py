@@ -53,6 +53,25 @@ def test_the_steps_of_the_optimizers_inside_a_wrapper_count(send):
     ranks.run(wrapped, 2, send)
 
 
+class Persistent(TwoPhase):
+    """Tries the step of the optimizer inside it again."""
+
+    def step(self):
+        handle = self.inner.register_step_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            self.inner.step()
+        handle.remove()
+        self.inner.step()
+
+
+def test_a_wrapper_may_catch_an_error_of_the_optimizer_inside_it():
+    optimizer = Persistent((model := Mlp()).parameters())
+    with attach(model, optimizer, **SPARSE) as replica:
+        train(model, optimizer, 0, 3)
+        assert replica.step == 3
+    assert "step" not in vars(optimizer)
+
+
 @pytest.mark.parametrize("passes", ["forward", "backward", "neither"])
 def test_weights_that_change_with_no_step_are_refused(passes):
     model = Mlp()
