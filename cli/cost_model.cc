@@ -82,18 +82,21 @@ double ExchangeSeconds(const Scenario& job, uint32_t shards) {
   const double count = shards == kEmbedded ? n : shards;
   const double load = n / count;  // A shard's traffic, as a multiple of a worker's.
   const double indices = traffic.picks + traffic.selection;
+  // What TCP's windows let through to all shards.
+  const double lanes = count * MostLanes(static_cast<uint32_t>(count));
+  const double link_rate = std::min(job.link_rate, lanes * kWindowBytes / job.round_trip_seconds);
   double link = 0;
   double cipher = ExchangeBytes(job) * kSecondsPerByte;
   if (shards == kEmbedded) {
     // A host's link carries both a worker's and a shard's messages, but not those between the two.
-    link = (n - 1) / n * (indices + 2 * traffic.values) / job.link_rate;
+    link = (n - 1) / n * (indices + 2 * traffic.values) / link_rate;
     cipher *= 2 * (n - 1) / n;
   } else {
     // The means come down while the values go up, a chunk behind them.
     const uint64_t chunk_bytes =
         ChunkBytes(job.wire, static_cast<uint64_t>(traffic.values / count));
     const double lag = std::min(traffic.values, count * static_cast<double>(chunk_bytes));
-    link = (indices + traffic.values + lag) / std::min(job.link_rate, job.shard_link_rate / load);
+    link = (indices + traffic.values + lag) / std::min(link_rate, job.shard_link_rate / load);
     cipher *= std::max(1.0, load);
   }
   // Only the values are encrypted while others are under way.

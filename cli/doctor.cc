@@ -99,8 +99,8 @@ class Examination {
     ClientOptions second = options_;
     second.rank = 1;
     std::future<absl::StatusOr<absl::Duration>> other =
-        std::async(std::launch::async, TimeSum, second, 1000);
-    THRESHER_RETURN_IF_ERROR(TimeSum(options_, 1000).status());
+        std::async(std::launch::async, TimeSums, second, 1000, 2);
+    THRESHER_RETURN_IF_ERROR(TimeSums(options_, 1000, 2).status());
     THRESHER_RETURN_IF_ERROR(other.get().status());
     return "right, for 2 workers";
   }
@@ -113,7 +113,8 @@ class Examination {
       time = MonotonicNow() - start;
     }
     std::ranges::sort(times);
-    const double milliseconds = absl::ToDoubleMilliseconds(times[times.size() / 2]);
+    round_trip_ = times[times.size() / 2];
+    const double milliseconds = absl::ToDoubleMilliseconds(round_trip_);
     report_["round_trip_ms"] = milliseconds;
     if (milliseconds < 2 || !StartsSlowlyAfterPauses()) {
       return absl::StrFormat("%.2f ms", milliseconds);
@@ -125,15 +126,21 @@ class Examination {
         milliseconds);
   }
 
-  // With ever larger sums, until one takes long enough for the round trip not to matter.
+  // With ever larger sums, until one takes long beside the round trip, which is then left out.
   Finding Bandwidth() {
     options_.world_size = 1;
     options_.timeout = 4 * timeout_;
+    const bool is_long = round_trip_ > absl::Milliseconds(10);
+    const absl::Duration long_enough = std::max(absl::Milliseconds(250), 2 * round_trip_);
     double megabits = 0;
     absl::Duration time;
-    for (uint64_t size = 1 << 14; size <= 1 << 22 && time < absl::Milliseconds(250); size *= 4) {
+    for (uint64_t size = 1 << 14; size <= 1 << (is_long ? 24 : 22) && time < long_enough;
+         size *= 4) {
       options_.run = absl::StrCat(std::random_device()());
-      THRESHER_ASSIGN_OR_RETURN(time, TimeSum(options_, size));
+      const absl::StatusOr<absl::Duration> best = TimeSums(options_, size, is_long ? 8 : 2);
+      if (absl::IsResourceExhausted(best.status()) && megabits > 0) break;
+      THRESHER_RETURN_IF_ERROR(best.status());
+      time = std::max(*best - round_trip_, *best / 4);
       // The means come down while the values go up, a chunk behind them.
       const uint64_t size_bytes = 4 * size + ChunkBytes(4 * size);
       megabits = 8e-6 * static_cast<double>(size_bytes) / absl::ToDoubleSeconds(time);
@@ -142,19 +149,24 @@ class Examination {
     return absl::StrFormat("%.0f Mbit/s, both ways at once, with the sum", megabits);
   }
 
-  // The time of the second of two steps, both checked.
-  static absl::StatusOr<absl::Duration> TimeSum(const ClientOptions& options, uint64_t size) {
+  // The time of the quickest of that many steps, all checked. On a long link TCP's windows take
+  // some steps to grow, so it goes on until two in a row have gained little.
+  static absl::StatusOr<absl::Duration> TimeSums(const ClientOptions& options, uint64_t size,
+                                                 int most_steps) {
     THRESHER_ASSIGN_OR_RETURN(Client client, Client::Create(options, {{"values", size}}));
     std::vector<float> values(size);
     std::vector<float> expected(size);
     std::iota(expected.begin(), expected.end(), static_cast<float>(options.world_size - 1));
-    StepStats stats;
-    for (int step = 0; step < 2; ++step) {
+    absl::Duration best = absl::InfiniteDuration();
+    for (int step = 0, gained_at = 0; step < most_steps && step <= gained_at + 2; ++step) {
       std::iota(values.begin(), values.end(), static_cast<float>(2 * options.rank));
-      THRESHER_ASSIGN_OR_RETURN(stats, client.AllReduce(Buffer::Of(values)));
+      THRESHER_ASSIGN_OR_RETURN(const StepStats stats, client.AllReduce(Buffer::Of(values)));
       if (values != expected) return absl::DataLossError("the sum is wrong; replace this shard");
+      const absl::Duration time = stats.blocked_time + stats.busy_time;
+      if (time < 0.9 * best) gained_at = step;
+      best = std::min(best, time);
     }
-    return stats.blocked_time + stats.busy_time;
+    return best;
   }
 
   const Endpoint& shard_;
@@ -162,6 +174,7 @@ class Examination {
   Inquirer inquirer_;
   ClientOptions options_;
   LinkStage stage_ = LinkStage::kUnreachable;
+  absl::Duration round_trip_;
   Json report_;
 };
 

@@ -3,8 +3,8 @@ thresher_library(server
   controllers/controller.cc controllers/exdyna.cc controllers/importance.cc
   controllers/load_monitor.cc controllers/micro.cc controllers/trim.cc
   elastic/elastic_job.cc elastic/coordinator.cc elastic/roster_rounds.cc
-  io/closed_in_children.cc io/gate.cc io/http.cc io/io_threads.cc io/reporter.cc io/server.cc
-  io/shard_loop.cc
+  io/bundles.cc io/closed_in_children.cc io/gate.cc io/http.cc io/io_threads.cc io/reporter.cc
+  io/server.cc io/shard_loop.cc
   membership/applicant.cc membership/departures.cc membership/lobby.cc membership/membership.cc
   metrics/job_metrics.cc metrics/metrics.cc metrics/phase_tracker.cc
   round/chunks.cc round/replicas.cc round/round.cc round/round_table.cc round/selection.cc

@@ -42,8 +42,9 @@ target_link_libraries(backend_suite PUBLIC test_support thresher_reference)
 thresher_precompile(test_headers backend_suite)
 
 thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
-  SOURCES common/address_test.cc common/chunk_bytes_test.cc common/codec_test.cc
-    common/faults_test.cc common/narrow_test.cc common/stripes_test.cc common/values_test.cc)
+  SOURCES common/address_test.cc common/bundle_test.cc common/chunk_bytes_test.cc
+    common/codec_test.cc common/faults_test.cc common/narrow_test.cc common/stripes_test.cc
+    common/values_test.cc)
 thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
   SOURCES kernels/cpu_subjects.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic
@@ -52,10 +53,10 @@ thresher_test(logic LABEL logic
           worker/format_test.cc worker/link_test.cc worker/property_test.cc worker/stopwatch_test.cc
           worker/trim_test.cc)
 thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
-  SOURCES faults/access_test.cc faults/peer_test.cc server/busy_test.cc server/server_test.cc
-          worker/background_test.cc worker/client_test.cc worker/failure_test.cc worker/golden_test.cc
-          worker/methods_test.cc worker/options_test.cc worker/replica_test.cc
-          worker/state_test.cc)
+  SOURCES faults/access_test.cc faults/bundle_test.cc faults/peer_test.cc server/busy_test.cc
+          server/server_test.cc worker/background_test.cc worker/client_test.cc
+          worker/failure_test.cc worker/golden_test.cc worker/methods_test.cc worker/options_test.cc
+          worker/replica_test.cc worker/state_test.cc)
 
 add_subdirectory(cuda)
 

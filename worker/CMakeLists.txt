@@ -1,7 +1,7 @@
 thresher_library(worker
   worker.cc worker_rosters.cc
   elastic/donor.cc elastic/download.cc elastic/fetcher.cc elastic/roster_client.cc
-  io/background.cc io/client.cc io/driver.cc io/heartbeat_sender.cc io/replica.cc io/transport.cc
+  io/background.cc io/client.cc io/connection.cc io/driver.cc io/heartbeat_sender.cc io/replica.cc io/transport.cc
   mesh/ring_sum.cc mesh/route.cc
   methods/deft.cc methods/deft_plan.cc methods/importance.cc methods/method.cc methods/options.cc
   methods/spardl.cc methods/spardl_mesh.cc methods/spardl_server.cc methods/threshold.cc

@@ -1,6 +1,7 @@
 // Every bound that thresher enforces, with its reason.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -60,9 +61,20 @@ inline constexpr uint32_t kMaxChunks = 4096;
 // takes 2(n - 1) relays. The bound also covers kMaxChunks.
 inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 
-// What a shard is sent of weights in one round. It holds two rounds, and so little of a large
-// model.
+// What a shard is sent of weights in a first round. It holds two rounds, and so little of a large
+// model. On a long link the rounds grow, until one worker sends the second figure in each.
 inline constexpr uint64_t kCollectiveBytes = uint64_t{4} << 20;
+inline constexpr uint64_t kMaxCollectiveBytes = uint64_t{64} << 20;
+
+// What one connection has under way at most, with Linux's defaults. See common/net/bundle.h.
+inline constexpr uint64_t kWindowBytes = uint64_t{3} << 20;
+// The lanes to one shard fill 2 Gbit/s at a round trip of 200 ms. Each takes two of a worker's file
+// descriptors, so it opens fewer where there are many shards.
+inline constexpr uint32_t kMaxLanes = 16;
+inline constexpr uint32_t kMaxLanesOfWorker = 64;
+constexpr uint32_t MostLanes(uint32_t num_shards) {
+  return std::clamp(kMaxLanesOfWorker / num_shards, 1U, kMaxLanes);
+}
 
 // A replica's settings and its note travel in a header, beside a bit for each tensor.
 inline constexpr size_t kMaxSettingsBytes = size_t{32} << 10;
@@ -75,7 +87,7 @@ inline constexpr size_t kMaxMemberStatusBytes = 256;
 
 // Short enough that a round's message never waits long behind one.
 inline constexpr uint64_t kFetchBytes = uint64_t{32} << 10;
-// What a shard holds of one job's fetcher, and what each costs it beside its own bytes.
+// What a shard holds of one job's fetches, and what each costs it beside its own bytes.
 inline constexpr uint64_t kMaxFetchBytesHeld = uint64_t{64} << 20;
 inline constexpr uint64_t kFetchOverheadBytes = 512;
 

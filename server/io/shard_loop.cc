@@ -103,7 +103,7 @@ void ShardLoop::Run(absl::Duration drain_timeout) {
   Drain drain(drain_timeout);
   while (true) {
     const bool received = TryReceive(socket_, frames);
-    if (received) Dispatch(frames);
+    if (received) Receive(frames);
     const absl::Time now = MonotonicNow();
     turned_at_millis_.store(absl::ToUnixMillis(now), std::memory_order_relaxed);
     if (now >= shard_.next_tick()) {
@@ -122,13 +122,15 @@ void ShardLoop::Run(absl::Duration drain_timeout) {
 }
 
 void ShardLoop::UpdateLoad(absl::Time now) {
-  metrics_.shard().buffered.Set(static_cast<double>(shard_.buffered_bytes()));
+  metrics_.shard().buffered.Set(
+      static_cast<double>(shard_.buffered_bytes() + bundles_.held_bytes()));
   metrics_.shard().busy.Increment(absl::ToDoubleSeconds(busy_.TakeLoopTime(now)));
   if (now >= next_look_) LookAround(now);
 }
 
 void ShardLoop::LookAround(absl::Time now) {
   next_look_ = now + kLookInterval;
+  bundles_.Tick(now);
   metrics_.shard().busy.Increment(
       absl::ToDoubleSeconds(busy_.TakeIoTime(io_threads_.TakeBusyTime(), now)));
   // ZeroMQ says nothing when it cannot accept a connection.
@@ -160,20 +162,29 @@ void ShardLoop::Stop() {
   TrySend(stop_sender_, wake_up);
 }
 
-void ShardLoop::Dispatch(std::span<zmq::message_t> frames) {
-  const absl::Time start = MonotonicNow();
+void ShardLoop::Receive(std::span<zmq::message_t> frames) {
   const PeerId peer = frames[0].to_string();
-  const uint64_t size_bytes = WireBytes(frames.subspan(1));
+  metrics_.shard().received.Increment(static_cast<double>(WireBytes(frames.subspan(1))));
   const absl::StatusOr<std::string> client = gate_ ? gate_->ClientOf(peer, frames.back()) : "";
-  const absl::StatusOr<Message> message =
-      client.ok() ? FromFrames(frames.subspan(1), max_message_bytes_) : client.status();
-  metrics_.shard().received.Increment(static_cast<double>(size_bytes));
+  if (!client.ok()) return ShardEvents{this, &reporter_}.Refuse(peer, client.status());
+  const std::optional<Envelope> envelope = Envelope::Of(frames[1]);
+  if (!envelope) return Dispatch(*client, peer, frames.subspan(1));
+  if (envelope->kind == Envelope::Kind::kJoin) SuitToLongLink(frames[1], port_);
+  bundles_.Take(*client, peer, *envelope, frames.subspan(2),
+                [&](const PeerId& opener, Frames& message) { Dispatch(*client, opener, message); });
+}
+
+void ShardLoop::Dispatch(const std::string& client, const PeerId& peer,
+                         std::span<zmq::message_t> frames) {
+  const absl::Time start = MonotonicNow();
+  const uint64_t size_bytes = WireBytes(frames);
+  const absl::StatusOr<Message> message = FromFrames(frames, max_message_bytes_);
   if (!message.ok()) return ShardEvents{this, &reporter_}.Refuse(peer, message.status());
   if (message->header.has_hello()) SuitToLongLink(frames.back(), port_);
-  current_job_ = {*client, message->header.job()};
+  current_job_ = {client, message->header.job()};
   answered_ = false;
   if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordReceived(size_bytes);
-  shard_.Handle(peer, *message, start, *client);
+  shard_.Handle(peer, *message, start, client);
   if (JobMetrics* job = answered_ ? metrics_.Find(current_job_) : nullptr) {
     // A message is taken to have been queued since the loop woke. A round's chunks wait together,
     // so only its last message counts that wait.
@@ -186,8 +197,7 @@ void ShardLoop::Dispatch(std::span<zmq::message_t> frames) {
 bool ShardLoop::Send(const PeerId& peer, const Message& message) {
   std::vector<zmq::message_t> frames = ToFrames(message);
   const uint64_t size_bytes = WireBytes(frames);
-  frames.emplace(frames.begin(), peer.data(), peer.size());
-  if (!TrySend(socket_, frames)) return false;
+  if (!bundles_.Send(peer, std::move(frames))) return false;
   const wire::Header& header = message.header;
   answered_ |= header.has_selection() || header.has_chunk() || header.has_result();
   metrics_.shard().sent.Increment(static_cast<double>(size_bytes));

@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "common/net/address.h"
 #include "common/net/local_shards.h"
+#include "server/io/bundles.h"
 #include "server/io/busy_meter.h"
 #include "server/io/closed_in_children.h"
 #include "server/io/gate.h"
@@ -40,11 +41,13 @@ class ShardLoop final : private Outbox {
 
  private:
   void UpdateLoad(absl::Time now);
-  // Reads the busy time of ZeroMQ's threads, and checks for free descriptors. Both take system
-  // calls, so this runs only a few times a second.
+  // Reads the busy time of ZeroMQ's threads, and checks on the bundles and for free descriptors.
+  // That takes system calls, so this runs only a few times a second.
   void LookAround(absl::Time now);
   void Sleep(std::span<zmq::pollitem_t> items, absl::Time now);
-  void Dispatch(std::span<zmq::message_t> frames);
+  // The first frame names the peer.
+  void Receive(std::span<zmq::message_t> frames);
+  void Dispatch(const std::string& client, const PeerId& peer, std::span<zmq::message_t> frames);
 
   bool Send(const PeerId& peer, const Message& message) override;
 
@@ -57,6 +60,7 @@ class ShardLoop final : private Outbox {
   std::unique_ptr<Gate> gate_;  // Null without keys. Outlives the socket that it guards.
   zmq::socket_t socket_;
   std::optional<ClosedInChildren> listener_;
+  Bundles bundles_{socket_, max_message_bytes_};
   uint16_t port_ = 0;
   std::optional<LocalListing> listing_;  // With keys.
   zmq::socket_t stop_receiver_{*context_, zmq::socket_type::pair};

@@ -186,6 +186,12 @@ absl::Status Round::FinishSumming() {
 
 absl::Status Round::FinishCollective() {
   THRESHER_ASSIGN_OR_RETURN(Message result, AnswerCollectives(values_));
+  // The shard holds two rounds with their results, and leaves as much room again.
+  uint64_t next_bytes = job_.budget.job_limit_bytes() / 8;
+  for (const Message& part : values_) {
+    next_bytes = std::min(next_bytes, part.header.collective().next_bytes());
+  }
+  result.header.mutable_result()->set_next_bytes(next_bytes);
   const wire::Collective& collective = values_[0].header.collective();
   if (collective.purpose() == wire::Collective::PURPOSE_COPY) source_ = collective.source();
   return Complete(std::move(result));

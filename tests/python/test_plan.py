@@ -30,6 +30,15 @@ def test_a_sparse_step_takes_two_round_trips_and_a_dense_one_takes_one():
         assert far["step_ms"] - near["step_ms"] == pytest.approx(30 * trips, abs=0.01)
 
 
+def test_a_long_link_carries_no_more_than_the_windows_of_its_lanes():
+    def exchange_ms(megabits):
+        far = {"megabits": megabits, "round_trip_ms": 1000, "workers": 1}
+        return forecast(**JOB | far, density=1, shards=1)["exchange_ms"]
+
+    assert exchange_ms(100) > 1.5 * exchange_ms(300)
+    assert exchange_ms(500) == exchange_ms(10_000)
+
+
 def test_the_default_format_is_the_hooks():
     compression = inspect.signature(thresher.torch.register).parameters["compression"].default
     assert forecast(**JOB) == forecast(**JOB, compression=compression)

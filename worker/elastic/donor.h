@@ -1,4 +1,4 @@
-// Answers other workers' fetcher.
+// Answers other workers' fetches.
 #pragma once
 
 #include <cstdint>

@@ -11,8 +11,8 @@
 namespace thresher {
 namespace {
 
-// Four for each shard, and as many again while old ones are being closed.
-constexpr int kMaxSockets = 8 * kMaxShards + 8;
+// Four for each shard and the further lanes, and as many again while old ones are being closed.
+constexpr int kMaxSockets = 2 * (4 * kMaxShards + kMaxLanesOfWorker) + 8;
 // Others wait for an elastic worker's answers between its calls too. The watch can miss the sign of
 // a message that comes while the caller has the lock, and so looks this often.
 constexpr absl::Duration kElasticWatchInterval = absl::Milliseconds(20);
@@ -124,7 +124,7 @@ absl::StatusOr<StepStats> Driver::Finish() {
   if (measure) next_norm_ = end + std::max(absl::Seconds(1), 200 * (end - start));
   THRESHER_RETURN_IF_ERROR(stats.status());
   total_traffic_ = transport_.traffic();
-  const Transport::Traffic before = std::exchange(traffic_in_stats_, total_traffic_);
+  const Traffic before = std::exchange(traffic_in_stats_, total_traffic_);
   stats->sent_bytes = total_traffic_.sent_bytes - before.sent_bytes;
   stats->received_bytes = total_traffic_.received_bytes - before.received_bytes;
   stopwatch_.EndStep(*stats, phase_totals_);
@@ -221,7 +221,12 @@ bool Driver::Receive() {
                             worker_->Handle(shard, reply, MonotonicNow());
                             Flush();
                           };
-  return transport_.Receive(handle);
+  try {
+    return transport_.Receive(handle);
+  } catch (const zmq::error_t& error) {
+    worker_->End(SocketError(error));
+    return false;
+  }
 }
 
 void Driver::Flush() {

@@ -60,7 +60,7 @@ class Driver {
   // Whether another worker is waiting for this one's snapshot. Takes no lock.
   bool snapshot_wanted() const { return snapshot_wanted_; }
   // Up to the end of the last step or collective.
-  Transport::Traffic total_traffic() const { return total_traffic_; }
+  Traffic total_traffic() const { return total_traffic_; }
 
  private:
   // The second thread's loop: sends heartbeats, and handles messages between the caller's calls.
@@ -89,8 +89,8 @@ class Driver {
   Stopwatch stopwatch_ ABSL_GUARDED_BY(mutex_){MonotonicNow()};
   // These four are for the caller's thread only.
   wire::PhaseTotals phase_totals_;
-  Transport::Traffic total_traffic_;
-  Transport::Traffic traffic_in_stats_;
+  Traffic total_traffic_;
+  Traffic traffic_in_stats_;
   absl::Time next_norm_ = absl::InfinitePast();
 
   std::atomic<bool> ended_ = false;

@@ -1,4 +1,4 @@
-// A worker's connections for its messages, one to each shard.
+// A worker's Connection to each shard.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/net/endpoint.h"
-#include "common/wire/message.h"
+#include "worker/io/connection.h"
 
 namespace thresher {
 
@@ -24,7 +23,7 @@ class Transport {
  public:
   // `context` outlives this. With `embedded`, a shard in this process is reached in memory. Such a
   // link cannot outlast a restart, but an embedded shard ends only with its rank. Throws
-  // zmq::error_t, as Reopen does.
+  // zmq::error_t, as Reopen and Receive do.
   Transport(zmq::context_t& context, std::span<const Endpoint> servers, bool embedded);
   ~Transport();
 
@@ -37,18 +36,14 @@ class Transport {
   // Queues the message, also while the shard cannot be reached.
   void Send(uint32_t shard, const Message& message);
 
-  // Hands over at most one message from each shard. Returns whether there was any.
+  // Calls Connection::Receive for each shard, and replaces a connection that is broken.
   bool Receive(absl::FunctionRef<void(uint32_t, const absl::StatusOr<Message>&)> handle);
   // Sleeps until there is a message, `also` is ready, `timeout` has passed or a signal arrives.
   void Await(absl::Duration timeout, std::optional<zmq::pollitem_t> also = std::nullopt);
   // After Receive has found nothing: appends items that another thread may poll without a lock, and
   // that become ready when there may be a message.
-  void AppendDoorbells(std::vector<zmq::pollitem_t>& items) const;
+  void AppendDoorbells(std::vector<zmq::pollitem_t>& items);
 
-  struct Traffic {
-    uint64_t sent_bytes = 0;
-    uint64_t received_bytes = 0;
-  };
   // All the bytes sent and received so far.
   Traffic traffic() const { return traffic_; }
 
@@ -56,10 +51,8 @@ class Transport {
   zmq::context_t& context_;
   const bool embedded_;
   std::vector<std::shared_ptr<zmq::context_t>> local_contexts_;  // Outlive their sockets.
-  std::vector<zmq::socket_t> sockets_;
-  std::vector<uint16_t> ports_;
+  std::vector<std::unique_ptr<Connection>> connections_;
   std::vector<zmq::pollitem_t> items_;
-  std::vector<zmq::message_t> frames_;
   Traffic traffic_;
 };
 

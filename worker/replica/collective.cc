@@ -13,6 +13,12 @@ constexpr auto kCompare = wire::Collective::PURPOSE_COMPARE;
 constexpr auto kCopy = wire::Collective::PURPOSE_COPY;
 constexpr auto kMean = wire::Collective::PURPOSE_MEAN;
 
+// Each round waits for a round trip. Where that may matter, rounds are sized to last two seconds.
+uint64_t WishedBytes(uint64_t round_bytes, absl::Duration time) {
+  if (time < absl::Milliseconds(100)) return round_bytes;
+  return static_cast<uint64_t>(2 * static_cast<double>(round_bytes) / absl::ToDoubleSeconds(time));
+}
+
 absl::Status BadResult(size_t shard, absl::string_view flaw) {
   return Blame(absl::InternalError(absl::StrFormat("the result of shard %d %s", shard, flaw)),
                {.cause = Cause::kProtocol, .shard = static_cast<int>(shard)});
@@ -54,7 +60,7 @@ Collective Collective::Mean(DType dtype, bool abstains, ByteStream bytes) {
 absl::StatusOr<bool> Collective::Advance(Worker& worker, absl::Time now) {
   const bool in_round = !parts_.empty();
   if (in_round && worker.waiting()) return false;
-  if (in_round) THRESHER_RETURN_IF_ERROR(TakeResults(worker));
+  if (in_round) THRESHER_RETURN_IF_ERROR(TakeResults(worker, now));
   if (done_bytes_ == bytes_.size_bytes && (in_round || !is(kCompare))) return true;
   THRESHER_RETURN_IF_ERROR(StartRound(worker, now));
   return false;
@@ -68,7 +74,9 @@ absl::Status Collective::StartRound(Worker& worker, absl::Time now) {
   const uint64_t unit = is(kMean) ? SizeOf(static_cast<DType>(header_.dtype())) : 1;
   // For a mean, a shard holds a part from every rank.
   const uint64_t givers = is(kMean) ? place.shape.world_size() : 1;
-  const uint64_t part_bytes = kCollectiveBytes / sizeof(float) / givers * sizeof(float);
+  const uint64_t part_bytes = round_bytes_ / sizeof(float) / givers * sizeof(float);
+  header_.set_next_bytes(std::min(wished_bytes_, kMaxCollectiveBytes * givers / shards));
+  round_began_ = now;
   const uint64_t units = std::min(shards * part_bytes, bytes_.size_bytes - done_bytes_) / unit;
   std::vector<Message> messages(shards);
   for (uint32_t shard = 0; shard < shards; ++shard) {
@@ -85,10 +93,15 @@ absl::Status Collective::StartRound(Worker& worker, absl::Time now) {
   return worker.StartCollective(std::move(messages), now);
 }
 
-absl::Status Collective::TakeResults(Worker& worker) {
+absl::Status Collective::TakeResults(Worker& worker, absl::Time now) {
   const std::vector<Range> parts = std::exchange(parts_, {});
   THRESHER_ASSIGN_OR_RETURN(const std::vector<Message> results, worker.FinishCollective());
   done_bytes_ = parts.back().end;
+  wished_bytes_ = WishedBytes(round_bytes_, now - round_began_);
+  round_bytes_ = UINT64_MAX;
+  for (const Message& each : results) {
+    round_bytes_ = std::clamp(each.header.result().next_bytes(), kCollectiveBytes, round_bytes_);
+  }
   if (is(kCompare)) {
     const JobShape& shape = worker.place().shape;
     const wire::Result& result = results[shape.lead_shard()].header.result();

@@ -48,13 +48,16 @@ class Collective {
 
   bool is(wire::Collective::Purpose purpose) const { return header_.purpose() == purpose; }
   absl::Status StartRound(Worker& worker, absl::Time now);
-  absl::Status TakeResults(Worker& worker);
+  absl::Status TakeResults(Worker& worker, absl::Time now);
 
   wire::Collective header_;
   ByteStream bytes_;
   bool gives_ = false;
   std::vector<Range> parts_;  // For each shard, while a round is under way.
   uint64_t done_bytes_ = 0;
+  uint64_t round_bytes_ = kCollectiveBytes;   // What a shard takes in a round. All ranks agree.
+  uint64_t wished_bytes_ = kCollectiveBytes;  // What this rank's last round suggests.
+  absl::Time round_began_;
   wire::ReplicaStatus joint_status_;
 };
 
