@@ -17,19 +17,19 @@ HWY_INLINE Findings<float> Loop(Sweep sweep, const Sharing sharing, float* resid
   const uint64_t end = block.range.end;
   W* const weights = static_cast<W*>(block.data);
   uint64_t fingerprint = 0;
-  uint32_t non_finite = 0;
+  uint32_t largest = 0;
   float gaps = 0;
   float squares = 0;
-#pragma omp simd reduction(+ : fingerprint, gaps, squares) reduction(| : non_finite)
+#pragma omp simd reduction(+ : fingerprint, gaps, squares) reduction(max : largest)
   for (uint64_t i = begin; i < end; ++i) {
-    const auto [print, bad, gap, square] =
+    const auto [print, bits, gap, square] =
         SweepValue(sweep, sharing, residual, i, weights[i - begin]);
     fingerprint += print;
-    non_finite |= bad;
+    largest = largest > bits ? largest : bits;
     gaps += gap;
     squares += square;
   }
-  return {fingerprint, non_finite, gaps, squares};
+  return {fingerprint, largest, gaps, squares};
 }
 
 // Each of the cases that come in every exchange gets a loop without branches.

@@ -44,13 +44,17 @@ struct Findings {
   template <typename Other>
   THRESHER_PORTABLE void Join(const Findings<Other>& other) {
     fingerprint += other.fingerprint;
-    non_finite |= other.non_finite;
+    largest_bits = largest_bits > other.largest_bits ? largest_bits : other.largest_bits;
     gap_squares += other.gap_squares;
     shared_squares += other.shared_squares;
   }
 
+  float largest() const { return FromBits(largest_bits); }
+
   uint64_t fingerprint = 0;
-  uint32_t non_finite = 0;  // From kAdopt and kAbsorb: not 0 if w or its change holds Inf or NaN.
+  // The largest magnitude: from kAbsorb of the change, and from kAdopt and kSurvey of w. As bits,
+  // Inf and NaN are larger than all else.
+  uint32_t largest_bits = 0;
   Real gap_squares = 0;     // From kRebase: of the old w, less the new θ.
   Real shared_squares = 0;  // And of the new θ.
 };
@@ -99,7 +103,7 @@ THRESHER_PORTABLE Findings<float> Absorb(const Sharing& sharing, float* e, uint6
     base = ToFloat(AsWeight<W>(LookAhead(sharing.shared[i], e[i], sharing.look_ahead)));
   }
   e[i] = AddFinite(e[i], w - base);
-  return {.non_finite = IsFinite(w - base) ? 0U : 1U};
+  return {.largest_bits = BitsOf(Magnitude(w - base))};
 }
 
 template <typename W>
@@ -135,7 +139,7 @@ THRESHER_PORTABLE Findings<float> SweepValue(Sweep sweep, const Sharing& sharing
     e[i] = 0;
     if (sharing.base != nullptr) sharing.base[i] = w;
   }
-  return {FingerprintOf(i, w), IsFinite(w) ? 0U : 1U};
+  return {FingerprintOf(i, w), BitsOf(Magnitude(w))};
 }
 
 }  // namespace thresher

@@ -62,6 +62,7 @@ struct RoundSummary {
   // At the lead shard.
   std::vector<Lag> lags;              // For each time that the ranks had to wait for each other.
   std::vector<absl::Duration> waits;  // How long each rank waited for the others.
+  std::vector<uint32_t> broken;       // The replicas whose change is dropped.
   // At the lead shard of a job that picks.
   std::optional<Plan> plan;
   std::vector<uint64_t> loads;

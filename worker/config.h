@@ -44,7 +44,7 @@ struct Config {
   bool meets_compression = true;       // See MeetCompression.
   bool offload = false;
   uint32_t founders = 0;    // An elastic job's option `world_size`.
-  uint64_t precedence = 0;  // As in MemberStatus. The option `rank` is in its highest 20 bits.
+  uint64_t precedence = 0;  // As in MemberStatus. The option `rank` is in its highest 12 bits.
 };
 
 }  // namespace thresher

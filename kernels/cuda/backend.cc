@@ -171,8 +171,8 @@ class CudaBackend final : public Backend {
     THRESHER_RETURN_IF_ERROR(device_->Fetch(parts, kSurveys));
     Survey whole;
     for (const DeviceSurvey& part : parts.host) {
-      whole.Join(Survey{part.fingerprint, static_cast<uint32_t>(part.non_finite), part.gap_squares,
-                        part.shared_squares});
+      whole.Join(Survey{part.fingerprint, static_cast<uint32_t>(part.largest_bits),
+                        part.gap_squares, part.shared_squares});
     }
     return whole;
   }

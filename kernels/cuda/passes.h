@@ -247,7 +247,7 @@ cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, bool b
 inline constexpr uint32_t kSurveys = 64;
 struct DeviceSurvey {
   Counter fingerprint;
-  Counter non_finite;
+  Counter largest_bits;
   double gap_squares;
   double shared_squares;
 };

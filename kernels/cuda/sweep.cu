@@ -21,13 +21,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (uint32_t span = kLanes / 2; span > 0; span /= 2) {
     const auto other = static_cast<int>((threadIdx.x ^ span) % kLanes);
     own.Join(Findings<float>{__shfl_sync(kAllLanes, own.fingerprint, other),
-                             __shfl_sync(kAllLanes, own.non_finite, other),
+                             __shfl_sync(kAllLanes, own.largest_bits, other),
                              __shfl_sync(kAllLanes, own.gap_squares, other),
                              __shfl_sync(kAllLanes, own.shared_squares, other)});
   }
   if (threadIdx.x % kLanes != 0) return;
   DeviceSurvey& survey = surveys[(blockIdx.x * kWarps + threadIdx.x / kLanes) % kSurveys];
-  if (own.non_finite != 0) atomicOr(&survey.non_finite, Counter{1});
+  if (own.largest_bits != 0) atomicMax(&survey.largest_bits, Counter{own.largest_bits});
   if (kSweep != Sweep::kAbsorb) atomicAdd(&survey.fingerprint, Counter{own.fingerprint});
   if (kSweep != Sweep::kRebase) return;
   atomicAdd(&survey.gap_squares, double{own.gap_squares});

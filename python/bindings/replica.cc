@@ -99,6 +99,13 @@ void BindOptions(nb::module_& module) {
       .def_rw("layout", &ReplicaOptions::layout)
       .def_rw("scale_outer_lr", &ReplicaOptions::scale_outer_lr)
       .def_rw("starts_later", &ReplicaOptions::starts_later)
+      .def_prop_rw(
+          "started",
+          [](const ReplicaOptions& o) {
+            return absl::ToUnixMicros(o.started.value_or(absl::UnixEpoch()));
+          },
+          [](ReplicaOptions& o, int64_t micros) { o.started = absl::FromUnixMicros(micros); })
+      .def_rw("syncs_edits", &ReplicaOptions::syncs_edits)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);
   BindOption(options, "every", &ReplicaOptions::every);
@@ -124,6 +131,11 @@ void BindState(nb::module_& module) {
   kinds.reserve(kReplicaArrays.size());
   for (const auto& [kind, field] : kReplicaArrays) kinds.emplace_back(kind);
   module.attr("REPLICA_ARRAYS") = kinds;
+  nb::class_<ReplicaState::Changes>(module, "Changes")
+      .def_rw("usual", &ReplicaState::Changes::usual)
+      .def_rw("unjudged", &ReplicaState::Changes::unjudged)
+      .def_rw("broken", &ReplicaState::Changes::broken)
+      .def_rw("edited", &ReplicaState::Changes::edited);
   nb::class_<ReplicaState>(module, "ReplicaState")
       .def(nb::init<>())
       .def_prop_rw(
@@ -133,6 +145,7 @@ void BindState(nb::module_& module) {
       .def_rw("due", &ReplicaState::due)
       .def_rw("job", &ReplicaState::job)
       .def_rw("job_id", &ReplicaState::job_id)
+      .def_rw("changes", &ReplicaState::changes)
       .def_rw("exchange", &ReplicaState::exchange)
       .def_static(
           "portable",
@@ -169,7 +182,8 @@ void BindReplica(nb::module_& module) {
       .value("NOTHING", Replica::Outcome::kNothing)
       .value("STARTED", Replica::Outcome::kStarted)
       .value("MOVED", Replica::Outcome::kMoved)
-      .value("REVERTED", Replica::Outcome::kReverted);
+      .value("REVERTED", Replica::Outcome::kReverted)
+      .value("EDITED", Replica::Outcome::kEdited);
   nb::enum_<MergeRule>(module, "Merge")
       .value("SPARSE", MergeRule::kSparse)
       .value("FIRST", MergeRule::kFirst)

@@ -159,6 +159,8 @@ class ReplicaOptions(Options):
     trend: float
     decay: float
     starts_later: bool
+    syncs_edits: bool
+    started: int
     offload: bool
     check_replicas: bool
 
@@ -168,12 +170,19 @@ class GradientNotes:
     unused: list[bool]
     settings: bytes
 
+class Changes:
+    usual: float
+    unjudged: float
+    broken: bool
+    edited: bool
+
 class ReplicaState:
     send: str
     step: int
     due: int
     job: str
     job_id: int
+    changes: Changes
     exchange: State
     @staticmethod
     def portable(states: Sequence[ReplicaState], /) -> ReplicaState: ...
@@ -185,6 +194,7 @@ class Outcome(enum.Enum):
     STARTED = 1
     MOVED = 2
     REVERTED = 3
+    EDITED = 4
 
 class Merge(enum.Enum):
     SPARSE = 0

@@ -85,6 +85,8 @@ class Replica:
         notes: Notes | None = weakref.proxy(options.pop("_notes")) if "_notes" in options else None
         own = {
             "starts_later": options.pop("_starts_later", False),
+            "syncs_edits": options.pop("_syncs_edits", True),
+            "started": options.pop("_started", None),
             "send": send,
             "every": every,
             "delay": delay,
@@ -156,8 +158,8 @@ class Replica:
     def after_step(self) -> bool:
         """Counts the step, applies the result that is due, and starts the next exchange.
 
-        False means that the weights held Inf or NaN and have gone back to the shared ones. The
-        optimizer's state then needs mending too.
+        False means that the weights were broken, as by Inf or NaN, and have gone back to the shared
+        ones. The optimizer's state may then need mending too.
         """
         return self._after_step() != _core.Outcome.REVERTED
 

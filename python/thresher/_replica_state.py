@@ -10,6 +10,7 @@ from thresher import _core, _fields, _state
 _VERSION = 1
 _FIELDS = ("send", "step", "due")
 JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
+_CHANGES = ("usual", "unjudged", "broken", "edited")
 
 
 def is_replicas(saved: object) -> bool:
@@ -18,6 +19,9 @@ def is_replicas(saved: object) -> bool:
 
 def to_dict(state: _core.ReplicaState) -> dict[str, Any]:
     fields = {field: getattr(state, field) for field in _FIELDS + JOB_FIELDS * bool(state.job_id)}
+    changes = {field: getattr(state.changes, field) for field in _CHANGES}
+    if any(changes.values()):
+        fields["changes"] = changes
     exchange = _state.progress_to_dict(state.exchange)
     return {"version": _VERSION, **fields, "exchange": exchange, **state.take_arrays()}
 
@@ -25,7 +29,7 @@ def to_dict(state: _core.ReplicaState) -> dict[str, Any]:
 def check_layout(saved: object) -> None:
     _state.check_keys(saved, _VERSION, (*_FIELDS, "exchange"))
     assert isinstance(saved, Mapping)
-    for key in ("exchange", *_core.REPLICA_ARRAYS):
+    for key in ("exchange", "changes", *_core.REPLICA_ARRAYS):
         if not isinstance(saved.get(key, {}), Mapping):
             raise TypeError(f"the state's {key} is not a dict")
 
@@ -36,6 +40,8 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
     state = _core.ReplicaState()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
     _fields.assign(state, {field: saved[field] for field in JOB_FIELDS if field in saved})
+    changes = saved.get("changes", {})
+    _fields.assign(state.changes, {field: changes[field] for field in _CHANGES if field in changes})
     state.exchange = _state.progress_from_dict(saved["exchange"])
     kinds = {kind: saved.get(kind, {}) for kind in _core.REPLICA_ARRAYS}
     for name in {name: None for arrays in kinds.values() for name in arrays} or names:
@@ -52,5 +58,6 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
 def merge(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     states = list(states)
     merged = to_dict(_core.ReplicaState.portable(list(map(from_dict, states))))
-    others = {key: value for key, value in states[0].items() if key not in _core.REPLICA_ARRAYS}
+    own = (*_core.REPLICA_ARRAYS, "changes")
+    others = {key: value for key, value in states[0].items() if key not in own}
     return others | merged

@@ -201,8 +201,7 @@ uint64_t Coordinator::ChooseJob() const {
 // that was dropped. The last two ties go by the workers alone, so that the slices of a job agree.
 const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
   const auto claim = [](const Candidate& candidate) {
-    const Position position = candidate.position();
-    return std::tuple(candidate.dropped == wire::DROP_NONE, position.step, position.round,
+    return std::tuple(candidate.dropped == wire::DROP_NONE, candidate.position().progress(),
                       candidate.status.generation(), ~candidate.status.precedence());
   };
   const Candidate* best = nullptr;
@@ -298,8 +297,9 @@ uint64_t Coordinator::NameJob(const View& view) {
       });
   // A new id is the lowest of the founders' incarnations, which are random. All slices thus choose
   // the same id. So does a restarted shard, from the roster that the founders name.
-  const uint64_t first =
-      std::min(std::exchange(first_founder_, UINT64_MAX), std::ranges::min(view.ready));
+  uint64_t first = std::ranges::min(view.ready);
+  if (std::ranges::any_of(view.ready, is_member)) first = std::min(first, first_founder_);
+  first_founder_ = UINT64_MAX;
   if (memory_.jobs.size() == kMostJobs) memory_.jobs.erase(memory_.jobs.begin());
   return memory_.jobs.emplace_back(view.job != 0 ? view.job : first);
 }

@@ -79,7 +79,9 @@ struct Families {
   Gauges& slices = NewGauge("job_slices", "The processes that make up one worker.");
   Gauges& size = NewGauge("job_vector_values", "The length of the job's vector.");
   Counters& steps = NewCounter("job_steps_total", "Steps committed.");
-  Counters& skipped = NewCounter("job_skipped_steps_total", "Steps skipped for Inf or NaN.");
+  Counters& skipped = NewCounter("job_skipped_steps_total", "Steps whose exchange was skipped.");
+  Counters& broken = NewCounter("job_broken_changes_total", "Replicas' changes that were dropped.");
+  Gauges& broken_rank = NewGauge("job_broken_rank", "The last replica whose change was dropped.");
   Gauges& target = NewGauge("job_target_density_ratio", "The density aimed at.");
   Gauges& threshold = NewGauge("job_threshold", "The threshold of the last step.");
   Gauges& load = NewGauge("job_partition_load", "Values at or above the threshold.");

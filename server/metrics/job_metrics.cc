@@ -52,6 +52,7 @@ void JobMetrics::Reshape(const JobShape& shape) {
   // A counter that appears only with its first event hides that event from rate().
   own_.In(all_.steps);
   own_.In(all_.skipped);
+  own_.In(all_.broken);
   while (world_size_ <= kMaxShownRanks && ranks_.size() < world_size_) {
     const auto rank = static_cast<uint32_t>(ranks_.size());
     ranks_.emplace_back(rank, own_.With("rank", rank)).series.In(all_.lag);
@@ -73,6 +74,10 @@ void JobMetrics::RecordRound(uint32_t slice, const RoundSummary& summary) {
     own_.In(summary.skipped ? all_.skipped : all_.steps)
         .Increment(static_cast<double>(summary.num_steps));
     own_.In(all_.target).Set(Ratio(summary.target, slice_size_));
+  }
+  for (const uint32_t rank : summary.broken) {
+    own_.In(all_.broken).Increment();
+    own_.In(all_.broken_rank).Set(rank);
   }
   RecordLags(summary);
   if (summary.skipped) return;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "common/faults.h"
 #include "common/job/limits.h"
+#include "common/job/outliers.h"
 #include "common/status.h"
 #include "common/values.h"
 
@@ -133,6 +135,25 @@ void JoinSyncs(std::span<const Message> parts, wire::ReplicaStatus& all) {
   }
 }
 
+// Workers that have never moved, or hold Inf or NaN, do not show how large a healthy change is.
+void JoinChanges(std::span<const Message> parts, wire::ReplicaStatus& all) {
+  std::vector<float> usual;
+  std::optional<bool> all_jumped;
+  for (const Message& part : parts) {
+    const wire::ReplicaStatus& own = *StatusOf(part);
+    const float most = std::max(own.usual_change(), own.change());
+    if (most > 0 && IsFinite(most)) usual.push_back(most);
+    if (!own.waiting() && !part.header.idle())
+      all_jumped = all_jumped.value_or(true) && own.jumped();
+  }
+  // A sync that a worker is already waiting for will take the edit in.
+  all.set_jumped(all_jumped.value_or(false) && !all.trains_on());
+  if (usual.empty()) return;
+  const auto median = usual.begin() + (std::ssize(usual) - 1) / 2;
+  std::ranges::nth_element(usual, median);
+  all.set_usual_change(*median);
+}
+
 }  // namespace
 
 absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives) {
@@ -167,9 +188,9 @@ absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives) 
   return result;
 }
 
-void JoinStatuses(std::span<const Message> parts, wire::Result& result) {
-  if (!std::ranges::all_of(parts, StatusOf)) return;
-  wire::ReplicaStatus& all = *result.mutable_replica_status();
+std::optional<wire::ReplicaStatus> JoinStatuses(std::span<const Message> parts) {
+  if (!std::ranges::all_of(parts, StatusOf)) return std::nullopt;
+  wire::ReplicaStatus all;
   all.set_waiting(true);
   bool has_settings = false;
   std::map<uint64_t, std::vector<uint32_t>> camps;
@@ -195,6 +216,21 @@ void JoinStatuses(std::span<const Message> parts, wire::Result& result) {
   NameTwins(parts, all);
   JoinNotes(parts, all);
   JoinSyncs(parts, all);
+  JoinChanges(parts, all);
+  return all;
+}
+
+Judgement JudgeChanges(std::span<const Message> parts, const wire::ReplicaStatus& all) {
+  Judgement judgement = {all.jumped(), {}};
+  for (uint32_t rank = 0; rank < parts.size(); ++rank) {
+    const wire::ReplicaStatus& own = parts[rank].header.values().replica_status();
+    const bool finite = IsFinite(own.change());
+    if (finite && !IsOutlier(own, all)) continue;
+    judgement.skips |= finite && !parts[rank].header.idle();
+    // One that has come early to a sync may have made an edit that the others have yet to make.
+    if (!own.waiting() || all.waiting()) judgement.broken.push_back(rank);
+  }
+  return judgement;
 }
 
 }  // namespace thresher

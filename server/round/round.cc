@@ -171,8 +171,12 @@ absl::Status Round::FinishPicking() {
 absl::Status Round::FinishSumming() {
   THRESHER_ASSERT(!complete_ && !picking() && contributed_.all());
   Message result;
-  summary_.skipped = std::ranges::any_of(
-      values_, [](const Message& part) { return part.header.values().non_finite(); });
+  std::optional<wire::ReplicaStatus> joint = JoinStatuses(values_);
+  Judgement judgement = joint ? JudgeChanges(values_, *joint) : Judgement();
+  summary_.broken = std::move(judgement.broken);
+  summary_.skipped = judgement.skips || std::ranges::any_of(values_, [](const Message& part) {
+                       return part.header.values().non_finite();
+                     });
   if (!summary_.skipped) {
     THRESHER_ASSIGN_OR_RETURN(result, Sum());
     loads_.selected = values_[0].header.values().selected();
@@ -181,7 +185,7 @@ absl::Status Round::FinishSumming() {
   summary_.selected = job_.shape.ValuesIn(selected_);
   result.header.mutable_result()->set_skipped(summary_.skipped);
   result.header.mutable_result()->set_num_idle(num_idle_);
-  return Complete(std::move(result));
+  return Complete(std::move(result), std::move(joint));
 }
 
 absl::Status Round::FinishCollective() {
@@ -194,11 +198,11 @@ absl::Status Round::FinishCollective() {
   result.header.mutable_result()->set_next_bytes(next_bytes);
   const wire::Collective& collective = values_[0].header.collective();
   if (collective.purpose() == wire::Collective::PURPOSE_COPY) source_ = collective.source();
-  return Complete(std::move(result));
+  return Complete(std::move(result), JoinStatuses(values_));
 }
 
-absl::Status Round::Complete(Message result) {
-  JoinStatuses(values_, *result.header.mutable_result());
+absl::Status Round::Complete(Message result, std::optional<wire::ReplicaStatus> joint) {
+  if (joint) *result.header.mutable_result()->mutable_replica_status() = *std::move(joint);
   values_.clear();
   chunks_ = ChunkSums(0, job_.shape.wire());
   THRESHER_RETURN_IF_ERROR(Keep(result));

@@ -87,7 +87,7 @@ class Round {
   absl::Status FinishPicking();
   absl::Status FinishSumming();
   absl::Status FinishCollective();
-  absl::Status Complete(Message result);
+  absl::Status Complete(Message result, std::optional<wire::ReplicaStatus> joint);
   absl::StatusOr<Message> Sum();
   void NoteTimes(absl::Time now);
 

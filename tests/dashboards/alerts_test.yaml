@@ -184,3 +184,20 @@ tests:
             exp_annotations:
               summary: "Job many keeps losing workers: late."
               runbook: docs/runbook.md#thresherworkersdropped
+
+  - name: one change of a worker is dropped
+    interval: 1m
+    input_series:
+      - {series: 'thresher_job_broken_changes_total{job_name="flip"}', values: 0x9 1x30}
+      - {series: 'thresher_job_broken_rank{job_name="flip"}', values: _x10 2x30}
+      - {series: 'thresher_job_broken_changes_total{job_name="healthy"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: ThresherBrokenWorker, eval_time: 9m}
+      - alertname: ThresherBrokenWorker
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: flip}
+            exp_annotations:
+              summary: Job flip has dropped a broken change of rank 2.
+              runbook: docs/runbook.md#thresherbrokenworker
+      - {alertname: ThresherBrokenWorker, eval_time: 30m}

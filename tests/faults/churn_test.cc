@@ -53,6 +53,16 @@ TEST(Churn, MemberThatHasFetchedASyncCanCarryTheJobThroughARestart) {
   EXPECT_EQ(RunReplicaChurn(246660), absl::OkStatus());
 }
 
+TEST(Churn, RoundsOfASyncDoNotOutweighTheOthersTraining) {
+  EXPECT_EQ(RunReplicaChurn(483739), absl::OkStatus());
+}
+
+TEST(Churn, StrangerDoesNotInheritTheIdOfFoundersThatHaveVanished) {
+  EXPECT_EQ(RunReplicaChurn(567795), absl::OkStatus());
+}
+
+TEST(Churn, AnEditDoesNotHideABrokenWorker) { EXPECT_EQ(RunReplicaChurn(16415), absl::OkStatus()); }
+
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {
   EXPECT_EQ(RunChurn(88429), absl::OkStatus());
   EXPECT_EQ(RunChurn(122062), absl::OkStatus());

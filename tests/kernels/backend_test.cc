@@ -445,7 +445,10 @@ TEST_P(BackendTest, SweepsMatchReference) {
       const auto run = [&](const Loaded& loaded) {
         return loaded.backend->SweepWeights(sweep, loaded.weights, loaded.sharing).value();
       };
-      ASSERT_EQ(run(actual).fingerprint, run(expected).fingerprint);
+      const Survey found = run(actual);
+      const Survey wanted = run(expected);
+      ASSERT_EQ(found.fingerprint, wanted.fingerprint);
+      ASSERT_EQ(found.largest_bits, wanted.largest_bits);
       ASSERT_EQ(Bits(actual.Arrays()), Bits(expected.Arrays()));
       ASSERT_EQ(actual.GradientBytes(), expected.GradientBytes());
     }
@@ -466,10 +469,9 @@ TEST_P(BackendTest, SweepsMeasureTheDistanceAndFindInfAndNanAtEveryPosition) {
     if (position < 40) input.gradient[position] = position % 2 == 0 ? NAN : -INFINITY;
     Loaded spoilt(GetParam(), input);
     spoilt.Replicate(2);
-    EXPECT_EQ(
-        spoilt.backend->SweepWeights(Sweep::kAbsorb, spoilt.weights, spoilt.sharing)->non_finite !=
-            0,
-        position < 40);
+    const Survey spoilage =
+        spoilt.backend->SweepWeights(Sweep::kAbsorb, spoilt.weights, spoilt.sharing).value();
+    EXPECT_EQ(!IsFinite(spoilage.largest()), position < 40);
   }
 }
 

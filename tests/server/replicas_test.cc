@@ -13,9 +13,7 @@ wire::ReplicaStatus& StatusIn(Message& message) {
 }
 
 wire::ReplicaStatus Joined(std::span<const Message> parts) {
-  wire::Result result;
-  JoinStatuses(parts, result);
-  return result.replica_status();
+  return JoinStatuses(parts).value_or(wire::ReplicaStatus());
 }
 
 TEST(ReplicaStatus, StraysAreThoseOutsideTheLargestCampAndAreListedInPart) {

@@ -109,6 +109,7 @@ class ReplicaChurn : Schedule {
     script.data_seed = Mix(sites_.size());
     if (!elastic()) script.options.rank = static_cast<int>(sites_.size());
     if (!founder) script.options.world_size = 1;
+    if (sites_.size() != 1) script.flip_at = 0;
     if (elastic() && Below(6) == 0) script.steps -= Below(3);
     script.sync_at = std::min(script.sync_at, script.steps - 1);
     Site& site = sites_.emplace_back();
@@ -238,6 +239,7 @@ class ReplicaChurn : Schedule {
     } else if (kind == 5 && !program.machine().busy()) {
       Note("w", program.number(), " is stuck");
       has_stuck_worker_ = true;
+      stuck_at_ = std::max(stuck_at_, program.machine().step());
       site.busy_until[slice] =
           network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
     } else if (kind > 5) {
@@ -283,10 +285,8 @@ class ReplicaChurn : Schedule {
     const RosterClient* rosters = program.worker().roster_client();
     const uint64_t exchanges = program.worker().carried().progress().step;
     // A sync moves a fixed job's shared weights between two exchanges.
-    const Position position =
-        rosters != nullptr
-            ? rosters->result_log().committed()
-            : Position{0, exchanges, program.machine().step() > script_.sync_at ? 1U : 0U};
+    const Position position = rosters != nullptr ? rosters->result_log().committed()
+                                                 : Position{0, exchanges, program.num_syncs()};
     const std::vector<uint32_t> bits = Bits(program.shared_weights());
     if (shared_.try_emplace({slice, position.step, position.history}, bits).first->second != bits) {
       return Broken("worker %d has other shared weights after %d exchanges", number, exchanges);
@@ -295,7 +295,7 @@ class ReplicaChurn : Schedule {
       return Broken("the schedule of worker %d is at another step", number);
     }
     const Position before = std::exchange(site.reached[slice], position);
-    if (position.step < before.step)
+    if (std::pair(position.trained, position.step) < std::pair(before.trained, before.step))
       return Broken("worker %d has taken less trained weights", number);
     if (before.job != 0 && position.job != before.job)
       return Broken("worker %d has changed its job", number);
@@ -313,10 +313,9 @@ class ReplicaChurn : Schedule {
     ReplicaProgram& program = site.slices[slice];
     Note("w", program.number(), " ends: ", program.failure().ToString());
     if (!program.finished()) {
-      return IsExcused(site, CauseOf(program.failure()).cause, program.failure())
-                 ? absl::OkStatus()
-                 : Broken("worker %d has failed: %s", program.number(),
-                          program.failure().message());
+      return IsExcused(site, program) ? absl::OkStatus()
+                                      : Broken("worker %d has failed: %s", program.number(),
+                                               program.failure().message());
     }
     // One that was dropped may get the end of a job whose other workers take fewer steps.
     if (program.machine().step() < (site.afflicted ? script_.steps - 2 : program.script().steps)) {
@@ -324,6 +323,10 @@ class ReplicaChurn : Schedule {
     }
     if (site.origin && program.weights()[0] != site.origin) {
       return Broken("worker %d ends with weights that another job has trained", program.number());
+    }
+    // In an elastic job the worker can be alone, and its flip is then an edit.
+    if (!elastic() && std::abs(program.weights().back()) > 1000) {
+      return Broken("worker %d ends with another's flipped bit", program.number());
     }
     std::vector<uint32_t> bits = Bits(program.weights());
     // A shard that has forgotten the end cannot tell it to those who were not there.
@@ -334,17 +337,20 @@ class ReplicaChurn : Schedule {
     return Broken("worker %d ends with other weights than the job's", program.number());
   }
 
-  bool IsExcused(const Site& site, Cause cause, const absl::Status& failure) const {
+  bool IsExcused(const Site& site, ReplicaProgram& program) const {
+    const absl::Status& failure = program.failure();
     if (!elastic()) return false;
     const bool stranger =
         site.afflicted || !site.founder || script_.options.grace != absl::InfiniteDuration();
     const bool has_rivals = has_foreign_checkpoint_ || lead_restarted_ ||
                             sites_.size() > static_cast<size_t>(script_.options.world_size);
     if (absl::IsDeadlineExceeded(failure)) {
+      // One that has finished does not drop a stuck worker that has trained further.
+      if (program.machine().syncing() && program.machine().step() < stuck_at_) return true;
       // A founder that was left out can find the job gone, and wait in vain for the other founders.
       return stranger && (has_stuck_worker_ || absl::StrContains(failure.message(), "world_size"));
     }
-    switch (cause) {
+    switch (CauseOf(failure).cause) {
       case Cause::kJobFinished:
         return (stranger || site.has_fallen_behind) && (is_ending_ || lead_restarted_);
       case Cause::kMismatch:
@@ -372,6 +378,7 @@ class ReplicaChurn : Schedule {
   bool end_forgotten_ = false;
   bool lead_restarted_ = false;
   bool has_stuck_worker_ = false;
+  uint64_t stuck_at_ = 0;  // The latest step at which one has been.
   bool has_foreign_checkpoint_ = false;
 };
 
@@ -380,7 +387,7 @@ absl::Status RunFixed(const Script& script, std::mt19937_64& random, std::ostrea
   ReplicaChurn calm(script, random(), /*has_faults=*/false, trace);
   THRESHER_RETURN_IF_ERROR(calm.Run());
   std::vector<SiteCheckpoint> checkpoints;
-  const uint64_t how = script.sync_at != 0 ? 0 : random() % 3;
+  const uint64_t how = script.sync_at != 0 || script.edit_at != 0 ? 0 : random() % 3;
   const bool apart = how == 2 && script.options.send == Send::kUpdates;
   const size_t common = random() % 5;
   for (size_t rank = 0; how > 0 && std::cmp_less(rank, script.options.world_size); ++rank) {
@@ -396,7 +403,11 @@ absl::Status RunFixed(const Script& script, std::mt19937_64& random, std::ostrea
 
 absl::Status RunReplicaChurn(uint64_t seed, std::ostream* trace) {
   std::mt19937_64 random(seed);
-  const Script script = ScriptFor(random);
+  Script script = ScriptFor(random);
+  if (seed % 10 == 2 && script.options.num_slices == 1)
+    script.edit_at = 1 + seed / 10 % script.steps;
+  if (seed % 10 == 5 && script.options.world_size > 1)
+    script.flip_at = 1 + seed / 10 % script.steps;
   if (trace != nullptr) {
     *trace << NameOf(script.options.send) << ", every " << *script.options.every << ", delay "
            << script.options.delay.value_or(0) << ", " << script.options.num_slices << " slices, "

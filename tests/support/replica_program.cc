@@ -114,12 +114,14 @@ void ReplicaProgram::BeginNextCall() {
       ++schedule_;
       buffer_ += static_cast<float>(script_.data_seed % 5);
       stage_ = Stage::kComputing;
+      syncs_an_edit_ = machine_->outcome() == Replica::Outcome::kEdited;
       break;
     case Stage::kBeginSync: stage_ = Stage::kAveraging; return machine_->Average({&buffer_, 1});
     case Stage::kAveraging: stage_ = Stage::kEndSync; return machine_->EndSync();
     default:
       if (machine_->syncing()) return BeginSync();
-      synced_ = true;
+      ++num_syncs_;
+      synced_ |= !std::exchange(syncs_an_edit_, false);
       stage_ = Stage::kComputing;
   }
 }
@@ -127,7 +129,8 @@ void ReplicaProgram::BeginNextCall() {
 void ReplicaProgram::BeginStepOrSync() {
   const uint64_t step = machine_->step();
   synced_ |= step > script_.sync_at;  // It has jumped past the others' sync.
-  if (step >= script_.steps || (!synced_ && step == script_.sync_at)) return BeginSync();
+  if (syncs_an_edit_ || step >= script_.steps || (!synced_ && step == script_.sync_at))
+    return BeginSync();
   stage_ = Stage::kBeforeStep;
   gradient_ = Change();
   if (script_.options.send == Send::kGradients) {
@@ -135,11 +138,13 @@ void ReplicaProgram::BeginStepOrSync() {
     return machine_->BeforeStep({&gradient_buffer_, 1}, notes_);
   }
   for (size_t i = 0; i < kSize; ++i) weights_[i] += gradient_[i];
+  for (size_t i = 1; i < 9 && step + 1 == script_.edit_at; ++i) weights_[i] += 100;
+  if (step + 1 == script_.flip_at) weights_.back() = kFlipped;
 }
 
 void ReplicaProgram::BeginSync() {
   stage_ = Stage::kBeginSync;
-  const bool last = machine_->step() >= script_.steps;
+  const bool last = !syncs_an_edit_ && machine_->step() >= script_.steps;
   machine_->BeginSync({.merge = last ? script_.merge : MergeRule::kMean, .last = last});
 }
 

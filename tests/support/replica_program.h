@@ -12,6 +12,8 @@
 
 namespace thresher::test {
 
+inline constexpr float kFlipped = 1e30F;
+
 // All that a worker needs to resume.
 struct ProgramCheckpoint {
   ReplicaState replica;
@@ -27,6 +29,8 @@ struct Script {
   uint64_t data_seed = 0;
   uint64_t steps = 0;
   uint64_t sync_at = 0;  // 0 for never.
+  uint64_t edit_at = 0;  // Likewise: the step in which it adds to some weights.
+  uint64_t flip_at = 0;  // And the one in which a weight becomes kFlipped.
   MergeRule merge = MergeRule::kMean;
   std::optional<ProgramCheckpoint> checkpoint = std::nullopt;
 };
@@ -62,6 +66,7 @@ class ReplicaProgram {
   float buffer() const { return buffer_; }
   // Stands for a scheduler, which counts the steps.
   uint64_t schedule() const { return schedule_; }
+  uint64_t num_syncs() const { return num_syncs_; }
   const absl::Status& failure() const { return failure_; }
   bool finished() const { return machine_->state() == ReplicaMachine::State::kFinished; }
 
@@ -92,10 +97,12 @@ class ReplicaProgram {
   GradientNotes notes_;
   float buffer_ = 0;
   uint64_t schedule_ = 0;
+  uint64_t num_syncs_ = 0;
   size_t number_ = 0;
   std::unique_ptr<ReplicaMachine> machine_;
   Stage stage_ = Stage::kEntering;
   bool synced_ = false;
+  bool syncs_an_edit_ = false;
   bool blocked_ = false;
   std::optional<Vote> vote_;
   absl::Status failure_;

@@ -150,7 +150,7 @@ void RosterClient::Reposition(const Position& position) {
 
 void RosterClient::MovePastSync() {
   const Position before = result_log_.committed();
-  result_log_.Reset(before.After(/*roster=*/0, before.job, /*skipped=*/false));
+  result_log_.Reset(before.After(/*roster=*/0, before.job, /*skipped=*/false, before.trained));
   session_.SetRound(result_log_.committed().round);
   Amend();
 }

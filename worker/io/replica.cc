@@ -33,12 +33,13 @@ struct Identity {
   uint64_t precedence = 0;
 };
 
-absl::StatusOr<Identity> ChooseIdentity(const Config& config, const Handover& handover) {
+absl::StatusOr<Identity> ChooseIdentity(const Config& config, const ReplicaOptions& options) {
   std::random_device device;
+  const int64_t micros = absl::ToUnixMicros(options.started.value_or(absl::Now()));
   const Identity own = {std::uniform_int_distribution<uint64_t>(1)(device),
-                        config.precedence + static_cast<uint64_t>(absl::ToUnixMillis(absl::Now()))};
+                        config.precedence + static_cast<uint64_t>(micros)};
   THRESHER_ASSIGN_OR_RETURN(const std::vector<Identity> all,
-                            GatherFromSlices(config, handover, own));
+                            GatherFromSlices(config, options.handover, own));
   return all[0];
 }
 
@@ -47,14 +48,17 @@ absl::StatusOr<Identity> ChooseIdentity(const Config& config, const Handover& ha
 // Does the work that the machine hands back.
 class Replica::Impl : public ForkGuard {
  public:
-  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<ReplicaMachine> machine, Handover handover)
+  Impl(std::unique_ptr<Worker> worker, std::unique_ptr<ReplicaMachine> machine,
+       const ReplicaOptions& options)
       : ForkGuard(std::move(worker), "replica"),
         machine_(std::move(machine)),
-        handover_(std::move(handover)) {}
+        handover_(options.handover),
+        syncs_edits_(options.syncs_edits) {}
   // An exchange in the background reads the machine's weights.
   ~Impl() { Close(); }
 
   ReplicaMachine& machine() { return *machine_; }
+  bool syncs_edits() const { return syncs_edits_; }
 
   // Runs the call that begin(machine) begins.
   template <typename Begin>
@@ -79,6 +83,7 @@ class Replica::Impl : public ForkGuard {
  private:
   const std::unique_ptr<ReplicaMachine> machine_;
   const Handover handover_;
+  const bool syncs_edits_;
 };
 
 void Replica::Deleter::operator()(Impl* impl) const { ForkGuard::Delete(impl); }
@@ -87,7 +92,7 @@ absl::StatusOr<Replica> Replica::Create(const ReplicaOptions& options,
                                         const std::vector<Weights>& weights) {
   THRESHER_ASSIGN_OR_RETURN(Config config, ReplicaConfig(options, weights));
   const Log log(options.logger);
-  THRESHER_ASSIGN_OR_RETURN(const Identity identity, ChooseIdentity(config, options.handover));
+  THRESHER_ASSIGN_OR_RETURN(const Identity identity, ChooseIdentity(config, options));
   config.precedence = identity.precedence;
   THRESHER_ASSIGN_OR_RETURN(auto worker,
                             Driver::MakeWorker(std::move(config), log, identity.incarnation));
@@ -97,8 +102,8 @@ absl::StatusOr<Replica> Replica::Create(const ReplicaOptions& options,
                             SharedWeights::Create(worker->config(), worker->carried(), buffers));
   auto machine = std::make_unique<ReplicaMachine>(*worker, std::move(shared), options, log);
   try {
-    Replica replica(std::unique_ptr<Impl, Deleter>(
-        new Impl(std::move(worker), std::move(machine), options.handover)));
+    Replica replica(
+        std::unique_ptr<Impl, Deleter>(new Impl(std::move(worker), std::move(machine), options)));
     THRESHER_RETURN_IF_ERROR(replica.impl_->Run([](ReplicaMachine&) {}));
     return replica;
   } catch (const zmq::error_t& error) {
@@ -114,7 +119,10 @@ Replica::~Replica() = default;
 absl::StatusOr<Replica::Outcome> Replica::AfterStep() {
   const bool wanted = impl_->view().snapshot_wanted();
   THRESHER_RETURN_IF_ERROR(impl_->Run([&](ReplicaMachine& m) { m.AfterStep(wanted); }));
-  return impl_->machine().outcome();
+  const Outcome outcome = impl_->machine().outcome();
+  if (outcome != Outcome::kEdited || !impl_->syncs_edits()) return outcome;
+  THRESHER_RETURN_IF_ERROR(Sync());
+  return Outcome::kMoved;
 }
 
 absl::StatusOr<StepStats> Replica::BeforeStep(std::span<const Buffer> gradients,

@@ -159,7 +159,7 @@ absl::StatusOr<Config> Config::Create(ClientOptions options, std::vector<Tensor>
                 .most_pieces = most_pieces,
                 .meets_compression = meets_compression,
                 .founders = static_cast<uint32_t>(options.world_size),
-                .precedence = static_cast<uint64_t>(std::min(options.rank, (1 << 20) - 1)) << 44};
+                .precedence = static_cast<uint64_t>(std::min(options.rank, (1 << 12) - 1)) << 52};
 }
 
 Config Config::ForRoster(uint32_t own_rank, uint32_t size) const {

@@ -188,6 +188,9 @@ absl::Status Checkpoint::Check(const ReplicaState& state) const {
   if (state.due != 0 && state.due < state.step) {
     return Invalid("its exchange was due at step %d, and it is at %d", state.due, state.step);
   }
+  for (const float change : {state.changes.usual, state.changes.unjudged}) {
+    if (!(change >= 0 && IsFinite(change))) return Invalid("it has a change of %g", change);
+  }
   return carried.Check(state.exchange, [&] { return CheckTensors(config.layout, state); });
 }
 

@@ -74,6 +74,7 @@ absl::StatusOr<ReplicaState> ReplicaMachine::SaveState(Checkpoint::Kind kind) {
   THRESHER_ASSIGN_OR_RETURN(ReplicaState state, checkpoint().Save(kind));
   state.step = step_;
   state.due = kind == Checkpoint::Kind::kPortable ? 0 : due_;
+  if (kind != Checkpoint::Kind::kPortable) state.changes = watch_.changes();
   state.job_id = rosters_ != nullptr ? rosters_->result_log().committed().job : 0;
   if (state.job_id != 0) state.job = config_.job;
   return state;

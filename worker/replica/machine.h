@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/status.h"
 #include "thresher/replica.h"
+#include "worker/replica/change_watch.h"
 #include "worker/replica/checkpoint.h"
 #include "worker/replica/collective.h"
 #include "worker/replica/note_carrier.h"
@@ -174,6 +175,9 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status StartExchange(wire::ReplicaStatus own, bool idle);
   absl::Status AwaitExchange();
   absl::Status Applied(const StepStats& stats);
+  // Acts on what the round has shown about the workers' changes.
+  absl::Status Judge(bool skipped);
+  void WarnOfBrokenChange() const;
   // After a round's results, or after the job's state has come in their place.
   absl::Status EndExchange(bool jumped);
 
@@ -184,6 +188,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   // Whether a running elastic job takes the place of the checkpoint. Fails if neither may win.
   absl::StatusOr<bool> IsSuperseded(const ReplicaState& state) const;
   uint64_t IdOf(const ReplicaState& state) const;
+  Position LoadedPosition(uint64_t fingerprint) const;
   // Lets the other workers learn of `change_`.
   absl::Status Announce();
   absl::Status ObserveOffer(Vote& vote);
@@ -245,6 +250,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   const bool starts_later_;
   const size_t num_voters_;
   NoteCarrier notes_;
+  ChangeWatch watch_;
 
   State state_ = State::kNew;
   State resting_ = State::kNew;  // To which the others return.
@@ -270,6 +276,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   LoopMark mark_;
   bool started_ = false;  // Whether the worker has an exchange.
   bool jumped_ = false;   // To the job's state since the last step, so that it has nothing to send.
+  bool slice_is_edited_ = false;  // The round that is being applied shows an edit in any slice.
   uint64_t unchecked_steps_ = 0;
   wire::ReplicaStatus joint_;  // From the last result.
   std::optional<StepStats> stats_;

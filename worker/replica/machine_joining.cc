@@ -59,14 +59,15 @@ absl::Status ReplicaMachine::RunLoad() {
   THRESHER_RETURN_IF_ERROR(checkpoint().Load(state, under_way));
   step_ = state.step;
   due_ = under_way ? std::min(state.due, step_ + options().delay()) : 0;
+  watch_ = {};
+  watch_.changes() = state.changes;
   unchecked_steps_ = 0;
   jumped_ = sent_ = false;
   change_ = Change::kLoaded;
   if (rosters_ == nullptr) return EndCall();
   fetched_.reset();
   loaded_job_ = IdOf(state);
-  worker_.Reposition(
-      Position::Loaded(state.exchange.step, weights_->fingerprint() ^ Mix(step_), loaded_job_));
+  worker_.Reposition(LoadedPosition(weights_->fingerprint()));
   // With gradients the weights are in the model's own checkpoint, which may be loaded later.
   rosters_->Amend().set_fetching(sends_gradients());
   rosters_->Amend().set_contact(wire::MemberStatus::CONTACT_NONE);
@@ -95,6 +96,15 @@ absl::StatusOr<bool> ReplicaMachine::IsSuperseded(const ReplicaState& state) con
 // Under another name, a checkpoint begins a new job.
 uint64_t ReplicaMachine::IdOf(const ReplicaState& state) const {
   return state.job == config_.job ? state.job_id : 0;
+}
+
+// The weights stand for the step at which their last exchange began, as a member's do.
+Position ReplicaMachine::LoadedPosition(uint64_t fingerprint) const {
+  const uint64_t every = std::max(1U, options().every());
+  const uint64_t last = step_ - step_ % every;
+  const uint64_t trained = due_ != 0 || sends_gradients() ? last - std::min(last, every) : last;
+  return Position::Loaded(worker_.carried().progress().step, fingerprint ^ Mix(step_), loaded_job_,
+                          trained);
 }
 
 absl::Status ReplicaMachine::Announce() {
@@ -135,7 +145,7 @@ absl::Status ReplicaMachine::DecideOffer(const Tally& tally) {
     const std::vector<float*> arrays = weights_->arrays();
     rosters_->donor().Lend(worker_.carried().backend(), {arrays.begin(), arrays.end()});
   } else if (change == Change::kLoaded) {
-    position = Position::Loaded(worker_.carried().progress().step, hash ^ Mix(step_), loaded_job_);
+    position = LoadedPosition(hash);
   }
   worker_.Reposition(position);
   rosters_->Amend().set_fetching(false);
@@ -185,6 +195,7 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
 
   num_garbled_ = 0;
   jumping_ = true;
+  watch_.Forget();
   const wire::SnapshotHeader& header = fetched_->step.header;
   mark_ = {header.step(), header.due()};
   step_ = mark_.step;
@@ -208,6 +219,8 @@ void ReplicaMachine::ObserveRoster(Vote& vote) {
   vote.wanted = FindWant();
   vote.workers = static_cast<uint64_t>(rosters_->workers());
   vote.member = rosters_->member();
+  const Record* next = rosters_->result_log().next();
+  vote.changed = next != nullptr && next->shows_edit;
 }
 
 absl::Status ReplicaMachine::DecideInRoster(const Tally& tally) {
@@ -218,6 +231,7 @@ absl::Status ReplicaMachine::DecideInRoster(const Tally& tally) {
   if (rosters_ != nullptr) {
     workers_ = static_cast<int>(tally.first().workers);
     member_ = static_cast<int>(tally.first().member);
+    slice_is_edited_ = tally.Any(&Vote::changed);
   }
   return state_ == State::kExchanging ? Enter(State::kApplying) : Joined();
 }

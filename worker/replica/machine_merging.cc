@@ -70,6 +70,7 @@ absl::Status ReplicaMachine::Compare() {
   own.set_stale(change_ == Change::kNone && stale_);
   if (change_ == Change::kLoaded) {
     own.set_exchanges(worker_.carried().progress().step + 1);
+    own.set_usual_change(watch_.changes().usual);
   } else {
     THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
     own.set_fingerprint(fingerprint);
@@ -179,6 +180,7 @@ absl::Status ReplicaMachine::Merged() {
   carried.LoadProgress(fresh);
   if (!behind) return absl::OkStatus();
   step_ = compared_.steps();
+  watch_.changes() = {.usual = compared_.usual_change()};
   due_ = 0;
   outcome_ = Replica::Outcome::kMoved;
   return weights_->RevertToCopied();

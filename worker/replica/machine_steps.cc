@@ -169,8 +169,11 @@ absl::Status ReplicaMachine::ResumeExchange() {
 }
 
 absl::StatusOr<bool> ReplicaMachine::Absorb() {
-  absl::StatusOr<bool> finite = weights_->Absorb();
-  if (finite.ok() && !*finite) {
+  THRESHER_ASSIGN_OR_RETURN(const float largest, weights_->Absorb());
+  const bool finite = IsFinite(largest);
+  // What a program does to its weights between two syncs, with no step, is meant as it is.
+  if (step_ != synced_at_ || !finite) watch_.Note(largest);
+  if (!finite) {
     log_.Warn(absl::StrFormat(
         "job %s, step %d: the weights of rank %d hold Inf or NaN, so it has gone back to the "
         "shared weights",
@@ -182,16 +185,23 @@ absl::StatusOr<bool> ReplicaMachine::Absorb() {
 absl::Status ReplicaMachine::StartExchangeOfSteps() {
   wire::ReplicaStatus own;
   if (!jumped_) THRESHER_RETURN_IF_ERROR(notes_.Write(worker_.carried().progress().step, own));
+  // A job's first change has nothing to be compared with.
+  if (worker_.carried().progress().step > 0) {
+    THRESHER_ASSIGN_OR_RETURN(const float size,
+                              watch_.lacks_a_past() ? weights_->LargestShared() : 0.0F);
+    own.set_jumped(watch_.HasJumped(size));
+  }
   return StartExchange(std::move(own), /*idle=*/jumped_);
 }
 
 absl::Status ReplicaMachine::StartExchange(wire::ReplicaStatus own, bool idle) {
   own.set_steps(step_);
   if (!sends_gradients()) own.set_fingerprint(weights_->fingerprint());
+  watch_.Describe(own);
   started_ = true;
   worker_.SetReplicaStatus(std::move(own));
   Worker::Unsent unsent = weights_->unsent(worker_.joint_status());
-  unsent.idle = idle;
+  unsent.idle = idle || watch_.suspect();
   return worker_.SealUnsent(std::move(unsent));
 }
 
@@ -206,7 +216,35 @@ absl::Status ReplicaMachine::Applied(const StepStats& stats) {
   if (stats.workers > 0 || !stats_) stats_ = stats;
   THRESHER_RETURN_IF_ERROR(CheckEqual(joint_, sends_gradients()));
   if (call_ == &ReplicaMachine::RunAfterStep) THRESHER_RETURN_IF_ERROR(notes_.Read(joint_));
+  if (!sends_gradients()) THRESHER_RETURN_IF_ERROR(Judge(stats.skipped));
   return EndExchange(/*jumped=*/false);
+}
+
+// The lead shard has judged alike, and has skipped the round unless its means are sound.
+absl::Status ReplicaMachine::Judge(bool skipped) {
+  using enum ChangeWatch::Verdict;
+  const bool was_suspect = watch_.suspect();
+  const bool in_sync = call_ == &ReplicaMachine::RunBeginSync;
+  const ChangeWatch::Verdict verdict = watch_.Judge(joint_, in_sync);
+  if (verdict == kBroken) {
+    if (!was_suspect) WarnOfBrokenChange();
+    outcome_ = std::max(outcome_, kReverted);
+    THRESHER_RETURN_IF_ERROR(weights_->Revert());
+  } else if (verdict == kEdited) {
+    log_.Info(
+        absl::StrFormat("job %s, step %d: all workers have edited their weights, so they sync",
+                        Quote(config_.job), step_));
+    weights_->Hold(true);
+  }
+  if (verdict == kEdited || (slice_is_edited_ && !in_sync)) outcome_ = Replica::Outcome::kEdited;
+  return skipped ? weights_->ApplyNothing() : absl::OkStatus();
+}
+
+void ReplicaMachine::WarnOfBrokenChange() const {
+  log_.Warn(absl::StrFormat(
+      "job %s, step %d: a weight of rank %d has changed by over %g times the job's usual %.3g, so "
+      "its change is dropped for as long as that lasts; check its learning rate, data and hardware",
+      Quote(config_.job), step_, member_, kFarAboveOthers, joint_.usual_change()));
 }
 
 absl::Status ReplicaMachine::EndExchange(bool jumped) {

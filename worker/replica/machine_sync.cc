@@ -43,6 +43,7 @@ absl::Status ReplicaMachine::RunBeginSync() {
   if (sync.stage != kMerged) {
     sync.stage = kMerged;
     stale_ = IsStale();
+    if (watch_.suspect()) WarnOfBrokenChange();
     weights_->Hold(false);
     if (!sync.missed) {
       SetSyncFlags(/*syncing=*/true, /*merging=*/true);
@@ -101,7 +102,7 @@ absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
 // them out costs less once they lag by more than the time that an average value waits to be sent.
 bool ReplicaMachine::IsStale() const {
   if (sends_gradients()) return sync_->rounds_waited > 0;
-  if (!sync_->finite || jumped_) return true;
+  if (!sync_->finite || jumped_ || watch_.suspect()) return true;
   const uint64_t lag =
       std::min(sync_->rounds_waited * options().every(), std::max(joint_.steps(), step_) - step_);
   const double waiting_steps = options().every() / config_.spec.density();
@@ -132,6 +133,7 @@ absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
   if (!sync_->missed) {
     THRESHER_RETURN_IF_ERROR(weights_->Adopt());
     jumped_ = false;
+    watch_.Forget();
     // No record holds a sync, so those who have missed it must fetch the weights.
     if (rosters_ != nullptr) worker_.MovePastSync();
   }

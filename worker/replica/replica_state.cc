@@ -57,13 +57,15 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
     return all;
   };
   THRESHER_ASSIGN_OR_RETURN(auto arrays, ReadArrayFile(path, kKind, header, sizes));
-  ReplicaState state = {header.sends_gradients() ? Send::kGradients : Send::kUpdates,
-                        header.step(),
-                        header.due(),
-                        ProgressIn(header.exchange()),
-                        {},
-                        header.job(),
-                        header.job_id()};
+  ReplicaState state = {
+      header.sends_gradients() ? Send::kGradients : Send::kUpdates,
+      header.step(),
+      header.due(),
+      ProgressIn(header.exchange()),
+      {},
+      header.job(),
+      header.job_id(),
+      {header.usual_change(), header.unjudged_change(), header.broken(), header.edited()}};
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -83,6 +85,10 @@ absl::Status ReplicaState::WriteFile(const std::string& path) const {
   header.set_arrays(*present);
   header.set_job(job);
   header.set_job_id(job_id);
+  header.set_usual_change(changes.usual);
+  header.set_unjudged_change(changes.unjudged);
+  header.set_broken(changes.broken);
+  header.set_edited(changes.edited);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();

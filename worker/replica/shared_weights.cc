@@ -85,14 +85,27 @@ absl::Status SharedWeights::Adopt() {
   if (sharing_.shared == nullptr) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAdopt));
   fingerprint_ = survey.fingerprint;
-  return survey.non_finite == 0 ? absl::OkStatus() : Invalid("the weights hold Inf or NaN");
+  return IsFinite(survey.largest()) ? absl::OkStatus() : Invalid("the weights hold Inf or NaN");
 }
 
-absl::StatusOr<bool> SharedWeights::Absorb() {
+absl::StatusOr<float> SharedWeights::Absorb() {
   THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAbsorb));
-  if (survey.non_finite != 0) THRESHER_RETURN_IF_ERROR(Revert());
+  if (!IsFinite(survey.largest())) THRESHER_RETURN_IF_ERROR(Revert());
   absorbed_ = true;
-  return survey.non_finite == 0;
+  return survey.largest();
+}
+
+absl::StatusOr<float> SharedWeights::LargestShared() {
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey,
+                            backend_.SweepWeights(Sweep::kSurvey, shared_, sharing_));
+  return survey.largest();
+}
+
+absl::Status SharedWeights::ApplyNothing() {
+  Sharing still = sharing_;
+  still.momentum = nullptr;
+  absorbed_ &= held();
+  return Borrowing([&] { return backend_.SweepWeights(Sweep::kRebase, weights_, still); }).status();
 }
 
 absl::Status SharedWeights::Revert() { return Run(Sweep::kRevert).status(); }

@@ -35,8 +35,13 @@ class SharedWeights {
   absl::StatusOr<uint64_t> FingerprintOfWeights();
   // Makes the weights the shared ones, with nothing unsent and no momentum.
   absl::Status Adopt();
-  // Moves the weights' change into the residual. If it is not finite, reverts and returns false.
-  absl::StatusOr<bool> Absorb();
+  // Of the shared weights' magnitudes.
+  absl::StatusOr<float> LargestShared();
+  // Moves the weights' change into the residual, and returns its largest magnitude. If that is not
+  // finite, it reverts.
+  absl::StatusOr<float> Absorb();
+  // Takes the place of a result, after an exchange that was skipped.
+  absl::Status ApplyNothing();
   // Whether that has been done, and no result has been applied since.
   bool absorbed() const { return absorbed_; }
   // While this is on, results move the shared weights alone.

@@ -28,7 +28,8 @@ absl::Status StateTransfer::Begin(bool with_bulk) {
   // A worker that has only been away needs no more than the results that it has missed.
   const Position own = rosters_.result_log().committed();
   const wire::RosterUpdate* update = rosters_.update();
-  if (own.step == 0 || update == nullptr || own.round > update->head().round()) {
+  if (own.step == 0 || update == nullptr || own.round > update->head().round() ||
+      own.step > update->head().step()) {
     return absl::OkStatus();
   }
   for (size_t i = 0; const float* array : weights_.arrays()) {
@@ -56,8 +57,10 @@ void StateTransfer::Observe(Vote& vote, absl::Time now) {
       vote.donor = update->donors(
           static_cast<int>(num_retries_ % static_cast<uint64_t>(update->donors_size())));
       if (request_.item() == wire::Fetch::ITEM_STEP) {
-        vote.step = std::max(rosters_.result_log().committed().step,
-                             staging_ ? staging_->latest_step() : 0);
+        // A worker that has trained less can have had more rounds than the job.
+        const uint64_t own = rosters_.result_log().committed().step;
+        vote.step =
+            std::max(std::min(own, update->head().step()), staging_ ? staging_->latest_step() : 0);
       }
       break;
     case State::kAwaitingSnapshot:

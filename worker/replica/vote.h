@@ -10,12 +10,13 @@ namespace thresher {
 // What one slice sees. Each slice gets the votes of all and decides by those alone, so all of them
 // go through the same states. A replica that is not sliced decides by its own vote.
 struct Vote {
-  bool error = false;       // This slice has failed for good.
-  bool pending = false;     // What the state waits for has not come yet.
-  bool failed = false;      // It will not come.
-  bool garbled = false;     // It has come, and does not fit together.
-  bool near = false;        // This slice can join the next roster without a state transfer.
-  bool changed = false;     // The program has changed the weights before its first step.
+  bool error = false;    // This slice has failed for good.
+  bool pending = false;  // What the state waits for has not come yet.
+  bool failed = false;   // It will not come.
+  bool garbled = false;  // It has come, and does not fit together.
+  bool near = false;     // This slice can join the next roster without a state transfer.
+  bool changed =
+      false;  // The program has changed the weights: before its first step, or by an edit.
   bool some_train = false;  // In a round of a sync: not all workers wait for it yet.
   bool trains_on = false;   // Likewise: it is not the last.
   uint64_t wanted = 0;      // The key of a snapshot that another worker has asked for.

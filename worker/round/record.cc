@@ -11,6 +11,13 @@ namespace {
 
 absl::Status Damaged() { return absl::DataLossError("another worker's record is damaged"); }
 
+Record RecordOf(const wire::RecordHeader& header, Payload bytes) {
+  const Position before = FromWire(header.position());
+  const wire::ReplicaStatus& all = header.replica_status();
+  return {before, before.After(header.roster(), header.job(), header.skipped(), all.steps()),
+          std::move(bytes), all.jumped()};
+}
+
 absl::StatusOr<Selection> SelectionOf(const wire::RecordHeader::Part& part, const Payload& bytes,
                                       const JobShape& shape, uint32_t shard) {
   if (!shape.picks()) return Selection{shape.stripes(), shard};
@@ -64,7 +71,7 @@ Record Recorder::Finish(const Position& before, uint64_t roster, uint64_t job,
     for (const Payload& means : part.means) writer.Append(means.bytes());
     writer.EndSection();
   }
-  return {before, before.After(roster, job, header.skipped()), std::move(writer).Finish()};
+  return RecordOf(header, std::move(writer).Finish());
 }
 
 absl::StatusOr<Results> Results::Open(const Payload& bytes, const JobShape& shape) {
@@ -89,9 +96,7 @@ absl::StatusOr<Results> Results::Open(const Payload& bytes, const JobShape& shap
     results.selections.push_back(std::move(selection));
     results.means.push_back(means->bytes().data());
   }
-  const Position before = FromWire(header.position());
-  results.record = {before, before.After(header.roster(), header.job(), header.skipped()),
-                    PartOf(bytes, 0, reader.offset())};
+  results.record = RecordOf(header, PartOf(bytes, 0, reader.offset()));
   return results;
 }
 

@@ -3865,6 +3865,17 @@ spec:
             runbook: docs/runbook.md#thresherworkersdropped
   
         # The target is averaged over the same window as the density, since a warm-up moves it.
+        - alert: ThresherBrokenWorker
+          expr: |
+            max by (namespace, client, job_name) (thresher_job_broken_rank)
+            and
+            sum by (namespace, client, job_name) (increase(thresher_job_broken_changes_total[15m])) > 0
+          labels:
+            severity: warning
+          annotations:
+            summary: Job {{ $labels.job_name }} has dropped a broken change of rank {{ $value }}.
+            runbook: docs/runbook.md#thresherbrokenworker
+  
         - alert: ThresherDensityOffTarget
           expr: |
             abs(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -82,6 +83,7 @@ def attach(
             THRESHER_WORLD_SIZE, or else follow from the process group. Without `servers` or
             THRESHER_SERVERS, each node of the process group embeds a shard.
     """
+    started = time.time_ns() // 1000  # What follows takes longer on some workers than on others.
     _dlpack.free_cached_memory()  # NCCL allocates at a group's first collective.
     module = _tensors.unwrap(model)
     optimizers = _optimizer.as_list(optimizer)
@@ -117,9 +119,9 @@ def attach(
             access, server = _find_job(module, site, trained.device, given, placement, job)
         shapes = (f"{name} of shape {tuple(each)}" for name, each in trained.shapes().items())
         layout = [site.description, *shapes, *trained.describe(), *rest.describe()]
-        given |= {"send": send, "layout": layout, "_notes": notes}
+        given |= {"send": send, "layout": layout, "_notes": notes, "_syncs_edits": False}
         if elastic:
-            core = _connect(site, trained, undo, access | given)
+            core = _connect(site, trained, undo, access | given | {"_started": started})
         else:
             core = _join(site, trained, rest, undo, access | given, resumes=resumes)
         site.share(trained.parameters.values())

@@ -156,8 +156,7 @@ class Replica(LeftOutOfCopies):
     def sync(self) -> None:
         """Every worker calls it, and all then hold the exact mean of their own weights.
 
-        It sends the whole model. Call it before or after an edit of the weights, such as pruning.
-        One that comes early serves the others meanwhile.
+        It sends the whole model. One that comes early serves the others meanwhile.
         """
         self._sync(_core.Merge.MEAN)
 
@@ -280,8 +279,9 @@ class Replica(LeftOutOfCopies):
 
     def _spread(self, outcome: _core.Outcome) -> None:
         """Gives every rank of the site what an exchange has brought to any."""
-        own = [outcome == _core.Outcome.REVERTED, self._core._stop_requested, self._buffers.moved]
-        reverted, stop, buffers_moved = self._site.sum(torch.tensor(own).int()).tolist()
+        own = [outcome == _core.Outcome.REVERTED, outcome == _core.Outcome.EDITED]
+        own += [self._core._stop_requested, self._buffers.moved]
+        reverted, edited, stop, buffers_moved = self._site.sum(torch.tensor(own).int()).tolist()
         self._stop_requested |= stop > 0
         if reverted or outcome == _core.Outcome.MOVED:
             self._share_weights()
@@ -289,6 +289,8 @@ class Replica(LeftOutOfCopies):
             self._buffers.share()
         if reverted:
             _zero_non_finite(self._optimizers)
+        if edited:
+            self.sync()
 
     def _load(self, choose: Callable[[], Mapping[str, Any]]) -> None:
         def load() -> None:

@@ -71,9 +71,13 @@ class Replica {
 
   enum class Outcome : uint8_t {
     kNothing,
-    kStarted,   // An exchange has begun, and the weights are as they were.
-    kMoved,     // A result has been applied to the weights.
-    kReverted,  // They held Inf or NaN, and are now the shared weights. Mend the optimizer's state.
+    kStarted,  // An exchange has begun, and the weights are as they were.
+    kMoved,    // A result has been applied to the weights.
+    // They were broken, as by Inf or NaN, and are now the shared weights. The optimizer's state may
+    // need mending too.
+    kReverted,
+    // Only without `syncs_edits`: all workers have edited their weights. Sync now, on every slice.
+    kEdited,
   };
   // Counts the step, applies the result that is due, and starts the next exchange.
   absl::StatusOr<Outcome> AfterStep();

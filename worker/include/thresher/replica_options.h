@@ -69,9 +69,14 @@ struct ReplicaOptions : ClientOptions {
   // other workers'. Call LoadState or Restart before the first step. It spares a resumed job a copy
   // of the model.
   bool starts_later = false;
+  // The same on every rank. Whether AfterStep syncs by itself when all workers have edited their
+  // weights. A program whose syncs also merge the rest of a model turns this off.
+  bool syncs_edits = true;
   Notes notes;
   // With `elastic`.
   Handover handover;
+  // When the program asked to join, if that was before Create. See `elastic`.
+  std::optional<absl::Time> started;
 };
 
 // From "updates" or "gradients".

@@ -25,6 +25,16 @@ struct ReplicaState {
     std::vector<float> base = {};  // The weights, less the change that is not yet in the residual.
   };
 
+  // What edits and broken workers are told from training by.
+  struct Changes {
+    bool operator==(const Changes&) const = default;
+
+    float usual = 0;      // The largest change of a weight in any healthy exchange so far.
+    float unjudged = 0;   // The same for the exchange under way.
+    bool broken = false;  // By the last exchange, this worker is broken.
+    bool edited = false;  // The last exchange has shown an edit.
+  };
+
   using Array = std::vector<float> Arrays::*;
 
   // As ClientState's.
@@ -47,6 +57,7 @@ struct ReplicaState {
   // The name and the id of the elastic job that has trained it. Empty and 0 if there is none.
   std::string job = {};
   uint64_t job_id = 0;
+  Changes changes = {};
 };
 
 }  // namespace thresher

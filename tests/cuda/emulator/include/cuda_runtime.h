@@ -65,6 +65,10 @@ inline unsigned long long atomicAdd(unsigned long long* sum, unsigned long long 
 
 inline double atomicAdd(double* sum, double value) { return std::exchange(*sum, *sum + value); }
 
+inline unsigned long long atomicMax(unsigned long long* most, unsigned long long value) {
+  return std::exchange(*most, value > *most ? value : *most);
+}
+
 inline unsigned long long atomicOr(unsigned long long* word, unsigned long long bits) {
   return std::exchange(*word, *word | bits);
 }

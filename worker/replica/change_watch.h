@@ -1,0 +1,73 @@
+// Tells a replica's training from an edit of the weights, and from a broken worker.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common/job/outliers.h"
+#include "common/values.h"
+#include "thresher/replica_state.h"
+
+namespace thresher {
+
+// It goes by one number for each exchange: the largest magnitude of the weights' change. That is
+// the same on every back end. docs/replicas.md has the rules.
+class ChangeWatch {
+ public:
+  enum class Verdict : uint8_t { kHealthy, kEdited, kBroken };
+
+  ReplicaState::Changes& changes() { return changes_; }
+  // Whether the last verdict was kBroken. Until one is not, this worker's change is not sent.
+  bool suspect() const { return changes_.broken; }
+
+  // For a change that has gone into the residual.
+  void Note(float largest) {
+    changes_.unjudged = IsFinite(largest) ? std::max(changes_.unjudged, largest) : 0;
+    dropped_ = !IsFinite(largest);
+  }
+  // For one that is gone from it, by a sync or by a state transfer.
+  void Forget() {
+    changes_.unjudged = 0;
+    changes_.broken = dropped_ = false;
+  }
+
+  void Describe(wire::ReplicaStatus& own) const {
+    own.set_change(dropped_ ? INFINITY : changes_.unjudged);
+    own.set_usual_change(changes_.usual);
+  }
+  // Whether HasJumped needs the size of the weights, for want of earlier changes.
+  bool lacks_a_past() const { return changes_.usual == 0 && changes_.unjudged > 0; }
+  // A jump that follows an edit at once is a higher rate, and becomes the usual change.
+  bool HasJumped(float largest_weight) const {
+    const float limit = lacks_a_past() ? largest_weight / kJump : kJump * changes_.usual;
+    return !changes_.edited && limit > 0 && changes_.unjudged > limit;
+  }
+
+  // Within a sync the change is judged anew in each round, as more workers bring theirs.
+  Verdict Judge(const wire::ReplicaStatus& all, bool in_sync) {
+    wire::ReplicaStatus own;
+    Describe(own);
+    changes_.broken = !std::exchange(dropped_, false) && IsOutlier(own, all);
+    if (in_sync) return Verdict::kHealthy;
+    changes_.edited = all.jumped();
+    // The sync that follows the edit will then leave this worker out.
+    if (changes_.edited && changes_.broken) return Verdict::kEdited;
+    const float change = std::exchange(changes_.unjudged, 0);
+    if (changes_.edited) return Verdict::kEdited;
+    if (changes_.broken) return Verdict::kBroken;
+    // A worker that diverges by degrees must not raise its own past beyond reach of the rule.
+    const float most = kFarAboveOthers / kFarAboveOwnPast * all.usual_change();
+    changes_.usual = std::max(changes_.usual, std::min(change, most));
+    return Verdict::kHealthy;
+  }
+
+ private:
+  // From one exchange to the next, a linear warm-up from 0 makes the change at most 5 times larger.
+  static constexpr float kJump = 8;
+
+  ReplicaState::Changes changes_;
+  bool dropped_ = false;  // The change held Inf or NaN, and has been reverted.
+};
+
+}  // namespace thresher
