@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from testbed import launch
 from testbed.hosts import Host, hosts
 
 
-def exchanges(access: dict[str, str], size: int, steps: int) -> list[float]:
+def exchanges(access: dict[str, Any], size: int, steps: int) -> list[float]:
     """The seconds of each dense exchange, all checked."""
     expected = np.random.default_rng(0).standard_normal(size, np.float32)
     seconds = []
@@ -32,13 +33,13 @@ def exchanges(access: dict[str, str], size: int, steps: int) -> list[float]:
     return seconds
 
 
-def sync(access: dict[str, str], size: int, made: list[Host]) -> float:
+def sync(access: dict[str, Any], size: int, made: list[Host]) -> float:
     """The seconds of a sync between a worker beside the shard and one across the link."""
 
     def work(rank: int) -> float:
         launch.enter(made[rank])
         weights = np.zeros(size, np.float32)
-        place = {"rank": rank, "world_size": 2, "job": "sync"}
+        place: dict[str, Any] = {"rank": rank, "world_size": 2, "job": "sync"}
         with thresher.Replica(weights, **place, **access) as replica:
             weights += 2 * rank
             began = time.monotonic()

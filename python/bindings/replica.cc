@@ -135,7 +135,7 @@ void BindState(nb::module_& module) {
       .def_rw("usual", &ReplicaState::Changes::usual)
       .def_rw("unjudged", &ReplicaState::Changes::unjudged)
       .def_rw("broken", &ReplicaState::Changes::broken)
-      .def_rw("edited", &ReplicaState::Changes::edited);
+      .def_rw("edits", &ReplicaState::Changes::edits);
   nb::class_<ReplicaState>(module, "ReplicaState")
       .def(nb::init<>())
       .def_prop_rw(

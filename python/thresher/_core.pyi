@@ -174,7 +174,7 @@ class Changes:
     usual: float
     unjudged: float
     broken: bool
-    edited: bool
+    edits: int
 
 class ReplicaState:
     send: str

@@ -10,7 +10,7 @@ from thresher import _core, _fields, _state
 _VERSION = 1
 _FIELDS = ("send", "step", "due")
 JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
-_CHANGES = ("usual", "unjudged", "broken", "edited")
+_CHANGES = ("usual", "unjudged", "broken", "edits")
 
 
 def is_replicas(saved: object) -> bool:

@@ -90,6 +90,7 @@ void JoinNotes(std::span<const Message> parts, wire::ReplicaStatus& all) {
     const wire::ReplicaStatus& own = *StatusOf(part);
     const wire::Note& note = own.note();
     if (!own.has_note() || part.header.idle() || note.ByteSizeLong() > kMaxNoteBytes + 64) continue;
+    if (IsOutlier(own, all)) continue;
     if (count == 0) {
       *all.mutable_note() = note;
       sums.resize(static_cast<size_t>(note.values_size()));
@@ -214,9 +215,9 @@ std::optional<wire::ReplicaStatus> JoinStatuses(std::span<const Message> parts) 
   }
   NameStrays(camps, all);
   NameTwins(parts, all);
-  JoinNotes(parts, all);
   JoinSyncs(parts, all);
   JoinChanges(parts, all);
+  JoinNotes(parts, all);
   return all;
 }
 

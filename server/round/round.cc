@@ -190,8 +190,8 @@ absl::Status Round::FinishSumming() {
 
 absl::Status Round::FinishCollective() {
   THRESHER_ASSIGN_OR_RETURN(Message result, AnswerCollectives(values_));
-  // The shard holds two rounds with their results, and leaves as much room again.
-  uint64_t next_bytes = job_.budget.job_limit_bytes() / 8;
+  // The shard holds two rounds with their results, and other jobs may be doing the same.
+  uint64_t next_bytes = job_.budget.job_limit_bytes() / 32;
   for (const Message& part : values_) {
     next_bytes = std::min(next_bytes, part.header.collective().next_bytes());
   }

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from torch import nn
 import ranks
 import thresher.torch
 from models import assert_same_bits
-from replicas import SPARSE, Mlp, adamw, attach, batch, train, weights
+from replicas import SPARSE, Mlp, adamw, attach, batch, in_threads, train, weights
 from test_sites import make
 
 AFTER = 12  # Steps that the workers take together.
@@ -185,3 +186,21 @@ def test_what_cannot_be_elastic_is_refused(job, monkeypatch):
     ]:
         with pytest.raises(error, match=named):
             attach(model, adamw(model), **options)
+
+
+def test_the_first_to_call_attach_founds_the_job_however_long_that_call_takes(job):
+    def slowly():
+        called.set()
+        time.sleep(1)
+        yield from ()
+
+    def found(number):
+        model = Mlp(seed=number)
+        optimizer = adamw(model)
+        assert number == 0 or called.wait(60)
+        will_train = slowly() if number == 0 else ()
+        attach(model, optimizer, world_size=2, will_train=will_train, **job).finish()
+        return weights(model)
+
+    called = threading.Event()
+    assert_same_bits(in_threads(found, 2)[1], weights(Mlp(seed=0)))

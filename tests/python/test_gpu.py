@@ -231,6 +231,24 @@ def test_attach_with_its_defaults_learns_and_ends_on_the_exact_mean():
     on_two_ranks(with_its_defaults)
 
 
+def with_an_edit_and_a_flipped_bit(rank):
+    model = Normed().to(DEVICE)
+    model.wide.data.fill_(3)
+    optimizer = replicas.adamw(model)
+    replica = thresher.torch.attach(model, optimizer)
+    replicas.train(model, optimizer, rank, 10)
+    model.wide.data[::2] = 0
+    replicas.train(model, optimizer, rank, range(10, 20))
+    model.wide.data[1] = 1e30 if rank == 1 else 3
+    replicas.train(model, optimizer, rank, range(20, 30))
+    replica.finish()
+    assert model.wide.view(-1, 2).unique(dim=0).tolist() == [[0, 3]]
+
+
+def test_an_edit_takes_effect_once_and_a_flipped_bit_never():
+    on_two_ranks(with_an_edit_and_a_flipped_bit)
+
+
 def captures(rank):
     model = torch.nn.Linear(3000, 3000, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+import ranks
 import thresher
 import thresher.torch
 from replicas import in_threads
@@ -137,6 +139,62 @@ def test_an_edit_of_plain_arrays_takes_effect_once_also_just_after_a_resume(serv
     assert in_threads(work, 2) == [[0] * 500 + [2] * 500] * 2
 
 
+@pytest.mark.parametrize("when", [20, 21, 38])
+def test_a_broken_worker_spoils_no_running_statistics(server, when):
+    def work(rank):
+        model = copy.deepcopy(MODEL).insert(1, nn.BatchNorm1d(96))
+        optimizer = adamw(model, rank)
+        place = {"servers": server.address, "rank": rank, "world_size": 2}
+        replica = thresher.torch.attach(model, optimizer, compression=50, **place)
+        for step in range(39):
+            if (rank, step) == (1, when):
+                model[0].weight.data[3, 5] = 1e6
+            optimizer.zero_grad()
+            loss(model, 2 * step + rank).backward()
+            optimizer.step()
+        replica.finish()
+        return model[1].running_var.max()
+
+    assert max(in_threads(work, 2)) < 2
+
+
+def test_edits_in_two_exchanges_in_a_row_each_take_effect_once(server):
+    def act(rank, step, model, _):
+        model[2].weight.grad = None
+        if step in (10, 12, 30):
+            model[2].weight.data[step % 7] = 0
+
+    model, _ = train(server, 2, 50, act)
+    assert model[2].weight.any(1).tolist() == [True, True, False, False, True, False]
+
+
+def site_with_an_edit_and_a_flip(rank, site, address, elastic):
+    model = copy.deepcopy(MODEL)
+    model.still = nn.Parameter(torch.full((8,), 3.0))
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = adamw(model, rank)
+    place = {"servers": address, "rank": site, "world_size": 2, "job": "sites", "elastic": elastic}
+    replica = thresher.torch.attach(wrapped, optimizer, compression=50, **place)
+    while (step := replica.step) < 40:
+        optimizer.zero_grad()
+        loss(wrapped, 4 * step + 2 * site + rank).backward()
+        if step == 10:
+            model.still.data[0] = 0  # It is in the first rank's slice.
+        if (step, site) == (20, 1):
+            model.still.data[7] = 1e30  # And this in the second's.
+        optimizer.step()
+    replica.finish()
+    return model.still.tolist()
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_sites_act_together_on_what_only_one_slice_shows(server, elastic):
+    def work(site):
+        return ranks.run(site_with_an_edit_and_a_flip, 2, site, server.address, elastic)
+
+    assert in_threads(work, 2) == [[[0] + [3] * 7] * 2] * 2
+
+
 def warm_up_and_restart(rank, step, model, optimizer):
     optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * min(step / 20, 1 - step % 60 / 60)
 
@@ -155,9 +213,9 @@ def test_healthy_training_on_very_unequal_data_is_taken_for_neither(server, make
     assert metrics["broken_changes_total"] == metrics["skipped_steps_total"] == 0
 
 
-def test_a_rate_that_all_raise_for_good_costs_one_sync(server):
+def test_a_rate_that_all_raise_for_good_costs_two_syncs(server):
     def act(rank, step, model, optimizer):
         optimizer.param_groups[0]["lr"] = 1e-4 if step < 20 else 3e-3
 
     _, metrics = train(server, 2, 60, act)
-    assert metrics["skipped_steps_total"] == 2  # The steps of one exchange.
+    assert metrics["skipped_steps_total"] == 3  # One exchange of two steps, and one of one.

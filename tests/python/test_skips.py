@@ -202,3 +202,16 @@ def test_a_step_that_raises_and_is_tried_again_counts_once():
         assert (replica.step, optimizer.fails) == (1, False)
         train(model, optimizer, 0, 2)
         assert replica.step == 3
+
+
+def test_steps_still_count_after_one_has_raised_in_a_step_that_was_bound_before_attaching():
+    optimizer = FailsOnce((model := Mlp()).parameters())
+    bound = optimizer.step
+    scaler = torch.amp.GradScaler("cpu")
+    with attach(model, optimizer, density=0.3) as replica:
+        optimizer.step = bound  # As Accelerate does with a scaler.
+        scaler.scale(model(batch(0, 0))).backward()
+        with pytest.raises(MemoryError):
+            scaler.step(optimizer)
+        train(model, optimizer, 0, 2)
+        assert replica.step == 2

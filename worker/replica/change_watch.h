@@ -38,10 +38,10 @@ class ChangeWatch {
   }
   // Whether HasJumped needs the size of the weights, for want of earlier changes.
   bool lacks_a_past() const { return changes_.usual == 0 && changes_.unjudged > 0; }
-  // A jump that follows an edit at once is a higher rate, and becomes the usual change.
+  // The third jump in a row is a higher rate, and becomes the usual change.
   bool HasJumped(float largest_weight) const {
     const float limit = lacks_a_past() ? largest_weight / kJump : kJump * changes_.usual;
-    return !changes_.edited && limit > 0 && changes_.unjudged > limit;
+    return changes_.edits < 2 && limit > 0 && changes_.unjudged > limit;
   }
 
   // Within a sync the change is judged anew in each round, as more workers bring theirs.
@@ -50,11 +50,11 @@ class ChangeWatch {
     Describe(own);
     changes_.broken = !std::exchange(dropped_, false) && IsOutlier(own, all);
     if (in_sync) return Verdict::kHealthy;
-    changes_.edited = all.jumped();
+    changes_.edits = all.jumped() ? changes_.edits + 1 : 0;
     // The sync that follows the edit will then leave this worker out.
-    if (changes_.edited && changes_.broken) return Verdict::kEdited;
+    if (all.jumped() && changes_.broken) return Verdict::kEdited;
     const float change = std::exchange(changes_.unjudged, 0);
-    if (changes_.edited) return Verdict::kEdited;
+    if (all.jumped()) return Verdict::kEdited;
     if (changes_.broken) return Verdict::kBroken;
     // A worker that diverges by degrees must not raise its own past beyond reach of the rule.
     const float most = kFarAboveOthers / kFarAboveOwnPast * all.usual_change();

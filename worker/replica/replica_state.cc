@@ -65,7 +65,7 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
       {},
       header.job(),
       header.job_id(),
-      {header.usual_change(), header.unjudged_change(), header.broken(), header.edited()}};
+      {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()}};
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -88,7 +88,7 @@ absl::Status ReplicaState::WriteFile(const std::string& path) const {
   header.set_usual_change(changes.usual);
   header.set_unjudged_change(changes.unjudged);
   header.set_broken(changes.broken);
-  header.set_edited(changes.edited);
+  header.set_edits(changes.edits);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();

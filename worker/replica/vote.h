@@ -15,8 +15,8 @@ struct Vote {
   bool failed = false;   // It will not come.
   bool garbled = false;  // It has come, and does not fit together.
   bool near = false;     // This slice can join the next roster without a state transfer.
-  bool changed =
-      false;  // The program has changed the weights: before its first step, or by an edit.
+  // The program has changed the weights, before its first step or by an edit.
+  bool changed = false;
   bool some_train = false;  // In a round of a sync: not all workers wait for it yet.
   bool trains_on = false;   // Likewise: it is not the last.
   uint64_t wanted = 0;      // The key of a snapshot that another worker has asked for.

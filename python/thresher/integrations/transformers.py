@@ -218,7 +218,7 @@ def _noting_calls(train: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         checkpoint = resume_from_checkpoint or None
         if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            checkpoint = get_last_checkpoint(self.args.output_dir)
         token = _call_of_train.set((self, checkpoint, trial))
         try:
             return train(self, resume_from_checkpoint, trial, *more, **kw)

@@ -111,6 +111,10 @@ class SharedBuffers:
         self._scatter(begin, own.where(before == result, result).view(torch.uint8))
         self.moved = True
 
+    def revert_statistics(self) -> None:
+        """For a worker whose own are of no use, since its weights were broken."""
+        self._scatter(0, self._shared[: self._starts[self._num_statistics]])
+
     def share(self) -> None:
         """Call it on every rank of the site, once any has `moved`."""
         self.moved = False

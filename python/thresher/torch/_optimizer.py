@@ -95,19 +95,24 @@ def before_every_step(method: Callable[..., Call | None], cleanup: contextlib.Ex
     cleanup.callback(weakref.finalize(method.__self__, handle.remove))  # type: ignore[attr-defined]
 
 
-def after_failed_steps(
-    optimizer: Optimizer, action: Callable[[Optimizer], None], cleanup: contextlib.ExitStack
+def after_calls_of_step(
+    optimizer: Optimizer, action: Callable[[Optimizer, bool], None], cleanup: contextlib.ExitStack
 ) -> None:
-    """PyTorch has no hook for a `step` that raises, so this wraps the method, as schedulers do."""
+    """Calls action(optimizer, failed) after each.
+
+    PyTorch has no hook for a `step` that raises, so this wraps the method, as schedulers do.
+    """
     original, own = optimizer.step, vars(optimizer)
 
     @functools.wraps(getattr(original, "__func__", original))
     def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         except BaseException:
-            action(self)
+            action(self, True)
             raise
+        action(self, False)
+        return result
 
     def unwrap() -> None:
         if own.get("step") is wrapper:  # Otherwise a scheduler has wrapped it in turn.

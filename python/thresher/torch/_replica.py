@@ -156,7 +156,8 @@ class Replica(LeftOutOfCopies):
     def sync(self) -> None:
         """Every worker calls it, and all then hold the exact mean of their own weights.
 
-        It sends the whole model. One that comes early serves the others meanwhile.
+        It sends the whole model. Call it after a small edit of the weights, which would pass for
+        training. One that comes early serves the others meanwhile.
         """
         self._sync(_core.Merge.MEAN)
 
@@ -283,11 +284,13 @@ class Replica(LeftOutOfCopies):
         own += [self._core._stop_requested, self._buffers.moved]
         reverted, edited, stop, buffers_moved = self._site.sum(torch.tensor(own).int()).tolist()
         self._stop_requested |= stop > 0
-        if reverted or outcome == _core.Outcome.MOVED:
+        if reverted or edited or outcome == _core.Outcome.MOVED:
             self._share_weights()
-        if buffers_moved:
-            self._buffers.share()
         if reverted:
+            self._buffers.revert_statistics()
+        if reverted or buffers_moved:
+            self._buffers.share()
+        if reverted or edited:  # An edit in one slice can hide that another was reverted.
             _zero_non_finite(self._optimizers)
         if edited:
             self.sync()

@@ -22,16 +22,20 @@ from thresher.torch import _optimizer
 class SkipWatch:
     """Calls `on_skip` from within a `GradScaler.step` that has skipped one of the optimizers.
 
-    The optimizers keep it alive, until `cleanup` is closed.
+    It calls `on_failure` if the step raises. Accelerate calls a `step` of its own choosing there,
+    and so passes by any wrapper of the method. The optimizers keep this alive, until `cleanup` is
+    closed.
     """
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         on_skip: Callable[[Optimizer], None],
+        on_failure: Callable[[Optimizer, bool], None],
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.on_skip = on_skip
+        self.on_failure = on_failure
         self.was_called = False  # Whether any of them has stepped since the scaler was called.
         _wrap_scalers()
         note_call = torch.compiler.disable(self._note_call)
@@ -60,7 +64,12 @@ def _wrap_scalers() -> None:
         if not self.is_enabled():
             return original(self, optimizer, *args, **kwargs)
         before(optimizer)
-        result = original(self, optimizer, *args, **kwargs)
+        try:
+            result = original(self, optimizer, *args, **kwargs)
+        except BaseException:
+            for each in _attached(optimizer):
+                _watches[id(each)].on_failure(each, True)
+            raise
         after(optimizer)
         return result
 

@@ -69,12 +69,14 @@ class StepWatch:
     def hooking(self, cleanup: contextlib.ExitStack) -> Iterator[None]:
         """Hooks that are registered within this context run between the watch's own two."""
         # If torch.compile traced these hooks, they would neither run in order nor in every step.
-        before, after = map(torch.compiler.disable, (self._before, self._after))
+        before, after, unwind = map(
+            torch.compiler.disable, (self._before, self._after, self._unwind)
+        )
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_pre_hook(before).remove)
-            _optimizer.after_failed_steps(optimizer, self._after_failure, cleanup)
+            _optimizer.after_calls_of_step(optimizer, unwind, cleanup)
         _optimizer.before_every_step(self._refuse_stranger, cleanup)
-        SkipWatch(self._hooked, self._count_skipped, cleanup)
+        SkipWatch(self._hooked, self._count_skipped, unwind, cleanup)
         yield
         for optimizer in self._hooked:
             cleanup.callback(optimizer.register_step_post_hook(after).remove)
@@ -149,11 +151,15 @@ class StepWatch:
             check.after_optimizer(optimizer)
         self._note_stepped(optimizer)
 
-    def _after_failure(self, optimizer: Optimizer) -> None:
-        if self._inside is optimizer:
+    def _unwind(self, optimizer: Optimizer, failed: bool) -> None:
+        """Makes up for the hooks that an error has skipped, also one that `step` has caught."""
+        if self._inside is not optimizer:
+            self._depth = max(0, self._depth - failed)
+        elif failed:
             self._leave()
-        elif self._depth > 0:  # A wrapper may catch the error, and go on with its own step.
-            self._depth -= 1
+        else:
+            self._depth = 0
+            self._after(optimizer)
 
     def _note_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)

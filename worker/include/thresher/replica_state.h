@@ -32,7 +32,7 @@ struct ReplicaState {
     float usual = 0;      // The largest change of a weight in any healthy exchange so far.
     float unjudged = 0;   // The same for the exchange under way.
     bool broken = false;  // By the last exchange, this worker is broken.
-    bool edited = false;  // The last exchange has shown an edit.
+    uint32_t edits = 0;   // How many of the last exchanges in a row have shown an edit.
   };
 
   using Array = std::vector<float> Arrays::*;
