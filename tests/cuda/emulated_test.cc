@@ -33,16 +33,16 @@ class Emulated : public testing::Test {
 };
 
 TEST(Room, HoldsAllCandidatesOfALargeModelAtAReplicasDefaults) {
-  for (const uint64_t size : {uint64_t{3'000'000'000}, uint64_t{30'000'000'000}}) {
-    for (const uint32_t workers : {2U, 16U}) {
+  for (const uint64_t num_values : {uint64_t{3'000'000'000}, uint64_t{30'000'000'000}}) {
+    for (const uint32_t world_size : {2U, 16U}) {
       const ReplicaOptions defaults;
-      const JobShape shape("job",
-                           SpecFor(size, workers, 1, defaults.compression / *defaults.every));
+      const JobShape shape(
+          "job", SpecFor(num_values, world_size, 1, defaults.compression / *defaults.every));
       const uint64_t k = shape.TargetCount(0);
       const gpu::Room room(
           {.num_grains = shape.num_grains(), .grain = shape.grain(), .selected = k});
-      EXPECT_GE(room.slots, trim::Quota(shape, k).reported) << size << " values";
-      EXPECT_LT(room.size_bytes, size);
+      EXPECT_GE(room.slots, trim::Quota(shape, k).reported) << num_values << " values";
+      EXPECT_LT(room.size_bytes, num_values);
     }
   }
 }
