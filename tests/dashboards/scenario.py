@@ -90,6 +90,26 @@ def neighbours(*jobs):
         future.result()
 
 
+def break_a_replica(address, prometheus, num_targets):
+    """A short job whose rank 1 has a flipped bit. It lasts until that has been scraped."""
+
+    def work(rank):
+        random, weights = np.random.default_rng(rank), np.ones(2000, np.float32)
+        place = {"servers": [address], "job": "flipped", "rank": rank, "world_size": 2}
+        with thresher.Replica(weights, every=1, **place) as replica:
+            for step in range(20):
+                weights += 0.01 * random.standard_normal(len(weights), np.float32)
+                if (rank, step) == (1, 10):
+                    weights[0] = 1e30
+                replica.after_step()
+            now = time.time()
+            servers.wait_for("a scrape", lambda: prometheus.scraped_since(now) == num_targets)
+            replica.finish()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+
+
 @contextlib.contextmanager
 def play(directory):
     """Yields once training is over, with Prometheus and the shards still running."""
@@ -111,6 +131,7 @@ def play(directory):
         } | {embedded.metrics_address: {"service": "thresher-embedded", "shard": EMBEDDED}}
         targets = {address: labels | {"namespace": "ml"} for address, labels in targets.items()}
         prometheus = stack.enter_context(servers.prometheus(directory, targets))
+        break_a_replica(embedded.address, prometheus, len(targets))
 
         addresses = [shard["address"] for shard in shards]
         direct = {"servers": addresses, "server_keys": shard_keys.public}

@@ -65,13 +65,20 @@ def test_variables_offer_what_there_is(run, board):
         offered[variable["name"]] = run.prometheus.get(
             f"label/{label}/values", **{"match[]": series}
         )
-    assert offered["job"] == [JOB, "embedded", "neighbour"]
+    assert offered["job"] == [JOB, "embedded", "flipped", "neighbour"]
     assert offered["namespace"] == ["ml"]
     if board == "job":
         assert offered["shard"] == [*SHARDS]
         assert run.client in offered["client"]
     else:
         assert offered["shard"] == [*SHARDS, EMBEDDED]
+
+
+def test_a_broken_worker_is_named_for_as_long_as_its_job_lasts(run):
+    metric = "thresher_job_broken_rank"
+    [(labels, points)] = run.prometheus.range(f"last_over_time({metric}[1h])", run.start, run.end)
+    assert (labels["job_name"], {*points.values()}) == ("flipped", {1})
+    assert not run.prometheus.range(metric, run.end - 1, run.end)
 
 
 def test_alerts_use_metrics_that_exist(run):
