@@ -62,7 +62,7 @@ inline constexpr uint32_t kMaxChunks = 4096;
 inline constexpr int kMaxQueuedReplies = 2 * kMaxWorkers + 1024;
 
 // What a shard is sent of weights in a first round. It holds two rounds, and so little of a large
-// model. On a long link the rounds grow, until one worker sends the second figure in each.
+// model. On a long link the rounds grow, until a worker sends kMaxCollectiveBytes in each.
 inline constexpr uint64_t kCollectiveBytes = uint64_t{4} << 20;
 inline constexpr uint64_t kMaxCollectiveBytes = uint64_t{64} << 20;
 

@@ -100,7 +100,7 @@ class Coordinator {
   void Form(const View& view);
   // Returns the id for the roster that is being formed, and remembers it.
   uint64_t NameJob(const View& view);
-  // The first also has the job's other slices drop the worker.
+  // Drop also makes the job's other slices drop the worker. DropHere concerns only this slice.
   void Drop(uint64_t worker, wire::Drop why);
   void DropHere(uint64_t worker, wire::Drop why);
   void AgeCutOff(absl::Duration elapsed);

@@ -112,7 +112,7 @@ class SharedBuffers:
         self.moved = True
 
     def revert_statistics(self) -> None:
-        """For a worker whose own are of no use, since its weights were broken."""
+        """Goes back to the shared running statistics, since broken weights spoil its own."""
         self._scatter(0, self._shared[: self._starts[self._num_statistics]])
 
     def share(self) -> None:

@@ -98,7 +98,7 @@ def before_every_step(method: Callable[..., Call | None], cleanup: contextlib.Ex
 def after_calls_of_step(
     optimizer: Optimizer, action: Callable[[Optimizer, bool], None], cleanup: contextlib.ExitStack
 ) -> None:
-    """Calls action(optimizer, failed) after each.
+    """Calls action(optimizer, failed) whenever `optimizer.step` returns or raises.
 
     PyTorch has no hook for a `step` that raises, so this wraps the method, as schedulers do.
     """
