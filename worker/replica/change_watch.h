@@ -18,15 +18,15 @@ class ChangeWatch {
   enum class Verdict : uint8_t { kHealthy, kEdited, kBroken };
 
   ReplicaState::Changes& changes() { return changes_; }
-  // Whether the last verdict was kBroken. Until one is not, this worker's change is not sent.
+  // Whether this worker was last found broken. While it is, its change is not sent.
   bool suspect() const { return changes_.broken; }
 
-  // For a change that has gone into the residual.
+  // Call it when a change has gone into the residual.
   void Note(float largest) {
     changes_.unjudged = IsFinite(largest) ? std::max(changes_.unjudged, largest) : 0;
     dropped_ = !IsFinite(largest);
   }
-  // For one that is gone from it, by a sync or by a state transfer.
+  // Call it when a sync or a state transfer has taken that change out of the residual.
   void Forget() {
     changes_.unjudged = 0;
     changes_.broken = dropped_ = false;

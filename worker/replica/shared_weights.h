@@ -35,7 +35,7 @@ class SharedWeights {
   absl::StatusOr<uint64_t> FingerprintOfWeights();
   // Makes the weights the shared ones, with nothing unsent and no momentum.
   absl::Status Adopt();
-  // Of the shared weights' magnitudes.
+  // The largest magnitude among the shared weights.
   absl::StatusOr<float> LargestShared();
   // Moves the weights' change into the residual, and returns its largest magnitude. If that is not
   // finite, it reverts.
