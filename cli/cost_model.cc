@@ -52,11 +52,10 @@ Traffic TrafficOf(const Scenario& job) {
           selected / job.grain * IndexBytes(job.density), values};
 }
 
-// What a replica does while its optimizer waits: one pass takes the change, and one sets the
-// weights and steps the trend.
+// What a replica does while its optimizer waits: a sweep reads θ, and reads and writes the weights
+// and e. A result then changes the selected values.
 double SweepSeconds(const Scenario& job) {
-  return 4 * job.parameters * (job.delay > 0 ? 14 : 10) / job.memory_rate +
-         job.density * job.parameters * kSecondsPerValue;
+  return 16 * job.parameters / job.memory_rate + job.density * job.parameters * kSecondsPerValue;
 }
 
 // The scan reads g, and e in one partition. The commit reads and writes both.

@@ -69,10 +69,15 @@ THRESHER_PORTABLE T RoundTo(float value) {
   return value;
 }
 
+// The bits of the nearest float whose lower 16 are zeros.
+THRESHER_PORTABLE uint32_t RoundedToUpperHalf(float value) {
+  const uint32_t bits = BitsOf(value);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
+}
+
 template <>
 THRESHER_PORTABLE BFloat16 RoundTo<BFloat16>(float value) {
-  const uint32_t bits = BitsOf(value);
-  return {static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16)};
+  return {static_cast<uint16_t>(RoundedToUpperHalf(value) >> 16)};
 }
 
 template <>

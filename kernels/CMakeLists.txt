@@ -1,8 +1,9 @@
 thresher_library(kernels
-  candidates.cc coding.cc cpu_backend.cc cpu_scan.cc cpu_sum.cc cpu_sweep.cc host_array.cc mean.cc
-  merge.cc norms.cc scores.cc selection.cc simd_passes.cc thread_pool.cc top.cc)
+  candidates.cc coding.cc cpu_backend.cc cpu_scan.cc cpu_share.cc cpu_sum.cc cpu_sweep.cc
+  host_array.cc mean.cc merge.cc norms.cc scores.cc selection.cc simd_passes.cc thread_pool.cc
+  top.cc)
 # For `omp simd`, which needs no library, and so that a choice between floats needs no branch.
-set_source_files_properties(cpu_sweep.cc PROPERTIES
+set_source_files_properties(cpu_share.cc cpu_sweep.cc PROPERTIES
   COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(thresher_kernels PUBLIC thresher::common PRIVATE hwy::hwy Threads::Threads)
 if(THRESHER_FUZZ)

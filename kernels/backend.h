@@ -43,7 +43,7 @@ struct Update {
 
 // Owns the residual e, which starts at zero. Gradients, the residual and the candidates are in the
 // back end's own memory. What crosses this interface is in host memory, and is what goes on the
-// wire. Only Commit, Upload and a replica's calls change the residual. Not thread-safe.
+// wire. Only Commit and Upload change the residual. Not thread-safe.
 //
 // Pieces and the residual are addressed in values, and all else in grains. A piece begins at a
 // multiple of the grain. Values that lie in no piece count as zeros, and are never written.
@@ -105,16 +105,20 @@ class Backend {
 
   // ---- A replica's. Its weights are pieces that are not idle.
 
-  // Zeros, as many as the residual has, for as long as the back end lives.
-  virtual absl::StatusOr<float*> AddArray() = 0;
+  // Gives the residual's array away, for a replica that keeps its unsent change in an array of its
+  // own and sends that as its gradient. From then on the residual counts as zeros, residual() is
+  // null, and Commit must not be called.
+  virtual float* TakeResidual() = 0;
+  // Zeros, as many as the vector has values, for as long as the back end lives.
+  virtual absl::StatusOr<void*> AddArray(DType dtype) = 0;
 
   virtual absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,
                                               const Sharing& sharing) = 0;
 
-  // In place of Commit, for an exchange of the residual alone. At the updates' values, takes what
-  // was sent out of e, adds any refund to e, and does AddMean. Then does the sweep kRebase.
-  virtual absl::StatusOr<Survey> Share(std::span<const Piece> weights, const Sharing& sharing,
-                                       std::span<const Update> updates, WireType wire) = 0;
+  // In place of Commit: does ReplicaValue::Share at the updates' values, and touches no others.
+  // What is taken out of e is what was sent, less any refund.
+  virtual absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
+                             std::span<const Update> updates, WireType wire) = 0;
 
   // ---- The rest.
 

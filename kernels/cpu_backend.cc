@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "kernels/cpu_scan.h"
 #include "kernels/cpu_sum.h"
+#include "kernels/cpu_sweep.h"
 #include "kernels/host_array.h"
 #include "kernels/merge.h"
 #include "kernels/scores.h"
@@ -22,17 +23,18 @@ constexpr uint64_t kScatteredCost = 16;
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const std::shared_ptr<float>& residual, uint64_t num_grains, uint32_t grain,
+  CpuBackend(const std::shared_ptr<void>& residual, uint64_t num_grains, uint32_t grain,
              int threads)
       : Backend(num_grains, grain),
-        residual_(residual.get(), num_grains * grain),
+        size_(num_grains * grain),
+        residual_(static_cast<float*>(residual.get())),
         arrays_{residual},
         pool_(static_cast<size_t>(threads)),
-        scans_(pool_.size(), CpuScan(passes_, residual.get(), grain)) {}
+        scans_(pool_.size(), CpuScan(passes_, grain)) {}
 
   absl::Status BeginScan(const ScanRule& rule) override {
     found_ = {};
-    for (CpuScan& scan : scans_) scan.Reset(rule);
+    for (CpuScan& scan : scans_) scan.Reset(rule, residual_);
     return absl::OkStatus();
   }
 
@@ -88,7 +90,7 @@ class CpuBackend final : public Backend {
     InParallel(chunks.size(), kMomentChunk, [&](size_t, Range share) {
       for (Chunk& chunk : std::span(chunks).subspan(share.begin, share.size())) {
         chunk.moments = SumChunk(gradient.pieces[chunk.piece].Clip(chunk.range),
-                                 gradient.bare ? nullptr : residual_.data(), gradient.scaling.in);
+                                 gradient.bare ? nullptr : residual_, gradient.scaling.in);
       }
     });
     for (const Chunk& chunk : chunks) out[chunk.piece].Join(chunk.moments);
@@ -111,24 +113,38 @@ class CpuBackend final : public Backend {
 
   absl::Status Commit(const Gradient& gradient, std::span<const Update> updates,
                       WireType wire) override {
-    InParallel(residual_.size(), 1,
+    InParallel(size_, 1,
                [&](size_t, Range share) { SumOf(gradient, wire).Commit(updates, share); });
     return absl::OkStatus();
   }
 
-  absl::StatusOr<float*> AddArray() override {
-    THRESHER_ASSIGN_OR_RETURN(auto array, MapZeros(residual_.size(), "a replica"));
+  float* TakeResidual() override { return std::exchange(residual_, nullptr); }
+
+  absl::StatusOr<void*> AddArray(DType dtype) override {
+    THRESHER_ASSIGN_OR_RETURN(auto array, MapZeros(size_ * SizeOf(dtype), "a replica"));
     return arrays_.emplace_back(std::move(array)).get();
   }
 
   absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,
                                       const Sharing& sharing) override {
-    return SettleAndSweep(sweep, weights, sharing, {}, WireType::kFloat32);
+    std::vector<std::optional<Survey>> parts(pool_.size());
+    InParallel((size_ + kSweepBlock - 1) / kSweepBlock, kSweepBlock, [&](size_t i, Range blocks) {
+      parts[i] = SweepRange(sweep, sharing, weights,
+                            {blocks.begin * kSweepBlock, blocks.end * kSweepBlock});
+    });
+    Survey whole(weights.size());
+    for (const std::optional<Survey>& part : parts) {
+      if (part) whole.Join(*part);
+    }
+    return whole;
   }
 
-  absl::StatusOr<Survey> Share(std::span<const Piece> weights, const Sharing& sharing,
-                               std::span<const Update> updates, WireType wire) override {
-    return SettleAndSweep(Sweep::kRebase, weights, sharing, updates, wire);
+  absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
+                     std::span<const Update> updates, WireType wire) override {
+    InParallel(size_, 1, [&](size_t, Range share) {
+      SumOf({weights, {}}, wire).Share(sharing, updates, share);
+    });
+    return absl::OkStatus();
   }
 
   absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
@@ -137,7 +153,7 @@ class CpuBackend final : public Backend {
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {
-    InParallel(residual_.size(), 1, [&](size_t, Range share) {
+    InParallel(size_, 1, [&](size_t, Range share) {
       gradient.ForEachPart(share, [](const Piece& part) {
         Dispatch(part.dtype, [&]<typename G>(G) {
           std::fill_n(static_cast<G*>(part.data), part.range.size(), NotANumber<G>());
@@ -147,7 +163,7 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  float* residual() override { return residual_.data(); }
+  float* residual() override { return residual_; }
 
   absl::Status Download(const void* from, std::span<std::byte> out) override {
     std::copy_n(static_cast<const std::byte*>(from), out.size(), out.begin());
@@ -166,24 +182,14 @@ class CpuBackend final : public Backend {
     pool_.Run(threads, [&](size_t thread) { task(thread, EvenPart(count, threads, thread)); });
   }
 
-  Survey SettleAndSweep(Sweep sweep, std::span<const Piece> weights, const Sharing& sharing,
-                        std::span<const Update> updates, WireType wire) {
-    std::vector<Survey> parts(pool_.size());
-    InParallel(residual_.size(), 1, [&](size_t thread, Range share) {
-      parts[thread] = SumOf({weights, {}}, wire).SettleAndSweep(sweep, sharing, updates, share);
-    });
-    Survey whole;
-    for (const Survey& part : parts) whole.Join(part);
-    return whole;
-  }
-
   CpuSum SumOf(const Gradient& gradient, WireType wire) const {
-    return {passes_, gradient, residual_.data(), grain(), wire};
+    return {passes_, gradient, residual_, grain(), wire};
   }
 
   const SimdPasses passes_ = SimdPasses::Best();
-  const std::span<float> residual_;
-  std::vector<std::shared_ptr<float>> arrays_;  // The residual is the first.
+  const uint64_t size_;
+  float* residual_;
+  std::vector<std::shared_ptr<void>> arrays_;  // The residual is the first.
   ThreadPool pool_;
   std::vector<CpuScan> scans_;  // One for each thread.
   Candidates found_;
@@ -193,7 +199,8 @@ class CpuBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(uint64_t num_grains, uint32_t grain,
                                                         int threads) {
-  THRESHER_ASSIGN_OR_RETURN(const auto residual, MapZeros(num_grains * grain, "the residual"));
+  THRESHER_ASSIGN_OR_RETURN(const auto residual,
+                            MapZeros(num_grains * grain * sizeof(float), "the residual"));
   return std::make_unique<CpuBackend>(residual, num_grains, grain, threads);
 }
 

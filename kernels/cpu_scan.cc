@@ -29,8 +29,9 @@ size_t FindByDraw(const Piece& block, const float* residual, float factor, uint6
 
 }  // namespace
 
-void CpuScan::Reset(const ScanRule& rule) {
+void CpuScan::Reset(const ScanRule& rule, const float* residual) {
   CloseGroup();
+  residual_ = residual;
   rule_ = rule;
   result_ = {};
   found_ = {};
@@ -47,7 +48,7 @@ void CpuScan::Add(const Piece& piece, float factor) {
       result_.finite &= passes_.For<G>().all_finite(piece.At<G>(outside.begin), outside.size());
     }
     for (uint64_t begin = inside.range.begin; begin < inside.range.end; begin += kFindBlock) {
-      Collect<G>(inside.Clip({begin, begin + kFindBlock}), factor);
+      Collect<G>(inside.Clip({begin, begin + kFindBlock}), factor * piece.boost);
     }
   });
 }
@@ -74,7 +75,7 @@ void CpuScan::Collect(const Piece& block, float factor) {
       rule_.draw_key ? Finds{FindByDraw(block, residual_, factor, *rule_.draw_key, first,
                                         numbers.data(), magnitudes.data()),
                              passes.all_finite(g, size)}
-                     : passes.find(g, residual_ + block.range.begin, size, factor, grain_,
+                     : passes.find(g, ResidualAt(residual_, block), size, factor, grain_,
                                    block.threshold, first, numbers.data(), magnitudes.data());
   result_.finite &= finite;
   result_.count += count;

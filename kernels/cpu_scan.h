@@ -11,11 +11,11 @@ namespace thresher {
 
 class alignas(64) CpuScan {
  public:
-  // `passes` and `residual` outlive this.
-  CpuScan(const SimdPasses& passes, const float* residual, uint32_t grain)
-      : passes_(passes), residual_(residual), grain_(grain) {}
+  // `passes` outlives this.
+  CpuScan(const SimdPasses& passes, uint32_t grain) : passes_(passes), grain_(grain) {}
 
-  void Reset(const ScanRule& rule);
+  // A null residual stands for zeros.
+  void Reset(const ScanRule& rule, const float* residual);
 
   // Checks `piece` for Inf and NaN, and collects its candidates.
   void Add(const Piece& piece, float factor);
@@ -30,7 +30,7 @@ class alignas(64) CpuScan {
   void CloseGroup();
 
   const SimdPasses& passes_;
-  const float* residual_;
+  const float* residual_ = nullptr;
   uint32_t grain_;
   ScanRule rule_;
   ScanResult result_;

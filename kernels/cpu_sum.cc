@@ -6,7 +6,7 @@
 
 #include "common/wire/codec.h"
 #include "kernels/coding.h"
-#include "kernels/cpu_sweep.h"
+#include "kernels/cpu_share.h"
 
 namespace thresher {
 namespace {
@@ -17,8 +17,8 @@ constexpr uint64_t kCommitBlock = 4096;
 template <typename G>
 RunsInPiece<G> RunsIn(const CpuSum& sum, const Piece& piece, std::span<const uint64_t> starts,
                       size_t length) {
-  return {static_cast<G*>(piece.data), sum.residual + piece.range.begin, piece.range.begin, starts,
-          length};
+  float* const e = sum.residual != nullptr ? sum.residual + piece.range.begin : nullptr;
+  return {static_cast<G*>(piece.data), e, piece.range.begin, starts, length};
 }
 
 // How many of the first runs lie wholly within `range`.
@@ -72,14 +72,14 @@ class Settler {
     reader_.SkipTo(reader_.CountWellBefore(begin) / batch_runs * batch_runs);
   }
 
-  // For each block in turn, once it has been absorbed.
+  // For each block in turn. A gradient's has been absorbed.
   template <typename G>
   void Settle(const Piece& block) {
     const size_t length = reader_.length();
     while (next_ < num_runs_ || Refill()) {
       const std::span<const uint64_t> starts(starts_.data() + next_, num_runs_ - next_);
       if (starts[0] >= block.range.end) return;
-      const bool plain = !block.idle && update_.refunds == nullptr;
+      const bool plain = sharing_ != nullptr || (!block.idle && update_.refunds == nullptr);
       if (const size_t count = plain ? CountWithin(starts, length, block.range) : 0; count > 0) {
         SettleRuns<G>(block, starts.first(count), length, next_ * length);
         next_ += count;
@@ -104,12 +104,15 @@ class Settler {
     if (num_runs_ == 0) return false;
     const size_t count = std::min<uint64_t>(kBatch, reader_.num_values() - first_value_);
     const uint64_t offset = SizeOf(sum_.wire, first_value_);
-    if (sum_.residual != nullptr) {
+    if (update_.sent != nullptr) {
       DecodeValues(sum_.wire, static_cast<const uint8_t*>(update_.sent) + offset, count,
                    sent_.data());
     }
     DecodeValues(sum_.wire, static_cast<const uint8_t*>(update_.means) + offset, count,
                  means_.data());
+    if (sharing_ != nullptr && update_.refunds != nullptr) {
+      for (size_t i = 0; i < count; ++i) sent_[i] -= update_.refunds[first_value_ + i];
+    }
     return true;
   }
 
@@ -117,20 +120,11 @@ class Settler {
   template <typename G>
   void SettleRuns(const Piece& block, std::span<const uint64_t> starts, size_t length,
                   size_t first) {
-    if (sharing_ != nullptr) return ShareRuns(starts, length, first);
+    if (sharing_ != nullptr) {
+      return ShareRuns(*sharing_, block, starts, length, &sent_[first], &means_[first]);
+    }
     sum_.passes.For<G>().settle(RunsIn<G>(sum_, block, starts, length), &sent_[first],
                                 &means_[first], sum_.gradient.scaling.out);
-  }
-
-  void ShareRuns(std::span<const uint64_t> starts, size_t length, size_t first) {
-    const Sharing sharing = *sharing_;
-    float* const e = sum_.residual;
-    for (const uint64_t start : starts) {
-      for (uint64_t index = start; index < start + length; ++index, ++first) {
-        if (e != nullptr) e[index] -= sent_[first];
-        AddMean(sharing, index, means_[first]);
-      }
-    }
   }
 
   template <typename G>
@@ -139,11 +133,7 @@ class Settler {
       float& e = sum_.residual[index];
       e = AddFinite(e, -sent_[first]);
       if (update_.refunds != nullptr) e = AddFinite(e, update_.refunds[first_value_ + first]);
-      if (sharing_ != nullptr) {
-        AddMean(*sharing_, index, means_[first]);
-      } else {
-        *block.At<G>(index) = Applied<G>(means_[first], sum_.gradient.scaling);
-      }
+      *block.At<G>(index) = Applied<G>(means_[first], sum_.gradient.scaling);
     }
   }
 
@@ -159,27 +149,24 @@ class Settler {
   std::array<float, kBatch> means_ = {};
 };
 
-// Calls visit(block, settle) for each block of `share`, from the left. settle() applies the updates
-// there.
-template <typename Visitor>
-void ForEachBlock(const CpuSum& sum, std::span<const Update> updates, Range share,
-                  const Sharing* sharing, Visitor visit) {
-  std::vector<Settler> settlers;
-  settlers.reserve(updates.size());
-  for (const Update& update : updates) settlers.emplace_back(sum, update, share.begin, sharing);
-  sum.gradient.ForEachPart(share, [&](const Piece& part) {
-    // Blocks end at multiples of their size, where no run is cut.
-    for (uint64_t begin = part.range.begin / kCommitBlock * kCommitBlock; begin < part.range.end;
-         begin += kCommitBlock) {
-      const Piece block = part.Clip({begin, begin + kCommitBlock});
-      visit(block, [&] {
-        for (Settler& settler : settlers) {
-          Dispatch(block.dtype, [&]<typename G>(G) { settler.Settle<G>(block); });
-        }
-      });
+// The settlers of all updates.
+class Settlers {
+ public:
+  Settlers(const CpuSum& sum, std::span<const Update> updates, Range share,
+           const Sharing* sharing) {
+    all_.reserve(updates.size());
+    for (const Update& update : updates) all_.emplace_back(sum, update, share.begin, sharing);
+  }
+
+  void Settle(const Piece& block) {
+    for (Settler& settler : all_) {
+      Dispatch(block.dtype, [&]<typename G>(G) { settler.Settle<G>(block); });
     }
-  });
-}
+  }
+
+ private:
+  std::vector<Settler> all_;
+};
 
 }  // namespace
 
@@ -201,7 +188,8 @@ absl::Status CpuSum::Gather(const Selection& selection, Range share, void* out) 
 }
 
 void CpuSum::Commit(std::span<const Update> updates, Range share) const {
-  ForEachBlock(*this, updates, share, nullptr, [&](const Piece& block, auto settle) {
+  Settlers settlers(*this, updates, share, nullptr);
+  const auto commit = [&](const Piece& block) {
     Dispatch(block.dtype, [&]<typename G>(G) {
       G* const g = static_cast<G*>(block.data);
       if (block.idle) {
@@ -211,18 +199,15 @@ void CpuSum::Commit(std::span<const Update> updates, Range share) const {
                                gradient.scaling.in);
       }
     });
-    settle();
-  });
+    settlers.Settle(block);
+  };
+  // Blocks end at multiples of their size, where no run is cut.
+  gradient.ForEachPart(share, [&](const Piece& part) { ForEachBlock(part, kCommitBlock, commit); });
 }
 
-Survey CpuSum::SettleAndSweep(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
-                              Range share) const {
-  Survey survey;
-  ForEachBlock(*this, updates, share, &sharing, [&](const Piece& block, auto settle) {
-    settle();
-    survey.Join(SweepBlock(sweep, sharing, residual, block));
-  });
-  return survey;
+void CpuSum::Share(const Sharing& sharing, std::span<const Update> updates, Range share) const {
+  Settlers settlers(*this, updates, share, &sharing);
+  gradient.ForEachPart(share, [&](const Piece& part) { settlers.Settle(part); });
 }
 
 }  // namespace thresher

@@ -17,14 +17,13 @@ struct CpuSum {
   // Backend::Commit for the vector's values in `share`.
   void Commit(std::span<const Update> updates, Range share) const;
 
-  // As Backend::Share, with any sweep, for the vector's values in `share`. `gradient` is the
-  // weights.
-  Survey SettleAndSweep(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
-                        Range share) const;
+  // Backend::Share for the vector's values in `share`. `gradient` is the weights. If `sharing`
+  // holds them it may lack e, and the updates then need not say what was sent.
+  void Share(const Sharing& sharing, std::span<const Update> updates, Range share) const;
 
   const SimdPasses& passes;
   const Gradient& gradient;
-  float* residual;  // May be null if `sharing` holds the weights and keeps all of e.
+  float* residual;  // Except for Commit, null stands for zeros.
   uint32_t grain;
   WireType wire;
 };

@@ -1,4 +1,3 @@
-// The compiler vectorises these loops. Highway only has it do so for each instruction set.
 #include "kernels/cpu_sweep.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -7,23 +6,21 @@
 
 #include <hwy/highway.h>
 
+#include "kernels/vectors-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace thresher::HWY_NAMESPACE {
 
-template <typename W>
-HWY_INLINE Findings<float> Loop(Sweep sweep, const Sharing sharing, float* residual,
-                                const Piece& block) {
-  const uint64_t begin = block.range.begin;
-  const uint64_t end = block.range.end;
-  W* const weights = static_cast<W*>(block.data);
+// Joins find(i) for each i in the range, in a loop that the compiler may vectorise.
+template <typename Function>
+HWY_INLINE Findings Reduce(Range range, Function find) {
   uint64_t fingerprint = 0;
   uint32_t largest = 0;
   float gaps = 0;
   float squares = 0;
 #pragma omp simd reduction(+ : fingerprint, gaps, squares) reduction(max : largest)
-  for (uint64_t i = begin; i < end; ++i) {
-    const auto [print, bits, gap, square] =
-        SweepValue(sweep, sharing, residual, i, weights[i - begin]);
+  for (uint64_t i = range.begin; i < range.end; ++i) {
+    const auto [print, bits, gap, square] = find(i);
     fingerprint += print;
     largest = largest > bits ? largest : bits;
     gaps += gap;
@@ -32,39 +29,163 @@ HWY_INLINE Findings<float> Loop(Sweep sweep, const Sharing sharing, float* resid
   return {fingerprint, largest, gaps, squares};
 }
 
-// Each of the cases that come in every exchange gets a loop without branches.
-template <typename W>
-HWY_FLATTEN Findings<float> SweepAs(Sweep sweep, const Sharing sharing, float* residual,
-                                    const Piece& block) {
-  if (sweep == Sweep::kSurvey) return Loop<W>(Sweep::kSurvey, sharing, residual, block);
-  if (sweep != Sweep::kAbsorb && (sweep != Sweep::kRebase || sharing.holds_weights)) {
-    return Loop<W>(sweep, sharing, residual, block);
-  }
-  if (sweep == Sweep::kRebase && sharing.momentum != nullptr) {
-#pragma omp simd
-    for (uint64_t i = block.range.begin; i < block.range.end; ++i) StepByMomentum(sharing, i);
-  }
-  if (sweep == Sweep::kRebase && sharing.kept != 1) {
-#pragma omp simd
-    for (uint64_t i = block.range.begin; i < block.range.end; ++i) {
-      residual[i] = Decayed(residual[i], sharing.kept);
-    }
-  }
-  const Sharing rest = {sharing.shared, nullptr, sharing.base, sharing.look_ahead};
-  const Sharing bare = {sharing.shared, nullptr, nullptr, sharing.look_ahead};
-  if (sweep == Sweep::kAbsorb) {
-    return rest.base != nullptr ? Loop<W>(Sweep::kAbsorb, rest, residual, block)
-                                : Loop<W>(Sweep::kAbsorb, bare, residual, block);
-  }
-  return rest.base != nullptr ? Loop<W>(Sweep::kRebase, rest, residual, block)
-                              : Loop<W>(Sweep::kRebase, bare, residual, block);
+template <typename T>
+HWY_INLINE FloatVec NearestOf(FloatVec v) {
+  if constexpr (std::is_same_v<T, float>) return v;
+  return AsFloats(hn::ShiftLeft<16>(ShiftRounding<16>(AsWords(v))));
 }
 
-Findings<float> TargetSweep(Sweep sweep, const Sharing& sharing, float* residual,
-                            const Piece& block) {
-  if (block.dtype == DType::kFloat32) return SweepAs<float>(sweep, sharing, residual, block);
-  if (block.dtype == DType::kBFloat16) return SweepAs<BFloat16>(sweep, sharing, residual, block);
-  return SweepAs<Float16>(sweep, sharing, residual, block);
+HWY_INLINE void StoreExact(FloatVec v, float* to) { StoreRounded(v, to); }
+HWY_INLINE void StoreExact(FloatVec v, BFloat16* to) {
+  StoreHalves(hn::ShiftRight<16>(AsWords(v)), to);
+}
+
+// The sweep kAbsorb of one block. Its two loops are ReplicaValue's Inspect and Absorb, for vectors.
+template <typename W, typename E>
+class Absorber {
+ public:
+  Absorber(const Sharing& sharing, const Piece& block)
+      : sharing_(sharing),
+        first_index_(block.range.begin),
+        size_(block.range.size()),
+        shared_(sharing.shared + first_index_),
+        unsent_(static_cast<E*>(sharing.unsent) + first_index_),
+        weights_(static_cast<W*>(block.data)) {}
+
+  HWY_FLATTEN Findings Run() const {
+    const float look_ahead = sharing_.look_ahead;
+    // The values before this go by vectors, in which not every target has fp16's Inf and NaN.
+    size_t rest = 0;
+    HWY_ALIGN float exact[kSweepBlock];
+    W unused[kSweepBlock];
+    W* const weights = sharing_.holds_weights ? unused : weights_;
+    Findings found;
+    if constexpr (kHasVectors) {
+      rest = size_ - size_ % hn::Lanes(Floats());
+      found = Inspect(rest, exact);
+    }
+    found.Join(Reduce({rest, size_},
+                      [&](size_t i) { return At(i).Inspect(look_ahead, first_index_ + i); }));
+    if (found.largest_bits > BitsOf(sharing_.limit)) return found;
+
+    if constexpr (kHasVectors) Place(rest, exact, weights);
+    Reduce({rest, size_}, [&, kept = sharing_.kept](size_t i) {
+      ReplicaValue<W, E> value = At(i);
+      value.Absorb(look_ahead, kept);
+      unsent_[i] = Stored<E>(value.unsent);
+      weights[i] = Stored<W>(value.weight);
+      return Findings();
+    });
+    return found;
+  }
+
+ private:
+  static constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && !std::is_same_v<W, Float16>;
+
+  HWY_INLINE ReplicaValue<W, E> At(size_t i) const {
+    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i])};
+  }
+
+  HWY_INLINE static FloatVec Base(FloatVec shared, FloatVec unsent, FloatVec look_ahead) {
+    return NearestOf<W>(hn::Add(shared, hn::Mul(look_ahead, unsent)));
+  }
+
+  // Also writes what e is to be, before its rounding.
+  HWY_INLINE Findings Inspect(size_t size, float* HWY_RESTRICT exact) const {
+#if HWY_TARGET == HWY_SCALAR
+    return {};
+#else
+    const size_t lanes = hn::Lanes(Floats());
+    const hn::Repartition<uint64_t, Words> longs;
+    const auto odd_lanes = [longs](WordVec v) HWY_ATTR {
+      return hn::BitCast(Words(), hn::ShiftRight<32>(hn::BitCast(longs, v)));
+    };
+    // FingerprintOf's factors. They grow by an even number, and so stay odd.
+    const WordVec indices = hn::Iota(Words(), static_cast<uint32_t>(first_index_));
+    WordVec factors = hn::Or(hn::Mul(indices, SplatWord(kFirstMixer)), SplatWord(1));
+    const WordVec growth = SplatWord(static_cast<uint32_t>(lanes) * kFirstMixer);
+    const FloatVec look_ahead = Splat(sharing_.look_ahead);
+    const float kept = sharing_.kept;
+    auto fingerprint = hn::Zero(longs);
+    WordVec largest = SplatWord(0);
+    FloatVec gaps = Splat(0);
+    FloatVec squares = Splat(0);
+    for (size_t i = 0; i < size; i += lanes) {
+      const FloatVec shared = LoadFloats(shared_ + i);
+      const FloatVec weight = LoadFloats(weights_ + i);
+      FloatVec unsent = LoadFloats(unsent_ + i);
+      const FloatVec change = hn::Sub(weight, Base(shared, unsent, look_ahead));
+      if (kept != 1) {
+        unsent = hn::Mul(Splat(kept), unsent);
+        unsent = hn::IfThenZeroElse(hn::Lt(hn::Abs(unsent), Splat(kNegligible)), unsent);
+      }
+      hn::Store(hn::Add(unsent, change), Floats(), exact + i);
+      largest = hn::Max(largest, AsWords(hn::Abs(change)));
+      fingerprint = hn::Add(fingerprint,
+                            hn::Add(hn::MulEven(AsWords(shared), factors),
+                                    hn::MulEven(odd_lanes(AsWords(shared)), odd_lanes(factors))));
+      factors = hn::Add(factors, growth);
+      gaps = hn::MulAdd(hn::Sub(weight, shared), hn::Sub(weight, shared), gaps);
+      squares = hn::MulAdd(shared, shared, squares);
+    }
+    return {hn::GetLane(hn::SumOfLanes(longs, fingerprint)),
+            hn::GetLane(hn::MaxOfLanes(Words(), largest)),
+            hn::GetLane(hn::SumOfLanes(Floats(), gaps)),
+            hn::GetLane(hn::SumOfLanes(Floats(), squares))};
+#endif
+  }
+
+  // This block is in the cache by now, which leaves the memory free to bring the next one.
+  HWY_INLINE void Place(size_t size, const float* exact, W* weights) const {
+    const FloatVec look_ahead = Splat(sharing_.look_ahead);
+    const float* const shared = shared_;
+    E* const unsent = unsent_;
+    for (size_t i = 0; i < size; i += hn::Lanes(Floats())) {
+      FetchAhead(shared + i, size * sizeof(float));
+      FetchAhead(unsent + i, size * sizeof(E));
+      FetchAhead(weights + i, size * sizeof(W));
+      const FloatVec whole = Saturated(LoadFloats(exact + i), kLargest<E>);
+      const FloatVec rounded = NearestOf<E>(whole);
+      FloatVec weight = Base(LoadFloats(shared + i), rounded, look_ahead);
+      if constexpr (sizeof(E) < sizeof(W)) weight = hn::Add(weight, hn::Sub(whole, rounded));
+      StoreExact(rounded, unsent + i);
+      StoreExact(weight, weights + i);
+    }
+  }
+
+  const Sharing sharing_;
+  const uint64_t first_index_;
+  const size_t size_;
+  const float* const shared_;
+  E* const unsent_;
+  W* const weights_;
+};
+
+template <typename W>
+HWY_FLATTEN Findings SweepAs(Sweep sweep, const Sharing sharing, const Piece& block) {
+  W* const weights = static_cast<W*>(block.data);
+  const uint64_t begin = block.range.begin;
+  // It comes more often than the others, so it gets a loop without branches.
+  if (sweep == Sweep::kSurvey) {
+    return Reduce(block.range, [&](uint64_t i) {
+      return SweepValue(Sweep::kSurvey, {}, i, weights[i - begin]);
+    });
+  }
+  return Reduce(block.range,
+                [&](uint64_t i) { return SweepValue(sweep, sharing, i, weights[i - begin]); });
+}
+
+template <typename W>
+Findings SweepBlockAs(Sweep sweep, const Sharing& sharing, const Piece& block) {
+  if (sweep != Sweep::kAbsorb) return SweepAs<W>(sweep, sharing, block);
+  return sharing.dtype == DType::kFloat32 ? Absorber<W, float>(sharing, block).Run()
+                                          : Absorber<W, BFloat16>(sharing, block).Run();
+}
+
+Findings SweepBlock(Sweep sweep, const Sharing& sharing, const Piece& block) {
+  if (block.dtype == DType::kFloat32) return SweepBlockAs<float>(sweep, sharing, block);
+  if (block.dtype == DType::kBFloat16) return SweepBlockAs<BFloat16>(sweep, sharing, block);
+  return SweepBlockAs<Float16>(sweep, sharing, block);
 }
 
 }  // namespace thresher::HWY_NAMESPACE
@@ -73,11 +194,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace thresher {
 
-HWY_EXPORT(TargetSweep);
+HWY_EXPORT(SweepBlock);
 
-Findings<float> SweepBlock(Sweep sweep, const Sharing& sharing, float* residual,
-                           const Piece& block) {
-  return HWY_DYNAMIC_DISPATCH(TargetSweep)(sweep, sharing, residual, block);
+Survey SweepRange(Sweep sweep, const Sharing& sharing, std::span<const Piece> weights,
+                  Range share) {
+  Survey survey(weights.size());
+  for (size_t piece = 0; piece < weights.size(); ++piece) {
+    ForEachBlock(weights[piece].Clip(share), kSweepBlock, [&](const Piece& block) {
+      survey.Add(piece, HWY_DYNAMIC_DISPATCH(SweepBlock)(sweep, sharing, block));
+    });
+  }
+  return survey;
 }
 
 }  // namespace thresher

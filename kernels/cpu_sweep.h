@@ -1,13 +1,14 @@
 // A replica's passes over weights in host memory.
 #pragma once
 
+#include <span>
+
 #include "kernels/gradient.h"
 #include "kernels/sharing.h"
 
 namespace thresher {
 
-// Sums its squares in fp32, so give it a few thousand values at a time.
-Findings<float> SweepBlock(Sweep sweep, const Sharing& sharing, float* residual,
-                           const Piece& block);
+// Backend::SweepWeights for the values in `share`, which cuts no block.
+Survey SweepRange(Sweep sweep, const Sharing& sharing, std::span<const Piece> weights, Range share);
 
 }  // namespace thresher

@@ -42,6 +42,25 @@ struct Piece {
   // weights, and otherwise |a|.
   const void* weights = nullptr;
   DType weight_dtype = DType::kFloat32;
+  // Scans and KeepLargest see g multiplied by this. What is sent does not change.
+  float boost = 1;
+};
+
+// Calls visit(block) for each part of `piece` between two multiples of `size`, in order.
+template <typename Visitor>
+void ForEachBlock(const Piece& piece, uint64_t size, Visitor visit) {
+  if (piece.range.empty()) return;
+  for (uint64_t begin = piece.range.begin / size * size; begin < piece.range.end; begin += size) {
+    visit(piece.Clip({begin, begin + size}));
+  }
+}
+
+// An array with a place for each value of the vector.
+struct VectorArray {
+  void* At(uint64_t index) const { return static_cast<char*>(data) + index * SizeOf(dtype); }
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
 };
 
 struct Gradient {

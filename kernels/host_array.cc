@@ -6,8 +6,7 @@
 
 namespace thresher {
 
-absl::StatusOr<std::shared_ptr<float>> MapZeros(uint64_t size, absl::string_view what) {
-  const size_t size_bytes = size * sizeof(float);
+absl::StatusOr<std::shared_ptr<void>> MapZeros(uint64_t size_bytes, absl::string_view what) {
   void* memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) {
@@ -16,8 +15,7 @@ absl::StatusOr<std::shared_ptr<float>> MapZeros(uint64_t size, absl::string_view
   }
   // A hint that may be refused: with small pages, nearly every gathered value misses the TLB.
   madvise(memory, size_bytes, MADV_HUGEPAGE);
-  return std::shared_ptr<float>(static_cast<float*>(memory),
-                                [size_bytes](float* values) { munmap(values, size_bytes); });
+  return std::shared_ptr<void>(memory, [size_bytes](void* own) { munmap(own, size_bytes); });
 }
 
 }  // namespace thresher

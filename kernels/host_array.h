@@ -1,4 +1,4 @@
-// A long array of floats in host memory.
+// A long array in host memory.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,6 @@
 namespace thresher {
 
 // Zeros, which take memory only once they are written. `what` names them in the error.
-absl::StatusOr<std::shared_ptr<float>> MapZeros(uint64_t size, absl::string_view what);
+absl::StatusOr<std::shared_ptr<void>> MapZeros(uint64_t size_bytes, absl::string_view what);
 
 }  // namespace thresher

@@ -24,7 +24,8 @@ absl::StatusOr<double> GradientNorm(Backend& backend, const Gradient& gradient) 
 absl::StatusOr<double> ResidualNorm(Backend& backend, const Gradient& gradient) {
   std::vector<Piece> pieces(gradient.pieces.begin(), gradient.pieces.end());
   for (Piece& piece : pieces) piece.idle = false;
-  return NormOfScores(backend, {pieces, {.in = 0}});
+  // A replica that has taken the residual gives its unsent change as the gradient.
+  return NormOfScores(backend, {pieces, {.in = backend.residual() != nullptr ? 0.0F : 1.0F}});
 }
 
 }  // namespace thresher

@@ -77,6 +77,26 @@ bool NarrowMean(std::span<const void* const> inputs, uint64_t count, void* out) 
   return true;
 }
 
+Findings Absorb(const Sharing& sharing, const Piece& block) {
+  Findings found;
+  VisitArrayType(sharing.dtype, [&]<typename E>(E) {
+    E* const unsent = static_cast<E*>(sharing.unsent);
+    const Gradient weights = {{&block, 1}, {}};
+    ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
+      const ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent[i]), ToFloat(weight)};
+      found.Join(value.Inspect(sharing.look_ahead, i));
+    });
+    if (!(FromBits(found.largest_bits) <= sharing.limit)) return;
+    ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
+      ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent[i]), ToFloat(weight)};
+      value.Absorb(sharing.look_ahead, sharing.kept);
+      unsent[i] = Stored<E>(value.unsent);
+      if (!sharing.holds_weights) weight = Stored<W>(value.weight);
+    });
+  });
+  return found;
+}
+
 class ReferenceBackend final : public Backend {
  public:
   ReferenceBackend(uint64_t num_grains, uint32_t grain)
@@ -99,7 +119,7 @@ class ReferenceBackend final : public Backend {
         std::array<float, kMaxGrain> scores = {};
         const Range values = Intersect(ValuesOf({i, i + 1}), piece.range);
         for (uint64_t j = 0; j < values.size(); ++j) {
-          scores[j] = Score(piece, values.begin + j, part.scaling.in);
+          scores[j] = Score(piece, values.begin + j, part.scaling.in * piece.boost);
         }
         const float score = GrainMagnitude(scores.data(), grain());
         if (rule_.draw_key ? IsMarked(score, threshold, Draw(*rule_.draw_key, i))
@@ -220,30 +240,46 @@ class ReferenceBackend final : public Backend {
       residual_[i] = Accumulate(ToFloat(g), residual_[i], gradient.scaling.in);
     });
     ForEachValue(gradient, All(), Pieces::kAll, [](uint64_t, auto& g) { g = {}; });
-    return Settle(gradient, updates, wire, [&]<typename G>(uint64_t, G& g, float mean) {
-      g = Applied<G>(mean, gradient.scaling);
-    });
+    const auto settle = [&]<typename G>(const Update& update, uint64_t position, uint64_t i, G& g) {
+      float& e = residual_[i];
+      e = AddFinite(e, -Decoded(wire, update.sent, position));
+      if (update.refunds != nullptr) e = AddFinite(e, update.refunds[position]);
+      g = Applied<G>(Decoded(wire, update.means, position), gradient.scaling);
+    };
+    return ForEachUpdated(gradient, updates, settle);
   }
 
-  absl::StatusOr<float*> AddArray() override {
+  float* TakeResidual() override {
+    taken_ = true;
+    return arrays_.emplace_back(std::exchange(residual_, std::vector<float>(All().size()))).data();
+  }
+
+  absl::StatusOr<void*> AddArray(DType /*dtype*/) override {
     return arrays_.emplace_back(residual_.size()).data();
   }
 
   absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,
                                       const Sharing& sharing) override {
-    Survey survey;
-    ForEachValue({weights, {}}, All(), Pieces::kAll, [&](uint64_t i, auto& weight) {
-      survey.Join(SweepValue(sweep, sharing, residual_.data(), i, weight));
-    });
+    Survey survey(weights.size());
+    for (size_t piece = 0; piece < weights.size(); ++piece) {
+      ForEachBlock(weights[piece], kSweepBlock, [&](const Piece& block) {
+        if (sweep == Sweep::kAbsorb) return survey.Add(piece, Absorb(sharing, block));
+        ForEachValue({{&block, 1}, {}}, All(), Pieces::kAll, [&](uint64_t i, auto& weight) {
+          survey.Add(piece, SweepValue(sweep, sharing, i, weight));
+        });
+      });
+    }
     return survey;
   }
 
-  absl::StatusOr<Survey> Share(std::span<const Piece> weights, const Sharing& sharing,
-                               std::span<const Update> updates, WireType wire) override {
-    THRESHER_RETURN_IF_ERROR(
-        Settle({weights, {}}, updates, wire,
-               [&](uint64_t i, auto&, float mean) { AddMean(sharing, i, mean); }));
-    return SweepWeights(Sweep::kRebase, weights, sharing);
+  absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
+                     std::span<const Update> updates, WireType wire) override {
+    const auto share = [&](const Update& update, uint64_t position, uint64_t i, auto& weight) {
+      float taken = Decoded(wire, update.sent, position);
+      if (update.refunds != nullptr) taken -= update.refunds[position];
+      ShareValue(sharing, i, weight, taken, Decoded(wire, update.means, position));
+    };
+    return ForEachUpdated({weights, {}}, updates, share);
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {
@@ -252,7 +288,7 @@ class ReferenceBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  float* residual() override { return residual_.data(); }
+  float* residual() override { return taken_ ? nullptr : residual_.data(); }
 
   absl::Status Download(const void* from, std::span<std::byte> out) override {
     std::copy_n(static_cast<const std::byte*>(from), out.size(), out.begin());
@@ -289,17 +325,14 @@ class ReferenceBackend final : public Backend {
     }
   }
 
-  // Takes what was sent out of the residual, and calls apply(index, value, mean).
-  template <typename Apply>
-  absl::Status Settle(const Gradient& gradient, std::span<const Update> updates, WireType wire,
-                      Apply apply) {
+  // Calls visit(update, position in its selection, index, value).
+  template <typename Visitor>
+  absl::Status ForEachUpdated(const Gradient& gradient, std::span<const Update> updates,
+                              Visitor visit) const {
     for (const Update& update : updates) {
       THRESHER_ASSIGN_OR_RETURN(const std::vector<uint64_t> grains, GrainsIn(*update.selection));
       ForEachSelected(gradient, grains, Pieces::kAll, [&](uint64_t position, uint64_t i, auto& g) {
-        float& e = residual_[i];
-        e = AddFinite(e, -Decoded(wire, update.sent, position));
-        if (update.refunds != nullptr) e = AddFinite(e, update.refunds[position]);
-        apply(i, g, Decoded(wire, update.means, position));
+        visit(update, position, i, g);
       });
     }
     return absl::OkStatus();
@@ -308,6 +341,7 @@ class ReferenceBackend final : public Backend {
   std::vector<float> residual_;
   std::vector<std::vector<float>> arrays_;
   ScanRule rule_;
+  bool taken_ = false;  // The residual then stays at zero.
   bool finite_ = true;
   std::map<uint64_t, float> found_;
 };

@@ -45,10 +45,8 @@ size_t WriteScores(const Piece& block, const float* residual, float factor, floa
                                                           Magnitudes<Float16>};
   constexpr decltype(&Weigh<float>) kWeigh[] = {Weigh<float>, Weigh<BFloat16>, Weigh<Float16>};
   const size_t size = block.range.size();
-  static constexpr float kZeros[kScoreBlock] = {};
-  kMagnitudes[static_cast<size_t>(block.dtype)](
-      block.data, residual == nullptr ? kZeros : residual + block.range.begin, size, factor,
-      scores);
+  kMagnitudes[static_cast<size_t>(block.dtype)](block.data, ResidualAt(residual, block), size,
+                                                factor, scores);
   if (block.weights != nullptr) {
     kWeigh[static_cast<size_t>(block.weight_dtype)](block.weights, size, scores);
   }

@@ -1,144 +1,225 @@
 // A replica's arrays, and what happens to one of their values. Every back end gives these bits.
+//
+// θ is the shared weights, e the unsent change, m the outer momentum, and w the worker's own
+// weights. No array records what w was at the last exchange. Instead, every exchange sets w to its
+// base, θ + look_ahead · e, so whatever w differs from its base by is new change.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
+#include <vector>
 
 #include "kernels/arithmetic.h"
 
 namespace thresher {
 
-// For a result Δ: m = decay · (m + Δ), and θ += rate · Δ + momentum_rate · m.
+// For a selected value whose mean is Δ: θ += rate · Δ + momentum_rate · m, and then m = decay · (m
+// + Δ).
 struct OuterStep {
   float rate = 1;
   float decay = 0;
   float momentum_rate = 0;
+  // Unless it is 0, the momentum moves θ by at most this many times |Δ|.
+  float reach = 0;
 };
 
-// Arrays in the back end's memory, laid out as the residual e is. Below, w stands for the weights.
+// The arrays are in the back end's memory, and have a place for each value of the vector.
 struct Sharing {
-  float* shared = nullptr;  // θ.
-  // Optional. The outer momentum, already multiplied by `step.decay` for the next result.
-  float* momentum = nullptr;
-  // What w would be, had it not changed since the last kAbsorb. Only a delay needs the array:
-  // without one, that follows from θ and e.
-  float* base = nullptr;
+  float* shared = nullptr;        // θ.
+  void* unsent = nullptr;         // e.
+  void* momentum = nullptr;       // m, which is optional.
+  DType dtype = DType::kFloat32;  // Of e and m: fp32 or bf16.
   float look_ahead = 0;
   OuterStep step = {};
-  float kept = 1;              // The share of e that kRebase keeps.
-  bool holds_weights = false;  // Whether kRebase leaves w and the base as they are.
+  float kept = 1;  // The share of the old e that kAbsorb keeps.
+  // kAbsorb leaves a block as it is if any of its changes is larger than this, or is NaN.
+  float limit = kLargest<float>;
+  bool holds_weights = false;  // Whether kAbsorb and results leave w as it is.
 };
+
+// A block is the part of a tensor between two multiples of this in the vector.
+inline constexpr uint64_t kSweepBlock = 4096;
 
 // A pass over the weights.
 enum class Sweep : uint8_t {
-  kSurvey,  // Takes the fingerprint of w, and needs no arrays.
-  kAdopt,   // θ = w, and e and the momentum are 0. Takes the fingerprint.
-  kAbsorb,  // Moves the change of w into e.
-  kRebase,  // Steps θ by the momentum, decays e, and sets w from both. Takes θ's fingerprint.
+  kSurvey,  // Only looks at w, and needs no arrays.
+  kAdopt,   // θ = w, and e and m are 0.
   kRevert,  // w = θ, and e = 0.
   kShow,    // w = θ.
+  kAbsorb,  // Moves the new change into e, and sets w to its base.
 };
 
-// What a sweep has seen. Only the sums of squares depend on the order of the values.
-template <typename Real>
+// What a sweep has seen of some values. Only the sums of squares depend on their order.
 struct Findings {
-  template <typename Other>
-  THRESHER_PORTABLE void Join(const Findings<Other>& other) {
+  THRESHER_PORTABLE void Join(const Findings& other) {
     fingerprint += other.fingerprint;
     largest_bits = largest_bits > other.largest_bits ? largest_bits : other.largest_bits;
     gap_squares += other.gap_squares;
     shared_squares += other.shared_squares;
   }
 
-  float largest() const { return FromBits(largest_bits); }
+  uint64_t fingerprint = 0;  // From kAbsorb of θ, and otherwise of w.
+  // The largest magnitude: from kAbsorb of the change, and otherwise of w. As bits, Inf and NaN are
+  // larger than all else.
+  uint32_t largest_bits = 0;
+  float gap_squares = 0;     // From kAbsorb: of the old w, less θ.
+  float shared_squares = 0;  // And of θ.
+};
+
+// The findings of a whole sweep.
+struct Survey {
+  explicit Survey(size_t num_pieces) : largest_bits(num_pieces) {}
+
+  void Add(size_t piece, const Findings& found) {
+    fingerprint += found.fingerprint;
+    // Back ends differ in the bits of a NaN, so it counts as Inf.
+    largest_bits[piece] =
+        std::max(largest_bits[piece], std::min(found.largest_bits, kExponentBits));
+    gap_squares += found.gap_squares;
+    shared_squares += found.shared_squares;
+  }
+
+  void Join(const Survey& other) {
+    fingerprint += other.fingerprint;
+    std::ranges::transform(largest_bits, other.largest_bits, largest_bits.begin(),
+                           [](uint32_t a, uint32_t b) { return std::max(a, b); });
+    gap_squares += other.gap_squares;
+    shared_squares += other.shared_squares;
+  }
+
+  float largest() const { return FromBits(std::ranges::max(largest_bits)); }
 
   uint64_t fingerprint = 0;
-  // The largest magnitude: from kAbsorb of the change, and from kAdopt and kSurvey of w. As bits,
-  // Inf and NaN are larger than all else.
-  uint32_t largest_bits = 0;
-  Real gap_squares = 0;     // From kRebase: of the old w, less the new θ.
-  Real shared_squares = 0;  // And of the new θ.
+  std::vector<uint32_t> largest_bits;  // For each piece.
+  double gap_squares = 0;
+  double shared_squares = 0;
 };
-using Survey = Findings<double>;
+
+// Calls `visit` with a value of the type of e and m.
+template <typename Visitor>
+THRESHER_PORTABLE auto VisitArrayType(DType dtype, Visitor visit) {
+  return dtype == DType::kFloat32 ? visit(float{}) : visit(BFloat16{});
+}
 
 // One value's term. The factor is odd, so a change of any single value changes the sum.
 THRESHER_PORTABLE uint64_t FingerprintOf(uint64_t index, float value) {
   return uint64_t{BitsOf(value)} * ((static_cast<uint32_t>(index) * kFirstMixer) | 1);
 }
 
-template <typename W>
-THRESHER_PORTABLE W AsWeight(float value) {
-  return RoundTo<W>(Saturate(value, kLargest<W>));
+// The nearest value of that type. Only fp16 saturates, since only it overflows in real training.
+template <typename T>
+THRESHER_PORTABLE float Nearest(float value) {
+  if constexpr (std::is_same_v<T, BFloat16>) return FromBits(RoundedToUpperHalf(value));
+  if constexpr (std::is_same_v<T, Float16>)
+    return ToFloat(RoundTo<T>(Saturate(value, kLargest<T>)));
+  return value;
 }
 
-// Where a replica stands, apart from its latest change.
-THRESHER_PORTABLE float LookAhead(float shared, float residual, float look_ahead) {
-  return shared + look_ahead * residual;
+template <typename T>
+THRESHER_PORTABLE float NearestFinite(float value) {
+  return Nearest<T>(Saturate(value, kLargest<T>));
 }
 
-// For a selected value, before kRebase.
-THRESHER_PORTABLE void AddMean(const Sharing& sharing, uint64_t i, float mean) {
-  sharing.shared[i] = AddFinite(sharing.shared[i], sharing.step.rate * mean);
-  if (sharing.momentum != nullptr) sharing.momentum[i] = AddFinite(sharing.momentum[i], mean);
+// For a value that the type holds exactly, or for Inf or NaN, which stay one or the other.
+template <typename T>
+THRESHER_PORTABLE T Stored(float value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return {static_cast<uint16_t>(BitsOf(value) >> 16)};
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return {IsFinite(value) ? RoundTo<T>(value).bits : NotANumber<T>().bits};
+  } else {
+    return value;
+  }
 }
 
-// Ends at 0. A value that nothing adds to would otherwise stay subnormal, which some CPUs are slow
-// at.
+// A decaying value goes to 0 below this. It would otherwise stay subnormal, which some CPUs are
+// slow at.
+inline constexpr float kNegligible = 0x1p-100F;
+
 THRESHER_PORTABLE float Decayed(float value, float kept) {
   const float less = kept * value;
-  return less < 0x1p-100F && less > -0x1p-100F ? 0 : less;
+  return Magnitude(less) < kNegligible ? 0 : less;
 }
 
-THRESHER_PORTABLE void StepByMomentum(const Sharing& sharing, uint64_t i) {
-  const float momentum = sharing.momentum[i] = Decayed(sharing.momentum[i], sharing.step.decay);
-  sharing.shared[i] = AddFinite(sharing.shared[i], sharing.step.momentum_rate * momentum);
-}
-
-template <typename W>
-THRESHER_PORTABLE Findings<float> Absorb(const Sharing& sharing, float* e, uint64_t i, float w) {
-  float base = 0;
-  if (sharing.base != nullptr) {
-    base = sharing.base[i];
-    sharing.base[i] = w;
-  } else {
-    base = ToFloat(AsWeight<W>(LookAhead(sharing.shared[i], e[i], sharing.look_ahead)));
+// One value of a replica whose weights have the type W, and whose e and m have the type E. The
+// fields hold only what those types can.
+template <typename W, typename E>
+struct ReplicaValue {
+  // It is rounded as the weight is, so that rounding never counts as change.
+  THRESHER_PORTABLE float Base(float look_ahead) const {
+    return Nearest<W>(shared + look_ahead * unsent);
   }
-  e[i] = AddFinite(e[i], w - base);
-  return {.largest_bits = BitsOf(Magnitude(w - base))};
-}
+  THRESHER_PORTABLE float Change(float look_ahead) const { return weight - Base(look_ahead); }
 
-template <typename W>
-THRESHER_PORTABLE Findings<float> Rebase(const Sharing& sharing, float* e, uint64_t i, W& weight) {
-  const float w = ToFloat(weight);
-  if (sharing.momentum != nullptr) StepByMomentum(sharing, i);
-  if (sharing.kept != 1) e[i] = Decayed(e[i], sharing.kept);
-  const float shared = sharing.shared[i];
-  if (sharing.holds_weights) return {FingerprintOf(i, shared)};
-  const float ahead = LookAhead(shared, e[i], sharing.look_ahead);
-  if (sharing.base != nullptr) {
-    // The base takes the rounding of the new weight, which so never counts as change.
-    const float change = w - sharing.base[i];
-    const W moved = weight = AsWeight<W>(ahead + change);
-    sharing.base[i] = ToFloat(moved) - change;
-  } else {
-    weight = AsWeight<W>(ahead);
+  // Sets e to `exact`, and w to its base plus `change`. An fp32 weight also keeps what the rounding
+  // of e leaves over, so that changes far smaller than e still add up.
+  THRESHER_PORTABLE void Place(float look_ahead, float exact, float change) {
+    exact = Saturate(exact, kLargest<E>);
+    unsent = Nearest<E>(exact);
+    if constexpr (sizeof(E) < sizeof(W)) change += exact - unsent;
+    weight = Nearest<W>(Base(look_ahead) + change);
   }
-  return {FingerprintOf(i, shared), 0, (w - shared) * (w - shared), shared * shared};
+
+  // What kAbsorb finds at that index.
+  THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index) const {
+    return {FingerprintOf(index, shared), BitsOf(Magnitude(Change(look_ahead))),
+            (weight - shared) * (weight - shared), shared * shared};
+  }
+
+  // Adding -0 changes no bit, so it costs nothing.
+  THRESHER_PORTABLE void Absorb(float look_ahead, float kept) {
+    Place(look_ahead, (kept == 1 ? unsent : Decayed(unsent, kept)) + Change(look_ahead), -0.0F);
+  }
+
+  // Applies a result. `taken` leaves e, and the weight keeps its change.
+  THRESHER_PORTABLE void Share(float look_ahead, const OuterStep& step, float taken, float mean) {
+    const float change = Change(look_ahead);
+    const float most = step.reach > 0 ? step.reach * Magnitude(mean) : kLargest<float>;
+    shared = AddFinite(shared, step.rate * mean + Saturate(step.momentum_rate * momentum, most));
+    momentum = NearestFinite<E>(Decayed(momentum + mean, step.decay));
+    Place(look_ahead, unsent - taken, change);
+    // Inf and NaN stay in the weight, for the next sweep to find.
+    weight = IsFinite(change) ? weight : NotANumber<float>();
+  }
+
+  float shared;
+  float unsent;
+  float weight;
+  float momentum = 0;
+};
+
+// ReplicaValue::Share for the value at `i` of the vector.
+template <typename W>
+THRESHER_PORTABLE void ShareValue(const Sharing& sharing, uint64_t i, W& weight, float taken,
+                                  float mean) {
+  VisitArrayType(sharing.dtype, [&]<typename E>(E) {
+    E& unsent = static_cast<E*>(sharing.unsent)[i];
+    E* const momentum = static_cast<E*>(sharing.momentum);
+    ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent), ToFloat(weight),
+                                momentum != nullptr ? ToFloat(momentum[i]) : 0};
+    value.Share(sharing.look_ahead, sharing.step, taken, mean);
+    sharing.shared[i] = value.shared;
+    unsent = Stored<E>(value.unsent);
+    if (momentum != nullptr) momentum[i] = Stored<E>(value.momentum);
+    if (!sharing.holds_weights) weight = Stored<W>(value.weight);
+  });
 }
 
-// For the value at `i` of the vector.
+// Any sweep but kAbsorb, for the value at `i` of the vector.
 template <typename W>
-THRESHER_PORTABLE Findings<float> SweepValue(Sweep sweep, const Sharing& sharing, float* e,
-                                             uint64_t i, W& weight) {
-  if (sweep == Sweep::kAbsorb) return Absorb<W>(sharing, e, i, ToFloat(weight));
-  if (sweep == Sweep::kRebase) return Rebase(sharing, e, i, weight);
-  if (sweep == Sweep::kRevert || sweep == Sweep::kShow) weight = AsWeight<W>(sharing.shared[i]);
+THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint64_t i, W& weight) {
+  if (sweep == Sweep::kRevert || sweep == Sweep::kShow)
+    weight = Stored<W>(NearestFinite<W>(sharing.shared[i]));
   const float w = ToFloat(weight);
   if (sweep == Sweep::kAdopt) sharing.shared[i] = w;
-  if (sweep == Sweep::kAdopt && sharing.momentum != nullptr) sharing.momentum[i] = 0;
-  if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert) {
-    e[i] = 0;
-    if (sharing.base != nullptr) sharing.base[i] = w;
-  }
+  VisitArrayType(sharing.dtype, [&]<typename E>(E zero) {
+    if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert)
+      static_cast<E*>(sharing.unsent)[i] = zero;
+    if (sweep == Sweep::kAdopt && sharing.momentum != nullptr) {
+      static_cast<E*>(sharing.momentum)[i] = zero;
+    }
+  });
   return {FingerprintOf(i, w), BitsOf(Magnitude(w))};
 }
 

@@ -16,15 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace thresher::HWY_NAMESPACE {
 
-// The processor's own prefetching stops at the end of each page. This address may lie in none.
-template <typename T>
-HWY_INLINE void FetchAhead(const T* address) {
-  constexpr uintptr_t kDistance = 2048;
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kDistance;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead), /*rw=*/0, /*locality=*/2);
-}
-
 // Works on the raw bits: adding 1 to an exponent of all ones carries into the sign's place.
 template <typename G>
 bool AllFinite(const G* g, size_t size) {
@@ -197,6 +188,7 @@ void ContributeRuns(const RunsInPiece<G>& runs, float factor, float limit, float
   // Into the second cache, which can have more lines under way than the first.
   const auto fetch = [&runs](size_t run) {
     __builtin_prefetch(runs.g + (runs.starts[run] - runs.origin), /*rw=*/0, /*locality=*/2);
+    if (runs.e == nullptr) return;
     __builtin_prefetch(runs.e + (runs.starts[run] - runs.origin), /*rw=*/0, /*locality=*/2);
   };
   constexpr size_t kAhead = 96;
@@ -205,9 +197,11 @@ void ContributeRuns(const RunsInPiece<G>& runs, float factor, float limit, float
   for (size_t run = 0; run < starts.size(); ++run) {
     if (run + kAhead < starts.size()) fetch(run + kAhead);
     std::memcpy(gradient + run * length, g + (starts[run] - origin), length * sizeof(G));
+    if (e == nullptr) continue;
     std::memcpy(out + run * length, e + (starts[run] - origin), length * sizeof(float));
   }
   const size_t size = starts.size() * length;
+  if (e == nullptr) std::fill_n(out, size, 0.0F);
   const size_t lanes = hn::Lanes(Floats());
   size_t i = 0;
   for (; i + lanes <= size; i += lanes) {

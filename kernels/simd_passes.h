@@ -19,8 +19,9 @@ inline constexpr size_t kRunBatch = 1024;
 // Runs of the vector that all lie in one piece.
 template <typename G>
 struct RunsInPiece {
-  G* g;  // These two are at `origin` of the vector.
-  float* e;
+  // These two are at `origin` of the vector.
+  G* g;
+  float* e;  // For `contribute`, null stands for zeros.
   uint64_t origin;
   std::span<const uint64_t> starts;
   size_t length;

@@ -85,6 +85,9 @@ absl::StatusOr<std::vector<Guess>> GuessThresholds(Backend& backend, const Gradi
                                           WireType::kFloat32, samples.data()));
   for (size_t i = 0; i < indices.size(); ++i) {
     samples[i] = GrainMagnitude(&samples[i * grain], grain);
+    gradient.ForEachPart(backend.ValuesOf({indices[i], indices[i] + 1}), [&](const Piece& part) {
+      samples[i] = Saturate(samples[i] * part.boost, kLargest<float>);
+    });
   }
   std::vector<Guess> guesses;
   std::span<const float> rest = samples;

@@ -26,6 +26,14 @@ HWY_INLINE WordVec SplatWord(uint32_t value) { return hn::Set(Words(), value); }
 HWY_INLINE WordVec AsWords(FloatVec v) { return hn::BitCast(Words(), v); }
 HWY_INLINE FloatVec AsFloats(WordVec v) { return hn::BitCast(Floats(), v); }
 
+// The processor's own prefetching stops at the end of each page. This address may lie in none.
+template <typename T>
+HWY_INLINE void FetchAhead(const T* address, uintptr_t distance_bytes = 2048) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + distance_bytes;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), /*rw=*/0, /*locality=*/2);
+}
+
 HWY_INLINE uint64_t MaskBits(hn::Mask<Floats> mask) {
   uint8_t bytes[8] = {};
   hn::StoreMaskBits(Floats(), mask, bytes);

@@ -405,13 +405,8 @@ absl::Status Worker::Lend(std::span<const Buffer> buffers) {
 absl::Status Worker::Prepare() {
   finite_ = true;
   if (unsent_) {
-    // With a factor of 0, a is e.
-    input_ = {{unsent_->residual, {.in = 0}},
-              {unsent_->weights, {}},
-              false,
-              unsent_->apply,
-              replica_status_,
-              unsent_->idle};
+    input_ = {{unsent_->change, {}}, {unsent_->weights, {}}, false,
+              unsent_->apply,        replica_status_,        unsent_->idle};
     if (input_.idle) input_.gradient = Idle(input_.gradient);
     return absl::OkStatus();
   }

@@ -100,9 +100,10 @@ class Worker {
   void SetReplicaStatus(wire::ReplicaStatus own) { replica_status_ = std::move(own); }
   const wire::ReplicaStatus& joint_status() const { return joint_status_; }
 
-  // A step that sends the residual alone. The pieces stay valid until it ends.
+  // A step that sends a replica's unsent change, in place of a gradient and a residual. The pieces
+  // stay valid until it ends.
   struct Unsent {
-    std::span<const Piece> residual;
+    std::span<const Piece> change;
     std::span<const Piece> weights;
     Step::Apply apply;
     bool idle = false;  // It sends zeros, which do not count in the mean.

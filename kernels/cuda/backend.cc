@@ -152,9 +152,11 @@ class CudaBackend final : public Backend {
     return summer_.Commit(gradient, updates, wire);
   }
 
-  absl::StatusOr<float*> AddArray() override {
+  float* TakeResidual() override { return device_->TakeResidual(); }
+
+  absl::StatusOr<void*> AddArray(DType dtype) override {
     THRESHER_ENTER_DEVICE();
-    return device_->AddArray("a replica");
+    return device_->AddArray(dtype, "a replica");
   }
 
   absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,
@@ -163,26 +165,33 @@ class CudaBackend final : public Backend {
     DropAll();
     THRESHER_RETURN_IF_ERROR(device_->Begin(Account::kCommit));
     THRESHER_ASSIGN_OR_RETURN(const DeviceGradient table, device_->DescribeWeights(weights));
-    const Mirror<DeviceSurvey> parts = device_->workspace().Output<DeviceSurvey>(kSurveys);
-    THRESHER_RETURN_IF_ERROR(device_->stream().Zero(parts.device, parts.host.size_bytes()));
-    THRESHER_RETURN_IF_ERROR(device_->Launch("launching a sweep", [&](cudaStream_t stream) {
-      return LaunchSweep(stream, sweep, table, sharing, parts.device);
+    Stream& stream = device_->stream();
+    const Mirror<DeviceSums> sums = device_->workspace().Output<DeviceSums>(kSurveySums);
+    const Mirror<Counter> largest = device_->workspace().Output<Counter>(weights.size());
+    THRESHER_RETURN_IF_ERROR(stream.Zero(sums.device, sums.host.size_bytes()));
+    THRESHER_RETURN_IF_ERROR(stream.Zero(largest.device, largest.host.size_bytes()));
+    THRESHER_RETURN_IF_ERROR(device_->Launch("launching a sweep", [&](cudaStream_t own) {
+      return LaunchSweep(own, sweep, table, sharing, {sums.device, largest.device});
     }));
-    THRESHER_RETURN_IF_ERROR(device_->Fetch(parts, kSurveys));
-    Survey whole;
-    for (const DeviceSurvey& part : parts.host) {
-      whole.Join(Survey{part.fingerprint, static_cast<uint32_t>(part.largest_bits),
-                        part.gap_squares, part.shared_squares});
+    THRESHER_RETURN_IF_ERROR(Workspace::Download(stream, sums, kSurveySums));
+    THRESHER_RETURN_IF_ERROR(device_->Fetch(largest, weights.size()));
+    Survey whole(weights.size());
+    for (size_t piece = 0; const Counter bits : largest.host) {
+      whole.Add(piece++, {.largest_bits = static_cast<uint32_t>(bits)});
+    }
+    for (const DeviceSums& part : sums.host) {
+      whole.fingerprint += part.fingerprint;
+      whole.gap_squares += part.gap_squares;
+      whole.shared_squares += part.shared_squares;
     }
     return whole;
   }
 
-  absl::StatusOr<Survey> Share(std::span<const Piece> weights, const Sharing& sharing,
-                               std::span<const Update> updates, WireType wire) override {
+  absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
+                     std::span<const Update> updates, WireType wire) override {
     THRESHER_ENTER_DEVICE();
     DropCandidates();
-    THRESHER_RETURN_IF_ERROR(summer_.Share(weights, sharing, updates, wire));
-    return SweepWeights(Sweep::kRebase, weights, sharing);
+    return summer_.Share(weights, sharing, updates, wire);
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {

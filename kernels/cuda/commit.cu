@@ -35,10 +35,9 @@ __device__ void VisitCodec(WireType wire, Visitor visit) {
   }
 }
 
-// For one of the runs' values, which is at `index` in `piece`, once e holds a. Returns the mean.
-__device__ float TakeOutSent(const DeviceGradient& gradient, const DevicePiece& piece,
-                             const DeviceRuns& runs, WireType wire, uint32_t position,
-                             uint64_t index) {
+// For one of the runs' values, which is at `index` in `piece`, once e holds a.
+__device__ void Settle(const DeviceGradient& gradient, const DevicePiece& piece,
+                       const DeviceRuns& runs, WireType wire, uint32_t position, uint64_t index) {
   float e = gradient.residual[index];
   float sent = 0;
   float mean = 0;
@@ -56,12 +55,6 @@ __device__ float TakeOutSent(const DeviceGradient& gradient, const DevicePiece& 
   e = AddFinite(e, -sent);
   if (runs.refunds != nullptr) e = AddFinite(e, runs.refunds[position]);
   gradient.residual[index] = e;
-  return mean;
-}
-
-__device__ void Settle(const DeviceGradient& gradient, const DevicePiece& piece,
-                       const DeviceRuns& runs, WireType wire, uint32_t position, uint64_t index) {
-  const float mean = TakeOutSent(gradient, piece, runs, wire, position, index);
   VisitType(piece.dtype, [&]<typename G>(G) {
     static_cast<G*>(piece.data)[index - piece.begin] = Applied<G>(mean, gradient.scaling);
   });
@@ -110,7 +103,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t position = blockIdx.x * kThreads + threadIdx.x;
   if (position >= runs.count) return;
   const uint64_t index = IndexAt(runs, position);
-  const DevicePiece piece = FindPiece<&DevicePiece::begin>(gradient, index);
+  const DevicePiece piece = PieceAt(gradient, index);
   if (index >= piece.begin && index < piece.end)
     Settle(gradient, piece, runs, wire, position, index);
 }
@@ -120,10 +113,18 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t position = blockIdx.x * kThreads + threadIdx.x;
   if (position >= runs.count) return;
   const uint64_t index = IndexAt(runs, position);
-  DevicePiece piece = FindPiece<&DevicePiece::begin>(weights, index);
+  const DevicePiece piece = PieceAt(weights, index);
   if (index < piece.begin || index >= piece.end) return;
-  piece.dtype = DType::kFloat32;  // What was sent came from the residual.
-  AddMean(sharing, index, TakeOutSent(weights, piece, runs, wire, position, index));
+  float taken = 0;
+  float mean = 0;
+  VisitCodec(wire, [&]<typename Codec>(Codec) {
+    taken = ValueAt<Codec>(runs.sent, position);
+    mean = ValueAt<Codec>(runs.means, position);
+  });
+  if (runs.refunds != nullptr) taken -= runs.refunds[position];
+  VisitType(piece.dtype, [&]<typename W>(W) {
+    ShareValue(sharing, index, static_cast<W*>(piece.data)[index - piece.begin], taken, mean);
+  });
 }
 
 __global__ void __launch_bounds__(kThreads) NanKernel(DeviceGradient gradient) {

@@ -31,7 +31,9 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const CudaOptions& options)
   for (const auto load : {LoadScan, LoadPicks, LoadGather, LoadCommit, LoadSumScores, LoadSweeps}) {
     THRESHER_RETURN_IF_ERROR(ToStatus(load(), "loading the kernels"));
   }
-  THRESHER_RETURN_IF_ERROR(device->AddArray("the residual").status());
+  THRESHER_ASSIGN_OR_RETURN(void* const residual,
+                            device->AddArray(DType::kFloat32, "the residual"));
+  device->residual_ = static_cast<float*>(residual);
   THRESHER_RETURN_IF_ERROR(device->AllocateScratch());
   THRESHER_RETURN_IF_ERROR(device->Launch("loading the kernels", [&](cudaStream_t stream) {
     return LoadRunningTotals(stream, device->prefix_space_);
@@ -43,7 +45,7 @@ Device::~Device() {
   const DeviceScope scope(ordinal_);
   // Freeing would block for as long as the device is stuck.
   if (!stream_.Close()) return;
-  for (float* array : arrays_) offload_ ? cudaFreeHost(array) : cudaFree(array);
+  for (const auto array : arrays_) offload_ ? cudaFreeHost(array.data()) : cudaFree(array.data());
   cudaFree(scratch_);
   cudaFreeHost(pinned_);
 }
@@ -78,24 +80,24 @@ absl::Status Device::Launch(absl::string_view doing,
   return stream_.Launch(doing, launch);
 }
 
-absl::StatusOr<float*> Device::AddArray(absl::string_view what) {
-  const size_t size_bytes = vector_size_ * sizeof(float);
+absl::StatusOr<void*> Device::AddArray(DType dtype, absl::string_view what) {
+  const size_t size_bytes = vector_size_ * SizeOf(dtype);
   void* memory = nullptr;
   // Kernels reach pinned memory by the same address as the host does.
   THRESHER_RETURN_IF_ERROR(
       Allocated(offload_ ? cudaMallocHost(&memory, size_bytes) : cudaMalloc(&memory, size_bytes),
                 size_bytes, absl::StrCat(offload_ ? "pinned" : "device", " memory for ", what)));
-  float* const array = arrays_.emplace_back(static_cast<float*>(memory));
-  if (offload_) std::fill_n(array, vector_size_, 0);
-  if (!offload_) THRESHER_RETURN_IF_ERROR(stream_.Zero(array, size_bytes));
-  return array;
+  arrays_.emplace_back(static_cast<std::byte*>(memory), size_bytes);
+  if (offload_) std::ranges::fill(arrays_.back(), std::byte{0});
+  if (!offload_) THRESHER_RETURN_IF_ERROR(stream_.Zero(memory, size_bytes));
+  return memory;
 }
 
 bool Device::IsOffloaded(const void* address) const {
-  return offload_ && std::ranges::any_of(arrays_, [&](const float* array) {
+  return offload_ && std::ranges::any_of(arrays_, [&](std::span<std::byte> array) {
+           const auto* const byte = static_cast<const std::byte*>(address);
            const std::less<> before;
-           const void* const end = array + vector_size_;
-           return !before(address, static_cast<const void*>(array)) && before(address, end);
+           return !before(byte, array.data()) && before(byte, array.data() + array.size());
          });
 }
 

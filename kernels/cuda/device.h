@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -28,9 +29,10 @@ class Device {
     return vector_size_ > UINT32_MAX;
   }  // Whether an index takes more than 32 bits.
   const Room& room() const { return room_; }
-  float* residual() const { return arrays_[0]; }
-  // As Backend::AddArray. `what` names it in the error.
-  absl::StatusOr<float*> AddArray(absl::string_view what);
+  // These are as in Backend. `what` names the array in an error.
+  float* residual() const { return residual_; }
+  float* TakeResidual() { return std::exchange(residual_, nullptr); }
+  absl::StatusOr<void*> AddArray(DType dtype, absl::string_view what);
   // Whether that address is in an array in host memory.
   bool IsOffloaded(const void* address) const;
   Stream& stream() { return stream_; }
@@ -75,7 +77,8 @@ class Device {
   const bool offload_;
   const Room room_;
   Stream stream_;
-  std::vector<float*> arrays_;  // The residual is the first.
+  std::vector<std::span<std::byte>> arrays_;
+  float* residual_ = nullptr;  // The first of those.
   void* scratch_ = nullptr;
   void* pinned_ = nullptr;
   Workspace workspace_{nullptr, nullptr, 0};

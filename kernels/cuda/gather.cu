@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(kThreads)
 // Safe at any index, since the list has yet to be found in order.
 template <typename Codec>
 __device__ float ContributionAt(const DeviceGradient& gradient, uint64_t index) {
-  const DevicePiece piece = FindPiece<&DevicePiece::begin>(gradient, index);
+  const DevicePiece piece = PieceAt(gradient, index);
   float value = 0;
   if (piece.idle || index < piece.begin || index >= piece.end) return value;
-  const float e = gradient.residual[index];
+  const float e = ResidualAt(gradient, index);
   VisitType(piece.dtype, [&]<typename G>(G) {
     const G g = static_cast<const G*>(piece.data)[index - piece.begin];
     value = Saturate(Accumulate(ToFloat(g), e, gradient.scaling.in),

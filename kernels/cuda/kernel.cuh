@@ -43,14 +43,23 @@ cudaError_t Load(Kernels... kernels) {
   return error;
 }
 
-// The last piece whose `kField` is at most `key`, or else the first.
+// The number of the last piece whose `kField` is at most `key`, or else 0.
 template <uint64_t DevicePiece::*kField>
-__device__ inline DevicePiece FindPiece(const DeviceGradient& gradient, uint64_t key) {
+__device__ inline uint32_t FindNumber(const DeviceGradient& gradient, uint64_t key) {
   uint32_t low = 0;
   for (uint32_t size = gradient.num_pieces; size > 1; size -= size / 2) {
     if (gradient.pieces[low + size / 2].*kField <= key) low += size / 2;
   }
-  return gradient.pieces[low];
+  return low;
+}
+
+// The piece that holds that index of the vector, if any does.
+__device__ inline DevicePiece PieceAt(const DeviceGradient& gradient, uint64_t index) {
+  return gradient.pieces[FindNumber<&DevicePiece::begin>(gradient, index)];
+}
+
+__device__ inline float ResidualAt(const DeviceGradient& gradient, uint64_t index) {
+  return gradient.residual != nullptr ? gradient.residual[index] : 0;
 }
 
 // Dispatch, for device code.

@@ -27,6 +27,7 @@ struct DevicePiece {
   const void* weights;
   uint32_t first_find;  // In a scan: where its first tile's TileFinds are.
   float threshold;
+  float boost;
   DType dtype;
   DType weight_dtype;
   bool idle;
@@ -37,7 +38,7 @@ struct DeviceGradient {
   const DevicePiece* pieces;
   uint32_t num_pieces;
   uint32_t num_blocks;
-  float* residual;
+  float* residual;  // Except for a commit, null stands for zeros.
   Scaling scaling;
   uint32_t grain_bits;
 };
@@ -198,7 +199,7 @@ struct DeviceRuns {
   uint32_t num_starts;
   uint32_t length_bits;
   uint32_t count;  // Of values.
-  uint8_t* sent;   // A commit needs it only for a narrow wire type.
+  uint8_t* sent;   // LaunchCommit and LaunchSettle need it only for a narrow wire type.
   const uint8_t* means;
   const float* refunds;  // May be null.
 };
@@ -229,7 +230,7 @@ cudaError_t LaunchCommit(cudaStream_t stream, DeviceGradient gradient, const Dev
 // After that, for an update that it was not given.
 cudaError_t LaunchSettle(cudaStream_t stream, DeviceGradient gradient, DeviceRuns update,
                          WireType wire);
-// The part of Backend::Share that comes before the sweep.
+// See Backend::Share.
 cudaError_t LaunchShare(cudaStream_t stream, DeviceGradient weights, Sharing sharing,
                         DeviceRuns update, WireType wire);
 
@@ -243,17 +244,21 @@ cudaError_t LaunchSumScores(cudaStream_t stream, DeviceGradient gradient, bool b
 
 // ---- sweep.cu
 
-// Warps add their findings to one of many, so that their atomics seldom meet.
-inline constexpr uint32_t kSurveys = 64;
-struct DeviceSurvey {
+// Warps add their findings to one of many sums, so that their atomics seldom meet.
+inline constexpr uint32_t kSurveySums = 64;
+struct DeviceSums {
   Counter fingerprint;
-  Counter largest_bits;
   double gap_squares;
   double shared_squares;
 };
 
-// `surveys` start as zeros.
+// Both arrays start as zeros.
+struct DeviceSurvey {
+  DeviceSums* sums;
+  Counter* largest_bits;  // For each piece.
+};
+
 cudaError_t LaunchSweep(cudaStream_t stream, Sweep sweep, DeviceGradient weights, Sharing sharing,
-                        DeviceSurvey* surveys);
+                        DeviceSurvey survey);
 
 }  // namespace thresher::gpu

@@ -12,7 +12,8 @@ constexpr float kAbsent =
 template <typename Visitor>
 __device__ void ForEachKept(const DeviceCandidates& candidates, uint64_t tile, Visitor visit) {
   tile += candidates.first_tile;
-  const DevicePiece piece = FindPiece<&DevicePiece::first_block>(candidates.scanned, tile);
+  const DevicePiece piece =
+      candidates.scanned.pieces[FindNumber<&DevicePiece::first_block>(candidates.scanned, tile)];
   const uint64_t base = (piece.begin / kTileSize + (tile - piece.first_block)) * kTileSize;
   const TileFinds finds = candidates.finds[piece.first_find + (tile - piece.first_block)];
   for (uint32_t slot = finds.first_slot; slot < finds.first_slot + finds.count; ++slot) {
@@ -29,7 +30,7 @@ __device__ float MagnitudeAt(const DeviceCandidates& candidates, uint64_t slot) 
 __device__ float MagnitudeAt(const DeviceGrains& grains, uint64_t number) {
   const DeviceGradient& gradient = grains.gradient;
   const uint64_t first = (grains.begin + number) << gradient.grain_bits;
-  const DevicePiece piece = FindPiece<&DevicePiece::begin>(gradient, first);
+  const DevicePiece piece = PieceAt(gradient, first);
   if (piece.idle || first < piece.begin || first >= piece.end) return kAbsent;
   // The finished sums of 1, 2, 4 and so on squares, each waiting for its right-hand neighbour.
   constexpr uint32_t kLevels = 6;
@@ -38,10 +39,11 @@ __device__ float MagnitudeAt(const DeviceGrains& grains, uint64_t number) {
 #pragma unroll 1
   for (uint32_t i = 0; i < 1U << gradient.grain_bits; ++i) {
     const uint64_t index = first + i;
-    const float a = index >= piece.end
-                        ? 0
-                        : Accumulate(LoadAsFloat(piece.data, piece.dtype, index - piece.begin),
-                                     gradient.residual[index], gradient.scaling.in);
+    const float a =
+        index >= piece.end
+            ? 0
+            : Accumulate(LoadAsFloat(piece.data, piece.dtype, index - piece.begin),
+                         ResidualAt(gradient, index), gradient.scaling.in * piece.boost);
     if (gradient.grain_bits == 0) return Magnitude(a);
     sum = a * a;
 #pragma unroll

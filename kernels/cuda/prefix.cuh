@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kThreads)
   sums[batch] = sum;
 }
 
+// Left to aim at more blocks on a multiprocessor, ptxas spills registers.
 template <typename Items>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     PlaceKernel(Items items, uint64_t size, uint64_t batch_size, const uint64_t* sums,
                 uint64_t* total) {
   const uint32_t batch = blockIdx.x * kThreads + threadIdx.x;

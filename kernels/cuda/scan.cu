@@ -127,9 +127,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   VisitType(tile.piece.dtype, [&]<typename G>(G) {
     GradientPart<G> g(tile);
     g.Load();
-    if (searched) part.Load(tile, gradient.residual);
+    if (searched && gradient.residual != nullptr) part.Load(tile, gradient.residual);
     ReportNonFinite(g, scan);
-    if (searched) part.Absorb(tile, g, gradient.scaling.in, shared.tile);
+    if (searched) part.Absorb(tile, g, gradient.scaling.in * tile.piece.boost, shared.tile);
   });
   if (!searched) return;
   Append(scan, part, Choose<kDraws>(tile, scan, gradient.grain_bits, part),

@@ -83,6 +83,7 @@ absl::StatusOr<DeviceCandidates> Scanner::OnDevice() {
                        .weights = nullptr,
                        .first_find = static_cast<uint32_t>(first_find),
                        .threshold = 0,
+                       .boost = 1,
                        .dtype = {},
                        .weight_dtype = {},
                        .idle = false});

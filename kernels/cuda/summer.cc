@@ -187,8 +187,8 @@ absl::Status Summer::ForEachSlice(const Selection& selection, Account account,
                                   absl::FunctionRef<absl::Status(Slice)> visit) {
   Forget();
   RunReader reader(selection, 1U << device_.grain_bits());
-  // Room for a start, a mean, and a refund or what was sent, for each value.
-  constexpr uint64_t kBytesPerValue = 8 + 4 + 4 + 2;
+  // Room for a start, a mean, a refund and what was sent, for each value, and some for alignment.
+  constexpr uint64_t kBytesPerValue = 8 + 4 + 4 + 4 + 1;
   const uint64_t most_values = std::min<uint64_t>(
       device_.room().size_bytes / kBytesPerValue / kMostStripeValues * kMostStripeValues, 1 << 22);
   std::vector<uint64_t> room(std::min(most_values / reader.length(), reader.num_runs()));
@@ -206,7 +206,7 @@ absl::Status Summer::SettleBySlices(const Update& update, WireType wire, Settle 
   return ForEachSlice(*update.selection, Account::kCommit, [&](Slice slice) {
     DeviceRuns& runs = slice.runs;
     runs.starts = StageStarts(slice.starts);
-    if (IsNarrow(wire)) {
+    if (IsNarrow(wire) || device_.residual() == nullptr) {
       runs.sent =
           device_.workspace().Stage<uint8_t>(BlocksOf(update.sent, wire, slice.first, runs.count));
     }

@@ -10,7 +10,7 @@ template <bool kBare>
 __global__ void __launch_bounds__(kThreads) SumKernel(DeviceGradient gradient, Moments* chunks) {
   const uint32_t chunk = blockIdx.x * kWarps + threadIdx.x / kLanes;
   if (chunk >= gradient.num_blocks) return;
-  const DevicePiece piece = FindPiece<&DevicePiece::first_block>(gradient, chunk);
+  const DevicePiece piece = gradient.pieces[FindNumber<&DevicePiece::first_block>(gradient, chunk)];
   const uint64_t begin = piece.begin + (chunk - piece.first_block) * kMomentChunk;
   const uint64_t end = begin + kMomentChunk < piece.end ? begin + kMomentChunk : piece.end;
   Moments own;
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) SumKernel(DeviceGradient gradient, M
     for (uint64_t i = begin + threadIdx.x % kLanes; i < end; i += kLanes) {
       const float g = ToFloat(static_cast<const G*>(piece.data)[i - piece.begin]);
       const float magnitude =
-          Magnitude(Accumulate(g, kBare ? 0 : gradient.residual[i], gradient.scaling.in));
+          Magnitude(Accumulate(g, kBare ? 0 : ResidualAt(gradient, i), gradient.scaling.in));
       own.Add(kBare ? magnitude : Score(piece, i, magnitude));
     }
   });

@@ -4,53 +4,115 @@
 namespace thresher::gpu {
 namespace {
 
-// Neighbouring threads take neighbouring values, so a warp's accesses join whatever the alignment.
-template <Sweep kSweep>
+static_assert(kTileSize == kSweepBlock);
+
+// The whole block calls it. Returns the findings of the calling thread's warp.
+__device__ Findings Report(Findings own, const Tile& tile, const DeviceSurvey& survey) {
+  for (uint32_t span = kLanes / 2; span > 0; span /= 2) {
+    const auto other = static_cast<int>((threadIdx.x ^ span) % kLanes);
+    own.Join({__shfl_sync(kAllLanes, own.fingerprint, other),
+              __shfl_sync(kAllLanes, own.largest_bits, other),
+              __shfl_sync(kAllLanes, own.gap_squares, other),
+              __shfl_sync(kAllLanes, own.shared_squares, other)});
+  }
+  if (threadIdx.x % kLanes != 0) return own;
+  DeviceSums& sums = survey.sums[(blockIdx.x * kWarps + threadIdx.x / kLanes) % kSurveySums];
+  atomicAdd(&sums.fingerprint, Counter{own.fingerprint});
+  atomicAdd(&sums.gap_squares, double{own.gap_squares});
+  atomicAdd(&sums.shared_squares, double{own.shared_squares});
+  // All warps of a tensor would otherwise queue up for one word.
+  Counter& largest = survey.largest_bits[tile.number];
+  if (own.largest_bits > __ldcg(&largest)) atomicMax(&largest, Counter{own.largest_bits});
+  return own;
+}
+
+// For the sweeps that are rare. Neighbouring threads take neighbouring values, so a warp's accesses
+// join whatever the alignment.
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    SweepKernel(DeviceGradient weights, Sharing sharing, DeviceSurvey* surveys) {
+    SweepKernel(Sweep sweep, DeviceGradient weights, Sharing sharing, DeviceSurvey survey) {
   const Tile tile(weights);
-  Findings<float> own;
+  Findings own;
   VisitType(tile.piece.dtype, [&]<typename W>(W) {
 #pragma unroll 4
     for (uint32_t offset = tile.first + threadIdx.x; offset < tile.last; offset += kThreads) {
       const uint64_t i = tile.base + offset;
-      W& weight = static_cast<W*>(tile.piece.data)[i - tile.piece.begin];
-      own.Join(SweepValue(kSweep, sharing, weights.residual, i, weight));
+      own.Join(
+          SweepValue(sweep, sharing, i, static_cast<W*>(tile.piece.data)[i - tile.piece.begin]));
     }
   });
-  for (uint32_t span = kLanes / 2; span > 0; span /= 2) {
-    const auto other = static_cast<int>((threadIdx.x ^ span) % kLanes);
-    own.Join(Findings<float>{__shfl_sync(kAllLanes, own.fingerprint, other),
-                             __shfl_sync(kAllLanes, own.largest_bits, other),
-                             __shfl_sync(kAllLanes, own.gap_squares, other),
-                             __shfl_sync(kAllLanes, own.shared_squares, other)});
-  }
-  if (threadIdx.x % kLanes != 0) return;
-  DeviceSurvey& survey = surveys[(blockIdx.x * kWarps + threadIdx.x / kLanes) % kSurveys];
-  if (own.largest_bits != 0) atomicMax(&survey.largest_bits, Counter{own.largest_bits});
-  if (kSweep != Sweep::kAbsorb) atomicAdd(&survey.fingerprint, Counter{own.fingerprint});
-  if (kSweep != Sweep::kRebase) return;
-  atomicAdd(&survey.gap_squares, double{own.gap_squares});
-  atomicAdd(&survey.shared_squares, double{own.shared_squares});
+  Report(own, tile, survey);
 }
 
-// In the order of Sweep.
-constexpr void (*kSweepKernels[])(DeviceGradient, Sharing, DeviceSurvey*) = {
-    SweepKernel<Sweep::kSurvey>, SweepKernel<Sweep::kAdopt>,  SweepKernel<Sweep::kAbsorb>,
-    SweepKernel<Sweep::kRebase>, SweepKernel<Sweep::kRevert>, SweepKernel<Sweep::kShow>};
+struct AbsorbShared {
+  SharedTile weights;
+  SharedTile unsent;
+  uint32_t largest_bits[kWarps];
+};
+
+// θ stays in registers, and w and e go through shared memory.
+template <typename W, typename E>
+__device__ void Absorb(const Tile& tile, const Sharing& sharing, const DeviceSurvey& survey,
+                       AbsorbShared& shared) {
+  GradientPart<W> weights(tile);
+  GradientPart<E> unsent(tile, static_cast<E*>(sharing.unsent) + tile.piece.begin);
+  ResidualPart theta;
+  weights.Load();
+  unsent.Load();
+  theta.Load(tile, sharing.shared);
+  weights.Share(shared.weights);
+  unsent.Share(shared.unsent);
+  __syncthreads();
+  const auto for_each_value = [&](auto visit) {
+#pragma unroll
+    for (uint32_t i = 0; i < ResidualPart::kValues; ++i) {
+      const uint32_t offset = ResidualPart::Offset(i);
+      if (!tile.Has(offset)) continue;
+      visit(offset, ReplicaValue<W, E>{theta.values[i], ToFloat(unsent.In(shared.unsent, offset)),
+                                       ToFloat(weights.In(shared.weights, offset))});
+    }
+  };
+
+  Findings own;
+  for_each_value([&](uint32_t offset, ReplicaValue<W, E> value) {
+    own.Join(value.Inspect(sharing.look_ahead, tile.base + offset));
+  });
+  own = Report(own, tile, survey);
+  if (threadIdx.x % kLanes == 0) shared.largest_bits[threadIdx.x / kLanes] = own.largest_bits;
+  __syncthreads();
+  for (const uint32_t bits : shared.largest_bits) {
+    if (bits > BitsOf(sharing.limit)) return;
+  }
+
+  for_each_value([&](uint32_t offset, ReplicaValue<W, E> value) {
+    value.Absorb(sharing.look_ahead, sharing.kept);
+    unsent.In(shared.unsent, offset) = Stored<E>(value.unsent);
+    weights.In(shared.weights, offset) = Stored<W>(value.weight);
+  });
+  __syncthreads();
+  unsent.Store(shared.unsent);
+  if (!sharing.holds_weights) weights.Store(shared.weights);
+}
+
+template <typename E>
+__global__ void __launch_bounds__(kThreads, 2)
+    AbsorbKernel(DeviceGradient weights, Sharing sharing, DeviceSurvey survey) {
+  __shared__ AbsorbShared shared;
+  const Tile tile(weights);
+  VisitType(tile.piece.dtype, [&]<typename W>(W) { Absorb<W, E>(tile, sharing, survey, shared); });
+}
 
 }  // namespace
 
-cudaError_t LoadSweeps() {
-  cudaError_t error = cudaSuccess;
-  for (const auto kernel : kSweepKernels) error = error == cudaSuccess ? Load(kernel) : error;
-  return error;
-}
+cudaError_t LoadSweeps() { return Load(SweepKernel, AbsorbKernel<float>, AbsorbKernel<BFloat16>); }
 
 cudaError_t LaunchSweep(cudaStream_t stream, Sweep sweep, DeviceGradient weights, Sharing sharing,
-                        DeviceSurvey* surveys) {
-  return Launch(stream, weights.num_blocks, kSweepKernels[static_cast<int>(sweep)], weights,
-                sharing, surveys);
+                        DeviceSurvey survey) {
+  if (sweep != Sweep::kAbsorb) {
+    return Launch(stream, weights.num_blocks, SweepKernel, sweep, weights, sharing, survey);
+  }
+  return Launch(stream, weights.num_blocks,
+                sharing.dtype == DType::kFloat32 ? AbsorbKernel<float> : AbsorbKernel<BFloat16>,
+                weights, sharing, survey);
 }
 
 }  // namespace thresher::gpu

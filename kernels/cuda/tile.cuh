@@ -14,13 +14,15 @@ inline constexpr uint32_t kVectorBytes = sizeof(uint4);
 struct Tile {
   // The tile of the calling block.
   __device__ explicit Tile(const DeviceGradient& gradient)
-      : piece(FindPiece<&DevicePiece::first_block>(gradient, blockIdx.x)),
+      : number(FindNumber<&DevicePiece::first_block>(gradient, blockIdx.x)),
+        piece(gradient.pieces[number]),
         base((piece.begin / kTileSize + (blockIdx.x - piece.first_block)) * kTileSize),
         first(piece.begin > base ? static_cast<uint32_t>(piece.begin - base) : 0),
         last(piece.end < base + kTileSize ? static_cast<uint32_t>(piece.end - base) : kTileSize) {}
 
   __device__ bool Has(uint32_t offset) const { return offset >= first && offset < last; }
 
+  uint32_t number;  // Of the piece.
   DevicePiece piece;
   uint64_t base;
   uint32_t first;
@@ -38,7 +40,10 @@ template <typename G>
 class GradientPart {
  public:
   __device__ explicit GradientPart(const Tile& tile)
-      : data_(static_cast<G*>(tile.piece.data) + (tile.base + tile.first - tile.piece.begin)),
+      : GradientPart(tile, static_cast<G*>(tile.piece.data)) {}
+  // For another array. `data` is where the tile's piece begins in that.
+  __device__ GradientPart(const Tile& tile, G* data)
+      : data_(data + (tile.base + tile.first - tile.piece.begin)),
         first_(tile.first),
         size_(tile.last - tile.first),
         shift_(static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data_) / sizeof(G)) % kWidth),
@@ -63,18 +68,27 @@ class GradientPart {
     return finite;
   }
 
-  // A barrier must follow before At.
+  // A barrier must follow before In.
   __device__ void Share(SharedTile& shared) const {
 #pragma unroll
     for (uint32_t i = 0; i < kVectors; ++i) {
-      if (Vector(i) < num_vectors_) shared.vectors[Vector(i) + (shift_ > 0 ? 1 : 0)] = vectors_[i];
+      if (Vector(i) < num_vectors_) shared.vectors[SharedVector(i)] = vectors_[i];
     }
     if (Edge() < size_) reinterpret_cast<G*>(shared.vectors)[shift_ + Edge()] = edge_;
   }
 
   // Any value of the tile, by its offset from the base.
-  __device__ float At(const SharedTile& shared, uint32_t offset) const {
-    return ToFloat(reinterpret_cast<const G*>(shared.vectors)[shift_ + (offset - first_)]);
+  __device__ G& In(SharedTile& shared, uint32_t offset) const {
+    return reinterpret_cast<G*>(shared.vectors)[shift_ + (offset - first_)];
+  }
+
+  // Writes back what is in `shared`. A barrier must come first.
+  __device__ void Store(SharedTile& shared) const {
+#pragma unroll
+    for (uint32_t i = 0; i < kVectors; ++i) {
+      if (Vector(i) < num_vectors_) __stcg(Body() + Vector(i), shared.vectors[SharedVector(i)]);
+    }
+    if (Edge() < size_) data_[Edge()] = In(shared, first_ + Edge());
   }
 
   __device__ void Fill(G value) const {
@@ -105,6 +119,7 @@ class GradientPart {
   }
 
   __device__ static uint32_t Vector(uint32_t i) { return i * kThreads + threadIdx.x; }
+  __device__ uint32_t SharedVector(uint32_t i) const { return Vector(i) + (shift_ > 0 ? 1 : 0); }
   __device__ uint4* Body() const { return reinterpret_cast<uint4*>(data_ + head_); }
   // The offset of this thread's value outside the whole vectors. At least size_ if it has none.
   __device__ uint32_t Edge() const {
@@ -164,7 +179,8 @@ struct ResidualPart {
     __syncthreads();
 #pragma unroll
     for (uint32_t i = 0; i < kValues; ++i) {
-      if (tile.Has(Offset(i))) values[i] = Accumulate(g.At(shared, Offset(i)), values[i], factor);
+      if (!tile.Has(Offset(i))) continue;
+      values[i] = Accumulate(ToFloat(g.In(shared, Offset(i))), values[i], factor);
     }
   }
 

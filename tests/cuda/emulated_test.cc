@@ -329,7 +329,7 @@ TEST_F(Emulated, FailedLaunchEndsTheClientAndTellsTheOtherRanks) {
   EXPECT_TRUE(FailsWith(clients[1].AllReduce(Buffer::Of(gradients[1])), {"rank 0", cause}));
 }
 
-TEST_F(Emulated, ReplicaTakesFourBytesAValueForEachArrayAndNoneOfTheDeviceWithOffload) {
+TEST_F(Emulated, ReplicaTakesAtMostEightBytesAValueAndNoneOfTheDeviceWithOffload) {
   constexpr uint64_t kSize = 50'000;
   const Cluster cluster(1, 1);
   DeviceRank rank(kSize, 0);
@@ -345,9 +345,9 @@ TEST_F(Emulated, ReplicaTakesFourBytesAValueForEachArrayAndNoneOfTheDeviceWithOf
   };
   const uint64_t scratch = device_bytes(0, 0, true);
   EXPECT_EQ(device_bytes(2, 0.9, true), scratch);
-  EXPECT_EQ(device_bytes(0, 0, false), scratch + 8 * kSize);
-  EXPECT_EQ(device_bytes(2, 0, false), scratch + 12 * kSize);
-  EXPECT_EQ(device_bytes(2, 0.9, false), scratch + 16 * kSize);
+  EXPECT_EQ(device_bytes(0, 0, false), scratch + 6 * kSize);
+  EXPECT_EQ(device_bytes(2, 0, false), scratch + 6 * kSize);
+  EXPECT_EQ(device_bytes(2, 0.9, false), scratch + 8 * kSize);
 }
 
 }  // namespace

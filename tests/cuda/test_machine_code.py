@@ -56,6 +56,13 @@ def test_commit_stores_16_bytes_at_a_time(kernels):
         assert count(opcodes, r"STG\.E\.128") >= 4 + 4 + 2 + 2
 
 
+# A thread has 4 vectors of θ, 2 or 4 of e, and w as it has g above. θ is not stored.
+def test_a_replicas_sweep_moves_16_bytes_at_a_time(kernels):
+    for opcodes in all_named(kernels, "AbsorbKernel"):
+        assert count(opcodes, r"LDG\.E\.128\.STRONG") >= 4 + 2 + (4 + 2 + 2)
+        assert count(opcodes, r"STG\.E\.128") >= 2 + (4 + 2 + 2)
+
+
 def test_nothing_spills(kernels):
     usage = cuobjdump("--dump-resource-usage", "--gpu-architecture", "sm_90")
     assert re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", usage) == [("0", "0")] * len(kernels)

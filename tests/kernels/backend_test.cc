@@ -75,6 +75,7 @@ Input AwkwardInput(uint64_t size, uint64_t seed, uint32_t grain = 1) {
                             nullptr,
                             kDTypes[random() % kDTypes.size()],
                             input.layout.size() % 5 == 3});
+    if (input.layout.size() % 3 == 2) input.layout.back().boost = 2;
   }
   return input;
 }
@@ -161,41 +162,54 @@ struct Loaded {
     return values;
   }
 
-  // Makes the pieces a replica's weights, and the gradient its residual. It gets the shared
-  // weights, with 2 arrays also a base, and with 3 also momentum.
-  void Replicate(int arrays) {
-    sharing = {.look_ahead = 0.3F, .step = {.rate = 1.7F, .decay = 0.9F, .momentum_rate = 0.6F}};
-    sharing.kept = arrays == 2 ? 1 : 0.97F;
-    const std::array places = {&sharing.shared, &sharing.base, &sharing.momentum};
-    for (uint64_t seed = 1; float** array : std::span(places).first(static_cast<size_t>(arrays))) {
-      const std::vector<float> values = Noise(backend->num_grains() * backend->grain(), seed++);
-      *array = backend->AddArray().value();
-      EXPECT_OK(backend->Upload(std::as_bytes(std::span(values)), *array));
+  // Makes the pieces a replica's weights, and the residual its unsent change, which becomes the
+  // gradient. The variants differ in the arrays' type, the outer step, and whether weights are
+  // held.
+  void Replicate(int variant) {
+    sharing = {.dtype = variant % 2 == 0 ? DType::kFloat32 : DType::kBFloat16,
+               .look_ahead = 0.3F,
+               .step = {1.7F, 0.9F, 0.6F, variant % 3 == 0 ? 0.5F : 0},
+               .kept = variant == 2 ? 1 : 0.97F,
+               .holds_weights = variant == 5};
+    const std::vector<float> unsent = Residual();
+    const auto fill = [&](void* array, std::span<const float> values, DType dtype) {
+      EXPECT_OK(
+          backend->Upload(std::as_bytes(std::span<const uint8_t>(Encode(values, dtype))), array));
+      return array;
+    };
+    sharing.shared = backend->TakeResidual();
+    fill(sharing.shared, Noise(unsent.size(), 1), DType::kFloat32);
+    sharing.unsent = fill(backend->AddArray(sharing.dtype).value(), unsent, sharing.dtype);
+    if (variant > 1) {
+      sharing.momentum =
+          fill(backend->AddArray(sharing.dtype).value(), Noise(unsent.size(), 2), sharing.dtype);
     }
+    const VectorArray array = {sharing.unsent, sharing.dtype};
     for (Piece& piece : pieces) {
       piece.idle = false;
       weights.push_back(
-          std::exchange(piece, {piece.range, backend->residual() + piece.range.begin}));
+          std::exchange(piece, {piece.range, array.At(piece.range.begin), array.dtype}));
     }
-    gradient.scaling = {.in = 0};
+    gradient.scaling = {};
   }
 
-  // Returns a replica's fingerprint.
-  uint64_t Commit(std::span<const Update> updates, WireType wire) const {
-    if (!weights.empty())
-      return backend->Share(weights, sharing, updates, wire).value().fingerprint;
-    EXPECT_OK(backend->Commit(gradient, updates, wire));
-    return 0;
+  Survey Run(Sweep sweep) const { return backend->SweepWeights(sweep, weights, sharing).value(); }
+
+  absl::Status Commit(std::span<const Update> updates, WireType wire) const {
+    return weights.empty() ? backend->Commit(gradient, updates, wire)
+                           : backend->Share(weights, sharing, updates, wire);
   }
 
-  // The residual, and then those of a replica.
-  std::vector<float> Arrays() const {
-    std::vector<float> all = Residual();
-    const size_t size = all.size();
-    for (const float* array : {sharing.shared, sharing.base, sharing.momentum}) {
-      if (array == nullptr) continue;
-      all.resize(all.size() + size);
-      EXPECT_OK(backend->Download(array, std::as_writable_bytes(std::span(all).last(size))));
+  // The bytes of the residual, or else of a replica's arrays.
+  std::vector<std::byte> Arrays() const {
+    std::vector<std::byte> all;
+    for (const VectorArray& array : {VectorArray{backend->residual()}, VectorArray{sharing.shared},
+                                     VectorArray{sharing.unsent, sharing.dtype},
+                                     VectorArray{sharing.momentum, sharing.dtype}}) {
+      if (array.data == nullptr) continue;
+      const size_t size_bytes = backend->num_grains() * backend->grain() * SizeOf(array.dtype);
+      all.resize(all.size() + size_bytes);
+      EXPECT_OK(backend->Download(array.data, std::span(all).last(size_bytes)));
     }
     return all;
   }
@@ -280,22 +294,22 @@ class BackendTest : public testing::TestWithParam<Subject> {
     ASSERT_EQ(pick(GetParam()), pick(Reference())) << count << " of " << size;
   }
 
-  // Commits one grain in so many at each of two shards, or with 0 all of them. With
-  // `arrays`, does so as a replica whose weights are the input's gradient; see Loaded::Replicate.
-  static void ExpectStep(const Input& input, WireType wire, uint64_t one_in, int arrays = 0) {
+  // Commits one grain in so many at each of two shards, or with 0 all of them. With a
+  // `variant`, does so as a replica whose weights are the input's gradient; see Loaded::Replicate.
+  static void ExpectStep(const Input& input, WireType wire, uint64_t one_in, int variant = 0) {
     Loaded expected(Reference(), input);
     Loaded actual(GetParam(), input);
-    if (arrays > 0) {
-      expected.Replicate(arrays);
-      actual.Replicate(arrays);
+    if (variant > 0) {
+      expected.Replicate(variant);
+      actual.Replicate(variant);
     }
-    const std::vector<float> before = actual.Residual();
+    const std::vector<std::byte> before = actual.Arrays();
     std::mt19937_64 random(one_in);
     const Stripes stripes(input.num_grains(), 2, input.num_grains() / (1 + one_in), input.grain);
     std::array<Selection, 2> selections = {Selection{stripes, 0}, Selection{stripes, 1}};
     std::array<std::vector<uint8_t>, 2> sent;
     std::array<std::vector<uint8_t>, 2> means;
-    const std::vector<float> refunds = AwkwardInput(before.size(), 5).residual;
+    const std::vector<float> refunds = AwkwardInput(input.num_grains() * input.grain, 5).residual;
     std::vector<Update> updates;
     for (const uint32_t shard : {0U, 1U}) {
       Selection& selection = selections[shard];
@@ -315,13 +329,13 @@ class BackendTest : public testing::TestWithParam<Subject> {
       updates.push_back({&selection, sent[shard].data(), means[shard].data(),
                          shard == 0 ? nullptr : refunds.data()});
     }
-    const uint64_t fingerprint = expected.Commit(updates, wire);
+    ASSERT_OK(expected.Commit(updates, wire));
     // Reading the residual makes a device forget its gathers, and commit by another way.
     if (input.gradient.size() % 2 == 0 || one_in == 0) {
-      ASSERT_EQ(Bits(actual.Residual()), Bits(before));
+      ASSERT_EQ(actual.Arrays(), before);
     }
-    ASSERT_EQ(actual.Commit(updates, wire), fingerprint);
-    ASSERT_EQ(Bits(actual.Arrays()), Bits(expected.Arrays()));
+    ASSERT_OK(actual.Commit(updates, wire));
+    ASSERT_EQ(actual.Arrays(), expected.Arrays());
     ASSERT_EQ(actual.GradientBytes(), expected.GradientBytes());
   }
 };
@@ -428,31 +442,56 @@ TEST_P(BackendTest, ShareMatchesReference) {
     SCOPED_TRACE(i);
     const uint64_t size = i == 7 ? 400'009 : 4099 + n;
     ASSERT_NO_FATAL_FAILURE(ExpectStep(AwkwardInput(size, n, i % 2 == 0 ? 1 : 4),
-                                       kWires[n % kWires.size()], n % 4 * 3, 1 + i % 3));
+                                       kWires[n % kWires.size()], n % 4 * 3, 1 + i % 6));
   }
 }
 
 TEST_P(BackendTest, SweepsMatchReference) {
   using enum Sweep;
-  for (const int arrays : {1, 2, 3}) {
-    const Input input = AwkwardInput(9001, static_cast<uint64_t>(arrays));
+  for (const int variant : {1, 2, 3, 5}) {
+    const Input input = AwkwardInput(variant == 3 ? 400'009 : 9001, static_cast<uint64_t>(variant));
     Loaded expected(Reference(), input);
     Loaded actual(GetParam(), input);
-    expected.Replicate(arrays);
-    actual.Replicate(arrays);
-    for (const Sweep sweep :
-         {kSurvey, kAbsorb, kRebase, kShow, kRebase, kAdopt, kRebase, kRevert}) {
-      const auto run = [&](const Loaded& loaded) {
-        return loaded.backend->SweepWeights(sweep, loaded.weights, loaded.sharing).value();
-      };
-      const Survey found = run(actual);
-      const Survey wanted = run(expected);
+    expected.Replicate(variant);
+    actual.Replicate(variant);
+    for (const Sweep sweep : {kSurvey, kAbsorb, kAbsorb, kShow, kAbsorb, kAdopt, kRevert}) {
+      const Survey found = actual.Run(sweep);
+      const Survey wanted = expected.Run(sweep);
       ASSERT_EQ(found.fingerprint, wanted.fingerprint);
       ASSERT_EQ(found.largest_bits, wanted.largest_bits);
-      ASSERT_EQ(Bits(actual.Arrays()), Bits(expected.Arrays()));
+      ASSERT_EQ(actual.Arrays(), expected.Arrays());
       ASSERT_EQ(actual.GradientBytes(), expected.GradientBytes());
     }
   }
+}
+
+TEST_P(BackendTest, AbsorbingPassesOverOnlyTheBlockWhoseChangeExceedsTheLimit) {
+  Input input = PlainInput(Noise(3 * kSweepBlock, 1));
+  for (float& weight : input.gradient) weight += 1;
+  input.gradient[kSweepBlock + 77] += 2;
+  Loaded loaded(GetParam(), input);
+  loaded.Replicate(1);
+  loaded.sharing.limit = 2;
+  EXPECT_NEAR(loaded.Run(Sweep::kAbsorb).largest(), 3, 1e-5);
+  const std::vector<uint8_t> bytes = loaded.GradientBytes();
+  for (uint64_t i = 0; i < input.gradient.size(); ++i) {
+    const float shrunk = input.gradient[i] - reinterpret_cast<const float*>(bytes.data())[i];
+    ASSERT_NEAR(shrunk, i / kSweepBlock == 1 ? 0 : 1 - loaded.sharing.look_ahead, 1e-5) << i;
+  }
+}
+
+TEST_P(BackendTest, ReplicaPicksFromItsUnsentChangeWithTheBoosts) {
+  Input input = PlainInput(std::vector<float>(6));
+  input.residual = {8, -7, 6, 1, -2, 0};
+  input.layout = {{.range = {0, 3}}, {.range = {3, 6}}};
+  Loaded loaded(GetParam(), input);
+  loaded.Replicate(1);
+  loaded.pieces[1].boost = 8;
+  EXPECT_THAT(loaded.Scan({{0, 6}, 8, 6}).magnitudes, ElementsAre(8, 8, 16));
+  EXPECT_THAT(loaded.Largest({0, 6}, 2).indices, ElementsAre(0, 4));
+  EXPECT_EQ(loaded.Gather({Stripes(6, 1, 6)}, WireType::kFloat32),
+            Encode(input.residual, DType::kFloat32));
+  EXPECT_EQ(ResidualNorm(*loaded.backend, loaded.gradient).value(), std::sqrt(154));
 }
 
 TEST_P(BackendTest, SweepsMeasureTheDistanceAndFindInfAndNanAtEveryPosition) {
@@ -460,18 +499,17 @@ TEST_P(BackendTest, SweepsMeasureTheDistanceAndFindInfAndNanAtEveryPosition) {
   loaded.Replicate(1);
   double squares = 0;
   for (const double value : Noise(5000, 1)) squares += value * value;
-  const Survey survey =
-      loaded.backend->SweepWeights(Sweep::kRebase, loaded.weights, loaded.sharing).value();
+  const Survey survey = loaded.Run(Sweep::kAbsorb);
   EXPECT_NEAR(survey.gap_squares, squares, 1e-4 * squares);
   EXPECT_NEAR(survey.shared_squares, squares, 1e-4 * squares);
   for (size_t position = 0; position <= 40; ++position) {
     Input input = PlainInput(std::vector<float>(40), kDTypes[position % kDTypes.size()]);
     if (position < 40) input.gradient[position] = position % 2 == 0 ? NAN : -INFINITY;
     Loaded spoilt(GetParam(), input);
-    spoilt.Replicate(2);
-    const Survey spoilage =
-        spoilt.backend->SweepWeights(Sweep::kAbsorb, spoilt.weights, spoilt.sharing).value();
-    EXPECT_EQ(!IsFinite(spoilage.largest()), position < 40);
+    spoilt.Replicate(3);
+    const std::vector<std::byte> before = spoilt.Arrays();
+    EXPECT_EQ(IsFinite(spoilt.Run(Sweep::kAbsorb).largest()), position == 40);
+    EXPECT_EQ(spoilt.Arrays() == before, position < 40);
   }
 }
 

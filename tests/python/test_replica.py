@@ -104,13 +104,17 @@ def test_a_result_is_applied_after_the_delay_with_the_look_ahead(connect):
         weights += [1, 4, 2, -1]
         replica.after_step()
         seen.append(weights.tolist())
-    assert seen[3] == [4, 16, 8, -4]
+    # The exchange begins after three steps, and leaves half of their change in the weights.
+    assert seen[3] == [1.5 + 1, 6 + 4, 3 + 2, -1.5 - 1]
     # The second value's 12 was sent. The others keep half of theirs, and all keep two new steps.
     assert seen[4] == [1.5 + 2, 2 * 12 + 8, 3 + 4, -1.5 - 2]
     with replica.shared_weights():
         assert weights.tolist() == [0, 24, 0, 0]
     assert weights.tolist() == seen[4]
-    assert replica.stats.distance == pytest.approx(np.linalg.norm([5, -4, 10, -5]) / 24)
+    for _ in range(3):
+        weights += [1, 4, 2, -1]
+        replica.after_step()
+    assert replica.stats.distance == pytest.approx(np.linalg.norm([4.5, 12, 9, -4.5]) / 24)
 
 
 @pytest.mark.parametrize("delay", [0, 1])
@@ -119,37 +123,68 @@ def test_decay_shrinks_the_unsent_change_but_not_the_latest_steps(connect, delay
     options = {"every": 2, "delay": delay, "look_ahead": 1, "decay": 0.25, "wire": "fp32"}
     replica = connect(weights, num_shards=1, density=0.25, trend=0, **options)
     step = np.array([1, 8, 2, -1], "f")
-    for _ in range(2 + delay):
+    for _ in range(4 + delay):
         weights += step
         replica.after_step()
-    assert (weights - delay * step).tolist() == [1.5, 16, 3, -1.5]
+    assert (weights - delay * step).tolist() == [1.5 + 2, 16 + 16, 3 + 4, -1.5 - 2]
 
 
 def test_what_decays_ends_at_zero(connect):
     weights = np.zeros(4, "f")
-    options = {"every": 100, "delay": 0, "trend": 1, "decay": 0.25, "wire": "fp32"}
-    replica = connect(weights, num_shards=1, density=0.25, **options)
+    replica = connect(weights, num_shards=1, density=0.25, delay=0, decay=0.25, wire="fp32")
     weights += [0, 8, 2, 1]
-    for _ in range(100 * 300):
+    for _ in range(2 * 300):
         weights[0] += 1
         replica.after_step()
-    state = replica.state_dict()
-    [residual], [momentum] = state["residuals"].values(), state["momentum"].values()
-    assert residual.tolist() == [0, 0, 0, 0]
-    assert momentum[1:].tolist() == [0, 0, 0]
+    assert replica.state_dict()["residuals"]["0"].tolist() == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("every", [1, 25])
-def test_the_trend_repeats_a_change_over_about_a_hundred_steps(connect, every):
+def test_the_trend_builds_up_over_about_a_hundred_steps_and_stops_with_the_change(connect, every):
     weights = np.zeros(1, "f")
     replica = connect(weights, num_shards=1, every=every, delay=0, outer_lr=2, trend=3, **EXACT)
-    weights += 1
-    seen = []
+    seen = [0.0]
     for _ in range(1000):
+        weights += 1
         replica.after_step()
-        seen.append(weights[0])
-    assert seen[99] == pytest.approx(2 + 6 * (1 - (1 + every / 100) ** (-100 / every)), rel=1e-4)
-    assert seen[-1] == pytest.approx(2 + 6, rel=1e-3)
+        seen.append(float(weights[0]))
+    speeds = np.diff(seen[::every]) / every
+    at_once = (every / (100 + every)) ** 2
+    grown = 1 - (1 - at_once) * (1 + every / 100) ** (-100 / every)
+    assert speeds[100 // every] == pytest.approx(2 + 6 * grown, rel=1e-4)
+    assert speeds[-1] == pytest.approx(2 + 6, rel=1e-3)
+    for _ in range(100):
+        replica.after_step()
+    assert weights[0] == seen[-1]
+
+
+def test_changes_too_small_for_the_unsent_changes_bf16_still_add_up(connect):
+    weights = np.zeros(2, "f")
+    replica = connect(weights, num_shards=1, density=0.5, grain=1, outer_lr=1)
+    weights[1] = 1
+    for _ in range(1000):
+        weights += [10, 1e-4]
+        replica.after_step()
+    state = replica.state_dict()
+    residual, own, base = (state[key]["0"][1] for key in ("residuals", "weights", "base"))
+    assert state["shared"]["0"][1] == 0
+    assert residual + own - base == pytest.approx(1.1, abs=1e-4)
+
+
+@pytest.mark.parametrize("rate", [1e-2, 1e-3])
+def test_a_tensor_with_a_low_rate_reaches_the_shared_weights_during_training(connect, rate):
+    weights = {"fast": np.zeros(60_000, "f"), "slow": np.zeros(20_000, "f")}
+    replica = connect(weights, density=0.07, grain=4, wire="int2", outer_lr=1)
+    random = np.random.default_rng(0)
+    drift = {name: random.standard_normal(len(each), "f") for name, each in weights.items()}
+    for _ in range(400):
+        weights["fast"] += drift["fast"]
+        weights["slow"] += rate * drift["slow"]
+        replica.after_step()
+    with replica.shared_weights():
+        shares = {name: weights[name] @ each / (400 * each @ each) for name, each in drift.items()}
+    assert shares["fast"] > 0.9
+    assert shares["slow"] > 0.75 * rate
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -317,21 +352,25 @@ def test_a_state_keeps_its_unsent_change_under_other_options(connect):
     in_threads(resumed, 2)
 
 
-def test_the_sample_of_version_1_loads_whole(connect):
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+def test_the_sample_of_version_1_loads_whole(connect, wire):
     sample = torch.load(SAMPLE, weights_only=True)
-    weights = np.zeros(4, "f")
-    options = {"every": 2, "delay": 2, "outer_momentum": 0.5, "density": 0.25}
-    replica = connect({"w": weights}, **options)
+    options = {"every": 2, "delay": 2, "outer_momentum": 0.5, "density": 0.25, "wire": wire}
+    replica = connect({"w": np.zeros(4, "f")}, **options)
     replica.load_state_dict(sample)
-    assert weights.tolist() == sample["weights"]["w"].tolist()
     state = replica.state_dict()
     assert state.keys() == sample.keys()
     for key, value in sample.items():
-        if isinstance(value, dict) and "w" in value:
-            assert state[key]["w"].tolist() == value["w"].tolist()
-            assert value["w"].any()
-        else:
+        if not (isinstance(value, dict) and "w" in value):
             assert state[key] == value
+            continue
+        assert value["w"].any()
+        # The base follows from the other arrays, and the weights keep their distance from it.
+        if key not in ("weights", "base"):
+            assert state[key]["w"].tolist() == value["w"].tolist()
+    change = (sample["weights"]["w"] - sample["base"]["w"]).numpy()
+    assert change.any()
+    np.testing.assert_allclose(state["weights"]["w"] - state["base"]["w"], change, atol=1e-6)
 
 
 def test_a_bad_state_is_refused_and_changes_nothing(connect):

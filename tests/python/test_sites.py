@@ -329,9 +329,10 @@ def merges(rank, expected, states):
     replica.load_state_dicts(states)
     with replica.shared_weights():
         assert_same_bits(weights(model), expected)
-    for name, residual in replica.state_dict()["residuals"].items():
-        unsent = [s["residuals"][name] + s["weights"][name] - s["base"][name] for s in states]
-        assert_near(residual, sum(unsent) / 2)
+    states = [replica.state_dict(), *states]
+    for name in states[0]["residuals"]:
+        own, *saved = (s["residuals"][name] + s["weights"][name] - s["base"][name] for s in states)
+        assert_near(own, sum(saved) / 2)
 
 
 def test_all_workers_states_resume_with_another_number_and_lose_nothing(tmp_path):

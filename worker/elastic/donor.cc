@@ -26,7 +26,7 @@ Range PartAt(uint64_t offset, uint64_t size_bytes) {
 
 }  // namespace
 
-void Donor::Lend(Backend& backend, std::vector<const float*> arrays) {
+void Donor::Lend(Backend& backend, std::vector<VectorArray> arrays) {
   backend_ = &backend;
   arrays_ = std::move(arrays);
 }
@@ -118,12 +118,13 @@ absl::StatusOr<Verdict> Donor::GiveArrays(Message& answer) const {
   if (request.key() > (num_values - 1) / kPartValues) return wire::Fetch::VERDICT_GONE;
   if (request.position().step() > result_log_.committed().step) return wire::Fetch::VERDICT_NOT_YET;
   const Range values = ValuesOfPart(request.key(), num_values);
-  const uint64_t size_bytes = values.size() * sizeof(float);
-  std::vector<uint8_t> bytes(arrays_.size() * size_bytes);
-  for (size_t i = 0; i < arrays_.size(); ++i) {
-    const std::span<uint8_t> out = std::span(bytes).subspan(i * size_bytes, size_bytes);
-    THRESHER_RETURN_IF_ERROR(
-        backend_->Download(arrays_[i] + values.begin, std::as_writable_bytes(out)));
+  std::vector<uint8_t> bytes;
+  bytes.reserve(kFetchBytes);
+  for (const VectorArray& array : arrays_) {
+    const uint64_t size_bytes = values.size() * SizeOf(array.dtype);
+    bytes.resize(bytes.size() + size_bytes);
+    THRESHER_RETURN_IF_ERROR(backend_->Download(
+        array.At(values.begin), std::as_writable_bytes(std::span(bytes).last(size_bytes))));
   }
   *request.mutable_position() = ToWire(result_log_.committed());
   answer.SetPayload(Payload(std::move(bytes)));

@@ -29,7 +29,7 @@ class Donor {
   explicit Donor(const ResultLog& result_log) : result_log_(result_log) {}
 
   // Arrays of the back end that hold what the log has committed. They outlive every call.
-  void Lend(Backend& backend, std::vector<const float*> arrays);
+  void Lend(Backend& backend, std::vector<VectorArray> arrays);
 
   // Nothing if the question has no answer. Fails only if the back end does.
   absl::StatusOr<std::optional<Message>> Answer(const Message& question, absl::Time now);
@@ -63,7 +63,7 @@ class Donor {
 
   const ResultLog& result_log_;
   Backend* backend_ = nullptr;
-  std::vector<const float*> arrays_;
+  std::vector<VectorArray> arrays_;
   std::map<uint64_t, Snapshot> snapshots_;
   absl::Time asked_at_ = absl::InfinitePast();
 };

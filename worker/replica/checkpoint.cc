@@ -18,80 +18,105 @@ Send SendOf(const Config& config) {
 // One tensor of a replica.
 struct Place {
   Range range() const { return of.config.layout.RangeOf(tensor); }
-
-  absl::Status Read(const float* array, std::vector<float>& out) const {
-    out.resize(array != nullptr ? range().size() : 0);
-    if (out.empty()) return absl::OkStatus();
-    return of.carried.backend().Download(array + range().begin,
-                                         std::as_writable_bytes(std::span(out)));
+  DType dtype() const { return of.weights.buffer(tensor).dtype; }
+  const Sharing& sharing() const { return of.weights.sharing(); }
+  VectorArray shared() const { return {sharing().shared}; }
+  VectorArray momentum() const { return {sharing().momentum, sharing().dtype}; }
+  VectorArray residual() const {
+    if (sharing().unsent != nullptr) return {sharing().unsent, sharing().dtype};
+    return {of.carried.backend().residual()};
   }
 
-  // No values stand for zeros.
-  absl::Status Write(std::span<const float> values, float* array) const {
-    if (array == nullptr) return absl::OkStatus();
-    const std::vector<float> zeros(values.empty() ? range().size() : 0);
-    return of.carried.backend().Upload(std::as_bytes(values.empty() ? zeros : values),
-                                       array + range().begin);
-  }
-
-  // The weights that θ and e give, with no change since.
-  template <typename W>
-  float Settled(const Arrays& arrays, size_t i) const {
-    const float residual = arrays.residual.empty() ? 0 : arrays.residual[i];
-    return ToFloat(
-        AsWeight<W>(LookAhead(arrays.shared[i], residual, of.weights.sharing().look_ahead)));
-  }
-
-  template <typename W>
-  absl::Status ReadWeights(std::vector<float>& out) const {
+  // Fills `out` from read(offset in bytes, part), which gives values of that type.
+  template <typename Reader>
+  absl::Status ReadAs(DType dtype, std::vector<float>& out, Reader read) const {
     out.resize(range().size());
-    std::vector<W> part;
-    for (size_t begin = 0; begin < out.size(); begin += part.size()) {
-      part.resize(std::min(kPartValues, out.size() - begin));
-      THRESHER_RETURN_IF_ERROR(of.weights.Read(of.weights.offset_bytes(tensor) + begin * sizeof(W),
-                                               std::as_writable_bytes(std::span(part))));
-      std::ranges::transform(part, &out[begin], [](W each) { return ToFloat(each); });
-    }
-    return absl::OkStatus();
+    return Dispatch(dtype, [&]<typename T>(T) {
+      std::vector<T> part;
+      for (size_t begin = 0; begin < out.size(); begin += part.size()) {
+        part.resize(std::min(kPartValues, out.size() - begin));
+        THRESHER_RETURN_IF_ERROR(read(begin * sizeof(T), std::as_writable_bytes(std::span(part))));
+        std::ranges::transform(part, &out[begin], [](T each) { return ToFloat(each); });
+      }
+      return absl::OkStatus();
+    });
   }
 
-  template <typename W>
+  absl::Status Read(const VectorArray& array, std::vector<float>& out) const {
+    if (array.data == nullptr) return absl::OkStatus();
+    return ReadAs(array.dtype, out, [&](size_t offset, std::span<std::byte> part) {
+      const auto* const first = static_cast<const std::byte*>(array.At(range().begin));
+      return of.carried.backend().Download(first + offset, part);
+    });
+  }
+
+  absl::Status ReadWeights(std::vector<float>& out) const {
+    return ReadAs(dtype(), out, [&](size_t offset, std::span<std::byte> part) {
+      return of.weights.Read(of.weights.offset_bytes(tensor) + offset, part);
+    });
+  }
+
   absl::Status ReadBase(std::vector<float>& out) const {
-    if (const float* base = of.weights.sharing().base) return Read(base, out);
-    if (of.weights.absorbed()) return ReadWeights<W>(out);
-    Arrays arrays;
-    THRESHER_RETURN_IF_ERROR(Read(of.weights.sharing().shared, arrays.shared));
-    THRESHER_RETURN_IF_ERROR(Read(of.carried.backend().residual(), arrays.residual));
-    for (size_t i = 0; i < arrays.shared.size(); ++i) arrays.shared[i] = Settled<W>(arrays, i);
-    out = std::move(arrays.shared);
+    if (of.weights.detached()) return ReadWeights(out);
+    std::vector<float> unsent;
+    THRESHER_RETURN_IF_ERROR(Read(residual(), unsent));
+    THRESHER_RETURN_IF_ERROR(Read(shared(), out));
+    Dispatch(dtype(), [&]<typename W>(W) {
+      for (size_t i = 0; i < out.size(); ++i) {
+        out[i] = ReplicaValue<W, float>{out[i], unsent[i], {}}.Base(sharing().look_ahead);
+      }
+    });
     return absl::OkStatus();
   }
 
   absl::Status Save(ReplicaState::Array array, std::vector<float>& out) const {
-    const Sharing& sharing = of.weights.sharing();
-    if (array == &Arrays::residual) return Read(of.carried.backend().residual(), out);
-    if (array == &Arrays::momentum) return Read(sharing.momentum, out);
-    if (array == &Arrays::shared || sharing.shared == nullptr) return Read(sharing.shared, out);
-    return Dispatch(of.weights.buffer(tensor).dtype, [&]<typename W>(W) {
-      return array == &Arrays::base ? ReadBase<W>(out) : ReadWeights<W>(out);
+    if (array == &Arrays::residual) return Read(residual(), out);
+    if (array == &Arrays::momentum) return Read(momentum(), out);
+    if (array == &Arrays::shared || sharing().shared == nullptr) return Read(shared(), out);
+    return array == &Arrays::base ? ReadBase(out) : ReadWeights(out);
+  }
+
+  // No values stand for zeros.
+  absl::Status Write(std::span<const float> values, const VectorArray& array) const {
+    if (array.data == nullptr) return absl::OkStatus();
+    return VisitArrayType(array.dtype, [&]<typename E>(E) {
+      std::vector<E> rounded(range().size());
+      std::ranges::transform(values, rounded.begin(),
+                             [](float each) { return Stored<E>(NearestFinite<E>(each)); });
+      return of.carried.backend().Upload(std::as_bytes(std::span(rounded)),
+                                         array.At(range().begin));
     });
   }
 
-  // Keeps the change that is not yet in the residual, whatever options it was saved under.
-  template <typename W>
+  // The weights keep their change, whatever options it was saved under.
+  template <typename W, typename E>
   absl::Status LoadWeights(const Arrays& arrays) const {
-    float* const base_array = of.weights.sharing().base;
+    const float look_ahead = sharing().look_ahead;
+    const bool exact = !arrays.weights.empty();
     std::vector<W> own(range().size());
-    std::vector<float> base(own.size());
     for (size_t i = 0; i < own.size(); ++i) {
-      const bool exact = !arrays.weights.empty();
-      base[i] = exact && base_array != nullptr ? arrays.base[i] : Settled<W>(arrays, i);
-      float weight = exact ? arrays.weights[i] : base[i];
-      if (exact && base[i] != arrays.base[i]) weight = base[i] + (weight - arrays.base[i]);
-      own[i] = IsFinite(weight) ? AsWeight<W>(weight) : NotANumber<W>();
+      const float unsent = arrays.residual.empty() ? 0 : arrays.residual[i];
+      const float change = exact ? arrays.weights[i] - arrays.base[i] : 0;
+      ReplicaValue<W, E> value = {arrays.shared[i], {}, {}};
+      value.Place(look_ahead, unsent, change);
+      // Adding the change to the base can round, and the same options must give the same bits.
+      if (exact && value.unsent == unsent && value.Base(look_ahead) == arrays.base[i]) {
+        value.weight = Nearest<W>(arrays.weights[i]);
+      }
+      own[i] = IsFinite(change) ? Stored<W>(value.weight) : NotANumber<W>();
     }
-    THRESHER_RETURN_IF_ERROR(Write(base, base_array));
     return of.weights.Write(of.weights.offset_bytes(tensor), std::as_bytes(std::span(own)));
+  }
+
+  absl::Status Load(const Arrays& arrays) const {
+    THRESHER_RETURN_IF_ERROR(Write(arrays.residual, residual()));
+    if (sharing().shared == nullptr) return absl::OkStatus();
+    THRESHER_RETURN_IF_ERROR(Write(arrays.shared, shared()));
+    THRESHER_RETURN_IF_ERROR(Write(arrays.momentum, momentum()));
+    return Dispatch(dtype(), [&]<typename W>(W) {
+      return VisitArrayType(sharing().dtype,
+                            [&]<typename E>(E) { return LoadWeights<W, E>(arrays); });
+    });
   }
 
   const Checkpoint& of;
@@ -194,22 +219,11 @@ absl::Status Checkpoint::Check(const ReplicaState& state) const {
   return carried.Check(state.exchange, [&] { return CheckTensors(config.layout, state); });
 }
 
-absl::Status Checkpoint::Load(const ReplicaState& state, bool absorbed) const {
-  const Sharing& sharing = weights.sharing();
-  uint64_t fingerprint = 0;
+absl::Status Checkpoint::Load(const ReplicaState& state) const {
   for (const Arrays& arrays : state.tensors) {
-    const Place place = {*this, *config.layout.Find(arrays.name)};
-    THRESHER_RETURN_IF_ERROR(place.Write(arrays.residual, carried.backend().residual()));
-    if (sharing.shared == nullptr) continue;
-    THRESHER_RETURN_IF_ERROR(place.Write(arrays.shared, sharing.shared));
-    THRESHER_RETURN_IF_ERROR(place.Write(arrays.momentum, sharing.momentum));
-    THRESHER_RETURN_IF_ERROR(Dispatch(weights.buffer(place.tensor).dtype,
-                                      [&]<typename W>(W) { return place.LoadWeights<W>(arrays); }));
-    for (uint64_t i = place.range().begin; const float value : arrays.shared) {
-      fingerprint += FingerprintOf(i++, value);
-    }
+    THRESHER_RETURN_IF_ERROR((Place{*this, *config.layout.Find(arrays.name)}.Load(arrays)));
   }
-  weights.NoteLoaded(fingerprint, absorbed);
+  weights.NoteLoaded();
   carried.LoadProgress(state.exchange);
   return absl::OkStatus();
 }

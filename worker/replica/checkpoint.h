@@ -30,8 +30,8 @@ struct Checkpoint {
   absl::StatusOr<ReplicaState> Save(Kind kind) const;
   absl::StatusOr<std::vector<float>> SaveArray(size_t tensor, ReplicaState::Array array) const;
   absl::Status Check(const ReplicaState& state) const;
-  // For a state that has passed Check. `absorbed` is SharedWeights::absorbed from now on.
-  absl::Status Load(const ReplicaState& state, bool absorbed) const;
+  // For a state that has passed Check.
+  absl::Status Load(const ReplicaState& state) const;
 
   const Config& config;
   CarriedState& carried;

@@ -170,13 +170,15 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status ResumeExchange();
   // Returns false if the weights had to go back to the shared ones.
   absl::StatusOr<bool> Absorb();
+  // Whether the change that has been noted may be an edit.
+  absl::StatusOr<bool> HasJumped();
   absl::Status StartExchangeOfSteps();
   // For a round that sends the unsent change, or else zeros.
   absl::Status StartExchange(wire::ReplicaStatus own, bool idle);
   absl::Status AwaitExchange();
   absl::Status Applied(const StepStats& stats);
   // Acts on what the round has shown about the workers' changes.
-  absl::Status Judge(bool skipped);
+  absl::Status Judge();
   void WarnOfBrokenChange() const;
   // After a round's results, or after the job's state has come in their place.
   absl::Status EndExchange(bool jumped);
@@ -274,8 +276,9 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   uint64_t step_ = 0;
   uint64_t due_ = 0;  // As in ReplicaState.
   LoopMark mark_;
-  bool started_ = false;  // Whether the worker has an exchange.
-  bool jumped_ = false;   // To the job's state since the last step, so that it has nothing to send.
+  bool absorbed_ = false;  // Whether the exchange that is to be resumed has its change already.
+  bool started_ = false;   // Whether the worker has an exchange.
+  bool jumped_ = false;  // To the job's state since the last step, so that it has nothing to send.
   bool slice_is_edited_ = false;  // The round that is being applied shows an edit in any slice.
   uint64_t unchecked_steps_ = 0;
   wire::ReplicaStatus joint_;  // From the last result.

@@ -56,7 +56,8 @@ absl::Status ReplicaMachine::RunLoad() {
   if (started_) return AwaitExchange();
   // Without a delay, what was under way goes with the next exchange.
   const bool under_way = state.due != 0 && options().delay() > 0;
-  THRESHER_RETURN_IF_ERROR(checkpoint().Load(state, under_way));
+  THRESHER_RETURN_IF_ERROR(checkpoint().Load(state));
+  absorbed_ = under_way;
   step_ = state.step;
   due_ = under_way ? std::min(state.due, step_ + options().delay()) : 0;
   watch_ = {};
@@ -67,7 +68,8 @@ absl::Status ReplicaMachine::RunLoad() {
   if (rosters_ == nullptr) return EndCall();
   fetched_.reset();
   loaded_job_ = IdOf(state);
-  worker_.Reposition(LoadedPosition(weights_->fingerprint()));
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
+  worker_.Reposition(LoadedPosition(fingerprint));
   // With gradients the weights are in the model's own checkpoint, which may be loaded later.
   rosters_->Amend().set_fetching(sends_gradients());
   rosters_->Amend().set_contact(wire::MemberStatus::CONTACT_NONE);
@@ -142,8 +144,7 @@ absl::Status ReplicaMachine::DecideOffer(const Tally& tally) {
   Position position = Position::Loaded(0, hash);
   if (change == Change::kCreated) {
     position = {.history = hash};
-    const std::vector<float*> arrays = weights_->arrays();
-    rosters_->donor().Lend(worker_.carried().backend(), {arrays.begin(), arrays.end()});
+    rosters_->donor().Lend(worker_.carried().backend(), weights_->arrays());
   } else if (change == Change::kLoaded) {
     position = LoadedPosition(hash);
   }
@@ -200,6 +201,7 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
   mark_ = {header.step(), header.due()};
   step_ = mark_.step;
   due_ = mark_.due;
+  absorbed_ = false;
   THRESHER_RETURN_IF_ERROR(Enter(State::kJoining));
   THRESHER_RETURN_IF_ERROR(Restore());
   rosters_->Amend().set_fetching(false);
@@ -293,7 +295,8 @@ absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const std::string& program)
   *header.mutable_position() = ToWire(rosters_->result_log().committed());
   header.set_step(mark_.step);
   header.set_due(mark_.due);
-  header.set_fingerprint(weights_->fingerprint());
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
+  header.set_fingerprint(fingerprint);
   header.set_weights_bytes(sends_gradients() ? weights_->size_bytes() : 0);
   header.set_is_final(state_ == State::kEnding);
   return Snapshot::Make(header, *weights_, program);

@@ -21,15 +21,15 @@ ByteStream StreamOf(SharedWeights& weights, Range bytes) {
 }
 
 // One of the back end's arrays.
-ByteStream StreamOf(Backend& backend, float* array) {
-  auto* const bytes = reinterpret_cast<std::byte*>(array);
+ByteStream StreamOf(Backend& backend, const VectorArray& array) {
+  auto* const bytes = static_cast<std::byte*>(array.data);
   const auto read = [&backend, bytes](uint64_t offset, std::span<std::byte> out) {
     return backend.Download(bytes + offset, out);
   };
   const auto write = [&backend, bytes](uint64_t offset, std::span<const std::byte> part) {
     return backend.Upload(part, bytes + offset);
   };
-  return {backend.num_grains() * backend.grain() * sizeof(float), read, write};
+  return {backend.num_grains() * backend.grain() * SizeOf(array.dtype), read, write};
 }
 
 }  // namespace
@@ -144,13 +144,16 @@ absl::Status ReplicaMachine::CopyFurthestState() {
         {Cause::kMismatch});
   }
   Backend& backend = worker_.carried().backend();
-  for (float* array : weights_->arrays()) {
-    collectives_.push_back(Collective::Copy(compared_.first(), StreamOf(backend, array)));
+  uint64_t size_bytes = 0;
+  for (const VectorArray& array : weights_->arrays()) {
+    const ByteStream stream = StreamOf(backend, array);
+    size_bytes += stream.size_bytes;
+    collectives_.push_back(Collective::Copy(compared_.first(), stream));
   }
   LogProgress(absl::StrFormat("the workers have loaded different steps, so all go on from step %d "
                               "with rank %d's shared weights",
                               compared_.steps(), compared_.first()),
-              collectives_.size() * backend.num_grains() * backend.grain() * sizeof(float));
+              size_bytes);
   return absl::OkStatus();
 }
 
@@ -183,7 +186,7 @@ absl::Status ReplicaMachine::Merged() {
   watch_.changes() = {.usual = compared_.usual_change()};
   due_ = 0;
   outcome_ = Replica::Outcome::kMoved;
-  return weights_->RevertToCopied();
+  return weights_->Revert();
 }
 
 }  // namespace thresher

@@ -164,13 +164,17 @@ void ReplicaMachine::BeginTraining() {
 
 absl::Status ReplicaMachine::ResumeExchange() {
   if (due_ == 0 || started_) return absl::OkStatus();
-  if (!weights_->absorbed()) THRESHER_RETURN_IF_ERROR(Absorb().status());
+  if (!absorbed_) THRESHER_RETURN_IF_ERROR(Absorb().status());
   return StartExchangeOfSteps();
 }
 
 absl::StatusOr<bool> ReplicaMachine::Absorb() {
-  THRESHER_ASSIGN_OR_RETURN(const float largest, weights_->Absorb());
+  // Absorbing shrinks a change in the weights. An edit must stay whole until its sync, so the
+  // blocks with unusually large changes are left out at first.
+  const float limit = watch_.most_usual();
+  THRESHER_ASSIGN_OR_RETURN(const float largest, weights_->Absorb(limit));
   const bool finite = IsFinite(largest);
+  if (largest > 0 || options().decay() > 0) outcome_ = std::max(outcome_, kMoved);
   // What a program does to its weights between two syncs, with no step, is meant as it is.
   if (step_ != synced_at_ || !finite) watch_.Note(largest);
   if (!finite) {
@@ -178,25 +182,35 @@ absl::StatusOr<bool> ReplicaMachine::Absorb() {
         "job %s, step %d: the weights of rank %d hold Inf or NaN, so it has gone back to the "
         "shared weights",
         Quote(config_.job), step_, member_));
+  } else if (largest > limit && !weights_->held()) {
+    THRESHER_ASSIGN_OR_RETURN(const bool jumped, HasJumped());
+    if (!jumped) THRESHER_RETURN_IF_ERROR(weights_->AbsorbTheRest());
   }
   return finite;
+}
+
+absl::StatusOr<bool> ReplicaMachine::HasJumped() {
+  // A job's first change has nothing to be compared with.
+  if (worker_.carried().progress().step == 0) return false;
+  THRESHER_ASSIGN_OR_RETURN(const float size,
+                            watch_.lacks_a_past() ? weights_->LargestShared() : 0.0F);
+  return watch_.HasJumped(size);
 }
 
 absl::Status ReplicaMachine::StartExchangeOfSteps() {
   wire::ReplicaStatus own;
   if (!jumped_) THRESHER_RETURN_IF_ERROR(notes_.Write(worker_.carried().progress().step, own));
-  // A job's first change has nothing to be compared with.
-  if (worker_.carried().progress().step > 0) {
-    THRESHER_ASSIGN_OR_RETURN(const float size,
-                              watch_.lacks_a_past() ? weights_->LargestShared() : 0.0F);
-    own.set_jumped(watch_.HasJumped(size));
-  }
+  THRESHER_ASSIGN_OR_RETURN(const bool jumped, HasJumped());
+  own.set_jumped(jumped);
   return StartExchange(std::move(own), /*idle=*/jumped_);
 }
 
 absl::Status ReplicaMachine::StartExchange(wire::ReplicaStatus own, bool idle) {
   own.set_steps(step_);
-  if (!sends_gradients()) own.set_fingerprint(weights_->fingerprint());
+  if (!sends_gradients()) {
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
+    own.set_fingerprint(fingerprint);
+  }
   watch_.Describe(own);
   started_ = true;
   worker_.SetReplicaStatus(std::move(own));
@@ -216,12 +230,12 @@ absl::Status ReplicaMachine::Applied(const StepStats& stats) {
   if (stats.workers > 0 || !stats_) stats_ = stats;
   THRESHER_RETURN_IF_ERROR(CheckEqual(joint_, sends_gradients()));
   if (call_ == &ReplicaMachine::RunAfterStep) THRESHER_RETURN_IF_ERROR(notes_.Read(joint_));
-  if (!sends_gradients()) THRESHER_RETURN_IF_ERROR(Judge(stats.skipped));
+  if (!sends_gradients()) THRESHER_RETURN_IF_ERROR(Judge());
   return EndExchange(/*jumped=*/false);
 }
 
 // The lead shard has judged alike, and has skipped the round unless its means are sound.
-absl::Status ReplicaMachine::Judge(bool skipped) {
+absl::Status ReplicaMachine::Judge() {
   using enum ChangeWatch::Verdict;
   const bool was_suspect = watch_.suspect();
   const bool in_sync = call_ == &ReplicaMachine::RunBeginSync;
@@ -234,10 +248,9 @@ absl::Status ReplicaMachine::Judge(bool skipped) {
     log_.Info(
         absl::StrFormat("job %s, step %d: all workers have edited their weights, so they sync",
                         Quote(config_.job), step_));
-    weights_->Hold(true);
   }
   if (verdict == kEdited || (slice_is_edited_ && !in_sync)) outcome_ = Replica::Outcome::kEdited;
-  return skipped ? weights_->ApplyNothing() : absl::OkStatus();
+  return absl::OkStatus();
 }
 
 void ReplicaMachine::WarnOfBrokenChange() const {

@@ -11,6 +11,15 @@ namespace {
 
 // A result's part in the trend falls by a factor of e in about this many steps.
 constexpr double kTrendSteps = 100;
+// The trend adds at most this many times a result, so it cannot move what has stopped changing.
+constexpr double kTrendReach = 2;
+
+// Roughly how much of the unsent change is under way during a delay, from 0 to 1. A worker's
+// weights hold only `look_ahead` of it meanwhile, so the worker does not see where θ is about to
+// go.
+double ShareUnderWay(const wire::JobSpec& spec) {
+  return spec.replication().delay() == 0 ? 0 : std::clamp((spec.density() - 0.05) / 0.2, 0.0, 1.0);
+}
 
 absl::Status CheckForGradients(const ReplicaOptions& options) {
   if (options.delay.value_or(0) != 0) {
@@ -111,27 +120,36 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
     return Invalid("the slices of an elastic worker must come and go together; give handover.sum");
   }
   config.offload = options.offload;
+  if (!options.look_ahead.given() && !replication.sends_gradients()) {
+    config.spec.mutable_replication()->set_look_ahead(
+        std::lerp(*options.look_ahead, 1.0, ShareUnderWay(config.spec)));
+  }
   return config;
 }
 
 Sharing ForResult(Sharing arrays, const Config& config, int workers,
                   const wire::ReplicaStatus& all) {
   const wire::Replication& options = config.spec.replication();
-  const double scale = options.scales_outer_lr() ? std::sqrt(std::clamp(workers, 1, 4)) : 1;
-  const double rate = options.outer_lr() * scale;
-  double decay = options.outer_momentum();
-  double share = 1;
-  if (options.trend() > 0) {
-    // Over all later exchanges, m adds up to 1 / span times a result.
-    const double span = options.every() / kTrendSteps;
-    decay = 1 / (1 + span);
-    share = options.trend() * span;
+  // A long step overshoots if it comes late and moves most of the model at once.
+  const double longest = 2 - ShareUnderWay(config.spec) / 2;
+  const double scale = options.scales_outer_lr() ? std::clamp(std::sqrt(workers), 1.0, longest) : 1;
+  const double rate = options.outer_lr() * scale * config.shape.GainOfMean(workers);
+  const auto step = [](auto... each) { return OuterStep{static_cast<float>(each)...}; };
+  if (all.waiting()) {
+    arrays.momentum = nullptr;
+    arrays.step = step(rate);
+  } else if (const double trend = options.trend(); trend > 0) {
+    // An average value is selected once in `span` times kTrendSteps. Over all the later times, m
+    // adds up to 1 / span times a result.
+    const double span = options.every() / config.spec.density() / kTrendSteps;
+    // If that wait is long, the trend would come too late, so this share of it is given at once.
+    const double at_once = span * span / ((1 + span) * (1 + span));
+    arrays.step = step(rate * (1 + trend * at_once), 1 / (1 + span),
+                       rate * trend * (1 - at_once) * span, rate * trend * kTrendReach);
+  } else {
+    const double momentum = options.outer_momentum();
+    arrays.step = step(rate * (1 + momentum), momentum, rate * momentum);
   }
-  const float gain = config.shape.GainOfMean(workers);
-  arrays.step = {static_cast<float>(rate) * gain, static_cast<float>(decay),
-                 static_cast<float>(rate * share) * gain};
-  arrays.kept = static_cast<float>(1 - options.decay());
-  if (all.waiting()) arrays.momentum = nullptr;
   return arrays;
 }
 

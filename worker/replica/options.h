@@ -20,6 +20,11 @@ inline bool HasMomentum(const wire::Replication& options) {
   return options.outer_momentum() > 0 || options.trend() > 0;
 }
 
+// The type of the unsent change and of the momentum. A job that sends fp32 wants no rounding.
+inline DType ArrayType(const Config& config) {
+  return config.shape.wire() == WireType::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+}
+
 // `arrays`, with the outer step for a result that is the mean over that many workers. `all` is how
 // the ranks stand in that round: once all wait for a sync, the momentum rests.
 Sharing ForResult(Sharing arrays, const Config& config, int workers,

@@ -4,10 +4,19 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "worker/replica/boosts.h"
 #include "worker/replica/options.h"
 #include "worker/round/pushed_buffers.h"
 
 namespace thresher {
+namespace {
+
+std::span<std::byte> BytesOf(const VectorArray& array, const Backend& backend) {
+  return {static_cast<std::byte*>(array.data),
+          backend.num_grains() * backend.grain() * SizeOf(array.dtype)};
+}
+
+}  // namespace
 
 template <typename Work>
 auto SharedWeights::Borrowing(Work work) -> decltype(work()) {
@@ -41,8 +50,7 @@ absl::StatusOr<std::unique_ptr<SharedWeights>> SharedWeights::Create(
     const Config& config, CarriedState& carried, std::span<const Buffer> buffers) {
   const auto first = std::ranges::find_if(buffers, &Buffer::size);
   THRESHER_RETURN_IF_ERROR(carried.MoveTo(first->cuda_device));
-  std::unique_ptr<SharedWeights> made(
-      new SharedWeights(config, carried.backend(), carried.device()));
+  std::unique_ptr<SharedWeights> made(new SharedWeights(config, carried));
   THRESHER_RETURN_IF_ERROR(made->Bind(buffers));
   THRESHER_RETURN_IF_ERROR(made->AddArrays());
   return made;
@@ -76,23 +84,25 @@ absl::Status SharedWeights::Bind(std::span<const Buffer> buffers) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<uint64_t> SharedWeights::FingerprintOfShared() {
+  if (sharing_.shared == nullptr) return 0;
+  if (fingerprint_) return *fingerprint_;
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey,
+                            backend_.SweepWeights(Sweep::kSurvey, shared_, sharing_));
+  return fingerprint_.emplace(survey.fingerprint);
+}
+
 absl::StatusOr<uint64_t> SharedWeights::FingerprintOfWeights() {
-  THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kSurvey));
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kSurvey, sharing_));
   return survey.fingerprint;
 }
 
 absl::Status SharedWeights::Adopt() {
   if (sharing_.shared == nullptr) return absl::OkStatus();
-  THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAdopt));
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAdopt, sharing_));
+  NoteLoaded();
   fingerprint_ = survey.fingerprint;
   return IsFinite(survey.largest()) ? absl::OkStatus() : Invalid("the weights hold Inf or NaN");
-}
-
-absl::StatusOr<float> SharedWeights::Absorb() {
-  THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAbsorb));
-  if (!IsFinite(survey.largest())) THRESHER_RETURN_IF_ERROR(Revert());
-  absorbed_ = true;
-  return survey.largest();
 }
 
 absl::StatusOr<float> SharedWeights::LargestShared() {
@@ -101,31 +111,61 @@ absl::StatusOr<float> SharedWeights::LargestShared() {
   return survey.largest();
 }
 
-absl::Status SharedWeights::ApplyNothing() {
-  Sharing still = sharing_;
-  still.momentum = nullptr;
-  absorbed_ &= held();
-  return Borrowing([&] { return backend_.SweepWeights(Sweep::kRebase, weights_, still); }).status();
+absl::StatusOr<float> SharedWeights::Absorb(float limit) {
+  THRESHER_RETURN_IF_ERROR(TakeChange(limit));
+  const float largest = std::exchange(largest_change_, 0);
+  if (!IsFinite(largest)) THRESHER_RETURN_IF_ERROR(Revert());
+  return largest;
 }
 
-absl::Status SharedWeights::Revert() { return Run(Sweep::kRevert).status(); }
+absl::Status SharedWeights::TakeChange(float limit) {
+  if (held() && detached_) return absl::OkStatus();
+  Sharing sharing = sharing_;
+  sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
+  if (!held()) sharing.limit = limit;
+  THRESHER_ASSIGN_OR_RETURN(Survey survey, Run(Sweep::kAbsorb, sharing));
+  detached_ = held();
+  fingerprint_ = survey.fingerprint;
+  distance_ = std::sqrt(survey.gap_squares / survey.shared_squares);
+  largest_change_ = survey.largest();
+  changes_ = std::move(survey.largest_bits);
+  if (!held() && largest_change_ <= limit) NotePeaks();
+  return absl::OkStatus();
+}
+
+absl::Status SharedWeights::AbsorbTheRest() {
+  THRESHER_RETURN_IF_ERROR(Run(Sweep::kAbsorb, sharing_).status());
+  NotePeaks();
+  return absl::OkStatus();
+}
+
+// Only for a change that is taken for training, since an edit or a fault says nothing about rates.
+void SharedWeights::NotePeaks() {
+  if (boosts()) UpdatePeaks(changes_, progress_.method_state);
+}
+
+absl::Status SharedWeights::Revert() {
+  NoteLoaded();
+  return Run(Sweep::kRevert, sharing_).status();
+}
 
 Worker::Unsent SharedWeights::unsent(const wire::ReplicaStatus& all) {
+  if (sharing_.shared != nullptr && boosts()) SetBoosts(progress_.method_state, unsent_);
   const auto apply = [this, &all](std::span<const Update> updates, WireType wire,
-                                  StepStats& stats) {
-    if (sharing_.shared == nullptr) return absl::OkStatus();
-    const Sharing sharing = ForResult(sharing_, config_, stats.workers, all);
-    THRESHER_ASSIGN_OR_RETURN(const Survey survey, Borrowing([&] {
-                                return backend_.Share(weights_, sharing, updates, wire);
-                              }));
-    fingerprint_ = survey.fingerprint;
-    absorbed_ &= held();
-    const double distance = std::sqrt(survey.gap_squares / survey.shared_squares);
-    stats.distance = std::isfinite(distance) ? distance : 0;
-    return absl::OkStatus();
-  };
+                                  StepStats& stats) { return Apply(updates, wire, all, stats); };
   // A method that reads the weights gets the shared ones, which hold still in the background.
-  return {residual_, sharing_.shared != nullptr ? shared_ : weights_, apply};
+  return {unsent_, sharing_.shared != nullptr ? shared_ : weights_, apply};
+}
+
+absl::Status SharedWeights::Apply(std::span<const Update> updates, WireType wire,
+                                  const wire::ReplicaStatus& all, StepStats& stats) {
+  if (sharing_.shared == nullptr) return absl::OkStatus();
+  stats.distance = std::isfinite(distance_) ? distance_ : 0;
+  // Once the base has moved away from held weights, their change can no longer be told.
+  if (held()) THRESHER_RETURN_IF_ERROR(TakeChange(/*limit=*/0));
+  fingerprint_.reset();
+  const Sharing sharing = ForResult(sharing_, config_, stats.workers, all);
+  return Borrowing([&] { return backend_.Share(weights_, sharing, updates, wire); });
 }
 
 absl::Status SharedWeights::Show() {
@@ -133,7 +173,7 @@ absl::Status SharedWeights::Show() {
   std::vector<std::byte> own(sharing_.shared != nullptr ? size_bytes() : 0);
   THRESHER_RETURN_IF_ERROR(Read(0, own));
   own_weights_ = std::move(own);
-  return sharing_.shared != nullptr ? Run(Sweep::kShow).status() : absl::OkStatus();
+  return sharing_.shared != nullptr ? Run(Sweep::kShow, sharing_).status() : absl::OkStatus();
 }
 
 absl::Status SharedWeights::Hide() {
@@ -171,64 +211,63 @@ absl::Status SharedWeights::Write(uint64_t offset, std::span<const std::byte> by
   });
 }
 
-std::vector<float*> SharedWeights::arrays() const {
-  std::vector<float*> all = {sharing_.shared, sharing_.momentum};
-  std::erase(all, nullptr);
+std::vector<VectorArray> SharedWeights::arrays() const {
+  std::vector<VectorArray> all = {{sharing_.shared}, {sharing_.momentum, sharing_.dtype}};
+  std::erase_if(all, [](const VectorArray& array) { return array.data == nullptr; });
   return all;
 }
 
-absl::Status SharedWeights::Replace(std::span<const std::vector<float>> values,
-                                    uint64_t fingerprint) {
-  for (size_t i = 0; float* const array : arrays()) {
-    for (const Piece& piece : weights_) {
-      const auto part = std::span(values[i]).subspan(piece.range.begin, piece.range.size());
-      THRESHER_RETURN_IF_ERROR(backend_.Upload(std::as_bytes(part), array + piece.range.begin));
-    }
-    ++i;
+absl::Status SharedWeights::CopyTo(std::span<const VectorArray> copies) {
+  for (size_t i = 0; const VectorArray& array : arrays()) {
+    THRESHER_RETURN_IF_ERROR(backend_.Download(array.data, BytesOf(copies[i++], backend_)));
   }
-  NoteLoaded(fingerprint, /*absorbed=*/false);
   return absl::OkStatus();
 }
 
-absl::Status SharedWeights::RevertToCopied() {
-  THRESHER_ASSIGN_OR_RETURN(const Survey survey,
-                            backend_.SweepWeights(Sweep::kSurvey, shared_, sharing_));
-  NoteLoaded(survey.fingerprint, /*absorbed=*/false);
-  return Revert();
+absl::Status SharedWeights::Replace(std::span<const VectorArray> copies) {
+  NoteLoaded();
+  for (size_t i = 0; const VectorArray& array : arrays()) {
+    THRESHER_RETURN_IF_ERROR(backend_.Upload(BytesOf(copies[i++], backend_), array.data));
+  }
+  return absl::OkStatus();
 }
 
-void SharedWeights::NoteLoaded(uint64_t fingerprint, bool absorbed) {
-  fingerprint_ = fingerprint;
-  absorbed_ = absorbed;
+void SharedWeights::NoteLoaded() {
+  fingerprint_.reset();
+  largest_change_ = 0;
+  detached_ = false;
 }
 
 absl::Status SharedWeights::AddArrays() {
   const wire::Replication& options = config_.spec.replication();
-  residual_ = PiecesOf(backend_.residual(), /*idle=*/options.sends_gradients());
-  if (options.sends_gradients()) return absl::OkStatus();
+  if (options.sends_gradients()) {
+    unsent_ = PiecesOf({backend_.residual()});
+    for (Piece& piece : unsent_) piece.idle = true;
+    return absl::OkStatus();
+  }
   sharing_.look_ahead = static_cast<float>(options.look_ahead());
-  THRESHER_ASSIGN_OR_RETURN(sharing_.shared, backend_.AddArray());
-  shared_ = PiecesOf(sharing_.shared, /*idle=*/false);
+  sharing_.dtype = ArrayType(config_);
+  sharing_.shared = backend_.TakeResidual();
+  THRESHER_ASSIGN_OR_RETURN(sharing_.unsent, backend_.AddArray(sharing_.dtype));
   if (HasMomentum(options)) {
-    THRESHER_ASSIGN_OR_RETURN(sharing_.momentum, backend_.AddArray());
+    THRESHER_ASSIGN_OR_RETURN(sharing_.momentum, backend_.AddArray(sharing_.dtype));
   }
-  if (options.delay() > 0) {
-    THRESHER_ASSIGN_OR_RETURN(sharing_.base, backend_.AddArray());
-  }
+  shared_ = PiecesOf({sharing_.shared});
+  unsent_ = PiecesOf({sharing_.unsent, sharing_.dtype});
   return absl::OkStatus();
 }
 
-std::vector<Piece> SharedWeights::PiecesOf(float* array, bool idle) const {
+std::vector<Piece> SharedWeights::PiecesOf(const VectorArray& array) const {
   std::vector<Piece> pieces;
   pieces.reserve(weights_.size());
   for (const Piece& piece : weights_) {
-    pieces.push_back({piece.range, array + piece.range.begin, DType::kFloat32, idle});
+    pieces.push_back({piece.range, array.At(piece.range.begin), array.dtype});
   }
   return pieces;
 }
 
-absl::StatusOr<Survey> SharedWeights::Run(Sweep sweep) {
-  return Borrowing([&] { return backend_.SweepWeights(sweep, weights_, sharing_); });
+absl::StatusOr<Survey> SharedWeights::Run(Sweep sweep, const Sharing& sharing) {
+  return Borrowing([&] { return backend_.SweepWeights(sweep, weights_, sharing); });
 }
 
 }  // namespace thresher

@@ -18,7 +18,7 @@ namespace thresher {
 // A replica that sends gradients has no arrays: its weights are the shared ones.
 class SharedWeights {
  public:
-  // Moves the residual to the weights' device, and takes the memory for the arrays there. `config`
+  // Moves the back end to the weights' device, and takes the memory for the arrays there. `config`
   // and `carried` outlive every call.
   static absl::StatusOr<std::unique_ptr<SharedWeights>> Create(const Config& config,
                                                                CarriedState& carried,
@@ -29,28 +29,28 @@ class SharedWeights {
 
   const Sharing& sharing() const { return sharing_; }
   const Buffer& buffer(size_t tensor) const { return buffers_[tensor]; }
-  // Of the shared weights, as they were last set.
-  uint64_t fingerprint() const { return fingerprint_; }
 
+  // Takes a pass, unless a sweep has seen the shared weights since they last moved.
+  absl::StatusOr<uint64_t> FingerprintOfShared();
   absl::StatusOr<uint64_t> FingerprintOfWeights();
   // Makes the weights the shared ones, with nothing unsent and no momentum.
   absl::Status Adopt();
   // The largest magnitude among the shared weights.
   absl::StatusOr<float> LargestShared();
-  // Moves the weights' change into the residual, and returns its largest magnitude. If that is not
-  // finite, it reverts.
-  absl::StatusOr<float> Absorb();
-  // Takes the place of a result, after an exchange that was skipped.
-  absl::Status ApplyNothing();
-  // Whether that has been done, and no result has been applied since.
-  bool absorbed() const { return absorbed_; }
-  // While this is on, results move the shared weights alone.
+  // Moves the weights' change into the unsent change, and returns its largest magnitude. If that is
+  // not finite, it reverts. Unless the weights are held, it passes over the blocks in which a
+  // change exceeds `limit`, and AbsorbTheRest takes those.
+  absl::StatusOr<float> Absorb(float limit);
+  absl::Status AbsorbTheRest();
+  // While this is on, the weights stay as they are, and results move the shared weights alone.
   void Hold(bool on) { sharing_.holds_weights = on; }
   bool held() const { return sharing_.holds_weights; }
+  // Whether held weights have been absorbed. They then differ from their base, but have no change.
+  bool detached() const { return detached_; }
   // Drops all that is unsent.
   absl::Status Revert();
-  // For a step that sends the residual and applies the result. Without arrays it sends nothing.
-  // `all` is read when the result is applied, and is as in ForResult.
+  // For a step that sends the unsent change and applies the result. Without arrays it sends
+  // nothing. `all` is read when the result is applied, and is as in ForResult.
   Worker::Unsent unsent(const wire::ReplicaStatus& all);
 
   absl::Status Show();
@@ -67,24 +67,32 @@ class SharedWeights {
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
 
   // The shared weights and their momentum, as far as it has them.
-  std::vector<float*> arrays() const;
-  // Sets those from host memory. The weights are still to be reverted.
-  absl::Status Replace(std::span<const std::vector<float>> values, uint64_t fingerprint);
+  std::vector<VectorArray> arrays() const;
+  // These two copy those to and from host memory. After Replace the weights are still to be
+  // reverted.
+  absl::Status CopyTo(std::span<const VectorArray> copies);
+  absl::Status Replace(std::span<const VectorArray> copies);
 
-  // Revert, after the arrays have been written in place.
-  absl::Status RevertToCopied();
-
-  // After the arrays and weights have been written.
-  void NoteLoaded(uint64_t fingerprint, bool absorbed);
+  // Call it after the arrays and the weights have been written in place.
+  void NoteLoaded();
 
  private:
-  SharedWeights(const Config& config, Backend& backend, std::optional<int> device)
-      : config_(config), backend_(backend), device_(device) {}
+  SharedWeights(const Config& config, CarriedState& carried)
+      : config_(config),
+        backend_(carried.backend()),
+        progress_(carried.progress()),
+        device_(carried.device()) {}
 
   absl::Status AddArrays();
   // A piece for each tensor in one of the arrays.
-  std::vector<Piece> PiecesOf(float* array, bool idle) const;
-  absl::StatusOr<Survey> Run(Sweep sweep);
+  std::vector<Piece> PiecesOf(const VectorArray& array) const;
+  absl::StatusOr<Survey> Run(Sweep sweep, const Sharing& sharing);
+  absl::Status TakeChange(float limit);
+  void NotePeaks();
+  absl::Status Apply(std::span<const Update> updates, WireType wire, const wire::ReplicaStatus& all,
+                     StepStats& stats);
+  // Whether tensors with small changes are boosted. The other methods choose by rules of their own.
+  bool boosts() const { return config_.spec.method() == "trim" && !config_.shape.dense(); }
   // Returns work(), which is ordered with the buffers' streams.
   template <typename Work>
   auto Borrowing(Work work) -> decltype(work());
@@ -94,15 +102,20 @@ class SharedWeights {
 
   const Config& config_;
   Backend& backend_;
+  Progress& progress_;  // If it boosts, the method's state is the tensors' peaks.
   const std::optional<int> device_;
   Sharing sharing_;
   std::vector<Buffer> buffers_;
   std::vector<uint64_t> offsets_;
   std::vector<Piece> weights_;
-  std::vector<Piece> residual_;
+  std::vector<Piece> unsent_;
   std::vector<Piece> shared_;
-  uint64_t fingerprint_ = 0;
-  bool absorbed_ = false;
+  std::optional<uint64_t> fingerprint_;  // Of the shared weights.
+  // These are from the last sweep that took a change.
+  std::vector<uint32_t> changes_;  // The bits of each tensor's largest.
+  double distance_ = 0;
+  float largest_change_ = 0;  // It is 0 once Absorb has returned it.
+  bool detached_ = false;
   std::optional<std::vector<std::byte>> own_weights_;
 };
 

@@ -5,19 +5,22 @@
 #include <numeric>
 
 #include "kernels/cpu_sum.h"
+#include "kernels/cpu_sweep.h"
 #include "worker/elastic/donor.h"
 #include "worker/replica/options.h"
 
 namespace thresher {
 
 Staging::Staging(const Config& config)
-    : config_(config), arrays_(HasMomentum(config.spec.replication()) ? 2 : 1) {
-  const uint64_t size = config.shape.num_grains() * config.shape.grain();
-  for (std::vector<float>& array : arrays_) array.resize(size);
-  rounds_.resize((size + kPartValues - 1) / kPartValues);
+    : config_(config), num_values_(config.shape.num_grains() * config.shape.grain()) {
+  const bool has_momentum = HasMomentum(config.spec.replication());
+  bytes_.resize(num_values_ * (sizeof(float) + (has_momentum ? SizeOf(ArrayType(config)) : 0)));
+  arrays_.push_back({bytes_.data(), DType::kFloat32});
+  if (has_momentum) arrays_.push_back({arrays_[0].At(num_values_), ArrayType(config)});
+  rounds_.resize((num_values_ + kPartValues - 1) / kPartValues);
   for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
     const Range values = config.layout.RangeOf(tensor);
-    if (!values.empty()) shared_.push_back({values, &arrays_[0][values.begin]});
+    if (!values.empty()) shared_.push_back({values, arrays_[0].At(values.begin)});
   }
   Restart();
 }
@@ -49,7 +52,7 @@ void Staging::Advance(Fetcher& fetcher, uint64_t least_step) {
 
 uint64_t Staging::done_bytes() const {
   const uint64_t parts = rounds_.size() - missing_.size() - asked_.size();
-  return std::min(size_bytes(), parts * kPartValues * arrays_.size() * sizeof(float));
+  return std::min(size_bytes(), BytesFor(parts * kPartValues));
 }
 
 bool Staging::HasRecordsUpTo(const Position& target) const {
@@ -63,8 +66,8 @@ bool Staging::BringTo(const Position& target, uint64_t fingerprint) {
     if (!Apply(record)) return false;
     reached = record.after;
   }
-  const Range all = {0, arrays_[0].size()};
-  return reached == target && Run(Sweep::kSurvey, {}, {}, all).fingerprint == fingerprint;
+  return reached == target &&
+         SweepRange(Sweep::kSurvey, {}, shared_, {0, num_values_}).fingerprint == fingerprint;
 }
 
 void Staging::Restart() {
@@ -78,43 +81,39 @@ void Staging::Restart() {
 
 void Staging::TakePart(const Request& request) {
   const uint64_t part = request.question.key();
-  const Range values = ValuesOfPart(part, arrays_[0].size());
-  const uint64_t size_bytes = values.size() * sizeof(float);
+  const Range values = ValuesOfPart(part, num_values_);
   const Position position = FromWire(request.answer.position());
-  if (!request.given() || request.bytes.size() != arrays_.size() * size_bytes ||
+  if (!request.given() || request.bytes.size() != BytesFor(values.size()) ||
       (feed_ && position.round < start_.round)) {
     return missing_.push_back(part);
   }
   if (!feed_) feed_.emplace(start_ = position);
   rounds_[part] = position.round;
   latest_step_ = std::max(latest_step_, position.step);
-  for (size_t i = 0; i < arrays_.size(); ++i) {
-    std::memcpy(&arrays_[i][values.begin], &request.bytes.bytes()[i * size_bytes], size_bytes);
+  for (const uint8_t* next = request.bytes.bytes().data(); const VectorArray& array : arrays_) {
+    const uint64_t size_bytes = values.size() * SizeOf(array.dtype);
+    std::memcpy(array.At(values.begin), next, size_bytes);
+    next += size_bytes;
   }
 }
 
 bool Staging::Apply(const Record& record) {
   const absl::StatusOr<Results> results = Results::Open(record.bytes, config_.shape);
   if (!results.ok() || results->header.skipped()) return results.ok();
-  const Sharing arrays = {.shared = arrays_[0].data(),
-                          .momentum = arrays_.size() > 1 ? arrays_[1].data() : nullptr,
+  const Sharing arrays = {.shared = static_cast<float*>(arrays_[0].data),
+                          .momentum = arrays_.size() > 1 ? arrays_[1].data : nullptr,
+                          .dtype = ArrayType(config_),
                           .holds_weights = true};
-  Sharing sharing = ForResult(arrays, config_, static_cast<int>(results->header.workers()),
-                              results->header.replica_status());
-  sharing.kept = 1;  // The copy has no unsent change to decay.
+  const Sharing sharing = ForResult(arrays, config_, static_cast<int>(results->header.workers()),
+                                    results->header.replica_status());
   const std::vector<Update> updates = results->Updates();
+  const Gradient weights = {shared_, {}};
+  const CpuSum sum = {passes_, weights, nullptr, config_.shape.grain(), config_.shape.wire()};
   for (uint64_t part = 0; part < rounds_.size(); ++part) {
     if (rounds_[part] > record.before.round) continue;
-    Run(Sweep::kRebase, sharing, updates, ValuesOfPart(part, arrays_[0].size()));
+    sum.Share(sharing, updates, ValuesOfPart(part, num_values_));
   }
   return true;
-}
-
-Survey Staging::Run(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
-                    Range values) const {
-  const Gradient weights = {shared_, {}};
-  return CpuSum{passes_, weights, nullptr, config_.shape.grain(), config_.shape.wire()}
-      .SettleAndSweep(sweep, sharing, updates, values);
 }
 
 }  // namespace thresher

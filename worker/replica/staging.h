@@ -20,9 +20,11 @@ class Staging {
  public:
   // `config` outlives this. It has the shared weights and, if the job has it, their momentum.
   explicit Staging(const Config& config);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
 
-  // Laid out as the residual is.
-  std::vector<std::vector<float>>& arrays() { return arrays_; }
+  // As SharedWeights::arrays.
+  std::span<const VectorArray> arrays() const { return arrays_; }
   // For arrays that the caller has filled as of `position`. Parts are then fetched only if no donor
   // has the records since.
   void StartFrom(const Position& position);
@@ -30,7 +32,7 @@ class Staging {
   // Takes no part from before `least_step`.
   void Advance(Fetcher& fetcher, uint64_t least_step);
   bool whole() const { return missing_.empty() && asked_.empty(); }
-  uint64_t size_bytes() const { return arrays_.size() * arrays_[0].size() * sizeof(float); }
+  uint64_t size_bytes() const { return bytes_.size(); }
   uint64_t done_bytes() const;
   // No part is from a later step.
   uint64_t latest_step() const { return latest_step_; }
@@ -43,13 +45,13 @@ class Staging {
   void Restart();
   void TakePart(const Request& request);
   bool Apply(const Record& record);
-  // Does what the CPU's back end does to a replica's arrays.
-  Survey Run(Sweep sweep, const Sharing& sharing, std::span<const Update> updates,
-             Range values) const;
+  uint64_t BytesFor(uint64_t count) const { return size_bytes() / num_values_ * count; }
 
   const Config& config_;
   const SimdPasses passes_ = SimdPasses::Best();
-  std::vector<std::vector<float>> arrays_;
+  const uint64_t num_values_;
+  std::vector<std::byte> bytes_;  // The arrays, end to end.
+  std::vector<VectorArray> arrays_;
   std::vector<Piece> shared_;     // The first array, tensor by tensor.
   std::vector<uint64_t> rounds_;  // For each part, the first whose results it lacks.
   std::deque<uint64_t> missing_;

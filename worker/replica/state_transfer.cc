@@ -32,10 +32,7 @@ absl::Status StateTransfer::Begin(bool with_bulk) {
       own.step > update->head().step()) {
     return absl::OkStatus();
   }
-  for (size_t i = 0; const float* array : weights_.arrays()) {
-    THRESHER_RETURN_IF_ERROR(worker_.carried().backend().Download(
-        array, std::as_writable_bytes(std::span(staging_->arrays()[i++]))));
-  }
+  THRESHER_RETURN_IF_ERROR(weights_.CopyTo(staging_->arrays()));
   staging_->StartFrom(own);
   return absl::OkStatus();
 }
@@ -120,8 +117,7 @@ absl::Status StateTransfer::Decide(const Tally& tally, absl::Time now) {
     case State::kFetchingResults: state_ = State::kVerifying; break;
     default:
       THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
-      THRESHER_RETURN_IF_ERROR(
-          weights_.Replace(staging_->arrays(), snapshots_.step.header.fingerprint()));
+      THRESHER_RETURN_IF_ERROR(weights_.Replace(staging_->arrays()));
       Claim(snapshots_.step.header);
       ReportProgress(now, /*last=*/true);
       return End(State::kDone);

@@ -124,6 +124,7 @@ absl::Status CarriedState::MoveTo(std::optional<int> device) {
 }
 
 absl::Status CarriedState::ClearResidual() {
+  if (backend_->residual() == nullptr) return absl::OkStatus();
   const uint64_t size = backend_->num_grains() * backend_->grain();
   const std::vector<float> zeros(std::min(size, kMoveChunk));
   for (uint64_t begin = 0; begin < size; begin += kMoveChunk) {

@@ -33,6 +33,7 @@ class CarriedState {
   // Moves the residual to that device, or to the host, between steps. On error, it stays put.
   absl::Status MoveTo(std::optional<int> device);
 
+  // Does nothing once a replica has taken the residual.
   absl::Status ClearResidual();
 
   // These two count `started`, a finite gradient or none, as part of the residual.

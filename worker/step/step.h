@@ -63,7 +63,7 @@ struct Step {
   Backend* backend = nullptr;
   Gradient gradient = {};
   Gradient weights = {};  // If the method needs them.
-  Apply apply = nullptr;  // If `gradient` is the residual itself.
+  Apply apply = nullptr;  // If `gradient` is a replica's unsent change.
   ScanResult scan = {};   // What the scan for Method::Rule has found.
   Mailbox mail = Mailbox(shape);
   StepStats stats = {};

@@ -156,8 +156,7 @@ class Replica(LeftOutOfCopies):
     def sync(self) -> None:
         """Every worker calls it, and all then hold the exact mean of their own weights.
 
-        It sends the whole model. Call it after a small edit of the weights, which would pass for
-        training. One that comes early serves the others meanwhile.
+        It sends the whole model. One that comes early serves the others meanwhile.
         """
         self._sync(_core.Merge.MEAN)
 
@@ -272,19 +271,25 @@ class Replica(LeftOutOfCopies):
         self._passes.note_step()
         if self._undo_watch is not None:
             self._undo_watch.before_result()
+        results = self._count_results()
         outcome = self._core._after_step()
         if outcome != _core.Outcome.NOTHING or self._undo_watch is None:
             self._spread(outcome)
         if self._undo_watch is not None:
-            self._undo_watch.after_result(moved=outcome == _core.Outcome.MOVED)
+            self._undo_watch.after_result(applied=self._count_results() != results)
+
+    def _count_results(self) -> int:
+        stats = self._core.stats
+        return 0 if stats is None else stats.step + (not stats.skipped)
 
     def _spread(self, outcome: _core.Outcome) -> None:
         """Gives every rank of the site what an exchange has brought to any."""
         own = [outcome == _core.Outcome.REVERTED, outcome == _core.Outcome.EDITED]
-        own += [self._core._stop_requested, self._buffers.moved]
-        reverted, edited, stop, buffers_moved = self._site.sum(torch.tensor(own).int()).tolist()
+        own += [outcome == _core.Outcome.MOVED, self._core._stop_requested, self._buffers.moved]
+        sums = self._site.sum(torch.tensor(own).int()).tolist()
+        reverted, edited, moved, stop, buffers_moved = sums
         self._stop_requested |= stop > 0
-        if reverted or edited or outcome == _core.Outcome.MOVED:
+        if reverted or edited or moved:
             self._share_weights()
         if reverted:
             self._buffers.revert_statistics()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import nn
@@ -84,6 +84,7 @@ class Trained:
                 1, dtype=torch.float32, device=self.device
             )
         self._forms = {name: _form_of(each) for name, each in self.parameters.items()}
+        self._sharded = any(_site.local(each) is not each for each in self._members)
         self._addresses = self._locate()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -172,8 +173,14 @@ class Trained:
         return True
 
     def _locate(self) -> list[object]:
-        shards = map(_site.local, self.parameters.values())
-        addresses: list[object] = [(each.data_ptr(), each.stride()) for each in shards]
+        # This runs twice in every step, so it spends no bytecode on each plain tensor.
+        shards: Collection[torch.Tensor] = self.parameters.values()
+        if self._sharded:
+            shards = list(map(_site.local, shards))
+        addresses: list[object] = [
+            *map(torch.Tensor.data_ptr, shards),
+            *map(torch.Tensor.stride, shards),
+        ]
         if self.device.type == "cuda":
             addresses.append(torch.cuda.current_stream(self.device).cuda_stream)
         return addresses

@@ -117,12 +117,13 @@ class UndoWatch:
                 self._suspects[place] = 16 * step.abs().max() * result.sign()
         self._last_steps = steps
 
-    def after_result(self, *, moved: bool) -> None:
+    def after_result(self, *, applied: bool) -> None:
         if self._results_left < 0:
             return
-        self._results_left -= moved
-        self._start = self._sample.read() if moved else self._end
-        self._results = [start - end for start, end in zip(self._start, self._end, strict=True)]
+        self._results_left -= applied
+        self._start = self._sample.read()
+        pairs = zip(self._start, self._end, strict=True) if applied else ()
+        self._results = [start - end for start, end in pairs]
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         """Nudges the suspected weights. Call it once the gradient is known."""

@@ -72,7 +72,7 @@ class Replica {
   enum class Outcome : uint8_t {
     kNothing,
     kStarted,  // An exchange has begun, and the weights are as they were.
-    kMoved,    // A result has been applied to the weights.
+    kMoved,    // The weights have moved, as they usually do when an exchange begins or ends.
     // They were broken, as by Inf or NaN, and are now the shared weights. The optimizer's state may
     // need mending too.
     kReverted,

@@ -41,8 +41,8 @@ struct StepStats {
   // How long the exchange went on in the background, and how long it held the program up.
   absl::Duration hidden_time;
   absl::Duration exposed_time;
-  // For a replica that sends updates: the L2 norm of its weights less the new shared weights, just
-  // before the result was applied, relative to the norm of those.
+  // For a replica that sends updates: the L2 norm of its weights less the shared weights when the
+  // exchange began, relative to the norm of those.
   double distance = 0;
 
   // ---- Also the same on every rank.

@@ -1,0 +1,105 @@
+// The compiler vectorises the arithmetic. Highway only has it do so for each instruction set.
+#include "kernels/cpu_share.h"
+
+#include <cstring>
+
+#include "common/job/stripes.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu_share.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace thresher::HWY_NAMESPACE {
+
+// An array's values at some runs, side by side, so that whole vectors can do the arithmetic. For a
+// null array it holds zeros.
+template <typename T>
+struct Packed {
+  // `array` is at `origin` of the vector.
+  Packed(void* array, uint64_t origin, std::span<const uint64_t> starts, size_t length)
+      : array_(static_cast<T*>(array)), origin_(origin), starts_(starts), length_(length) {
+    if (array == nullptr) std::fill_n(values, starts.size() * length, T{});
+    ForEachRun([](T* own, T* run, size_t size_bytes) { std::memcpy(own, run, size_bytes); });
+  }
+
+  void Store() {
+    ForEachRun([](T* own, T* run, size_t size_bytes) { std::memcpy(run, own, size_bytes); });
+  }
+
+  T values[kMostStripeValues];
+
+ private:
+  template <typename Copy>
+  HWY_INLINE void ForEachRun(Copy copy) {
+    if (array_ == nullptr) return;
+    // The default grain gets copies of a size that the compiler knows.
+    const auto loop = [&, array = array_, origin = origin_, starts = starts_](size_t length) {
+      for (size_t run = 0; run < starts.size(); ++run) {
+        copy(values + run * length, array + (starts[run] - origin), length * sizeof(T));
+      }
+    };
+    length_ == 4 ? loop(4) : loop(length_);
+  }
+
+  T* array_;
+  uint64_t origin_;
+  std::span<const uint64_t> starts_;
+  size_t length_;
+};
+
+template <typename W, typename E>
+HWY_FLATTEN void ShareAs(const Sharing sharing, const Piece& piece,
+                         std::span<const uint64_t> starts, size_t length, const float* taken,
+                         const float* means) {
+  Packed<float> shared(sharing.shared, 0, starts, length);
+  Packed<E> unsent(sharing.unsent, 0, starts, length);
+  Packed<E> momentum(sharing.momentum, 0, starts, length);
+  Packed<W> weights(sharing.holds_weights ? nullptr : piece.data, piece.range.begin, starts,
+                    length);
+  // GCC does not vectorise the loop if its own body declares a struct.
+  const auto share = [&](size_t i) {
+    ReplicaValue<W, E> value = {shared.values[i], ToFloat(unsent.values[i]),
+                                ToFloat(weights.values[i]), ToFloat(momentum.values[i])};
+    value.Share(sharing.look_ahead, sharing.step, taken[i], means[i]);
+    shared.values[i] = value.shared;
+    unsent.values[i] = Stored<E>(value.unsent);
+    momentum.values[i] = Stored<E>(value.momentum);
+    weights.values[i] = Stored<W>(value.weight);
+  };
+  const size_t size = starts.size() * length;
+#pragma omp simd
+  for (size_t i = 0; i < size; ++i) share(i);
+  shared.Store();
+  unsent.Store();
+  momentum.Store();
+  weights.Store();
+}
+
+void TargetShare(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts,
+                 size_t length, const float* taken, const float* means) {
+  // By the type of e, and then in the order of DType.
+  constexpr decltype(&ShareAs<float, float>) kByTypes[2][3] = {
+      {ShareAs<float, float>, ShareAs<BFloat16, float>, ShareAs<Float16, float>},
+      {ShareAs<float, BFloat16>, ShareAs<BFloat16, BFloat16>, ShareAs<Float16, BFloat16>}};
+  kByTypes[sharing.dtype == DType::kFloat32 ? 0 : 1][static_cast<size_t>(piece.dtype)](
+      sharing, piece, starts, length, taken, means);
+}
+
+}  // namespace thresher::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace thresher {
+
+HWY_EXPORT(TargetShare);
+
+void ShareRuns(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts,
+               size_t length, const float* taken, const float* means) {
+  HWY_DYNAMIC_DISPATCH(TargetShare)(sharing, piece, starts, length, taken, means);
+}
+
+}  // namespace thresher
+#endif
