@@ -64,12 +64,13 @@ class Absorber {
       rest = size_ - size_ % hn::Lanes(Floats());
       found = Inspect(rest, exact);
     }
-    found.Join(Reduce({rest, size_},
-                      [&](size_t i) { return At(i).Inspect(look_ahead, first_index_ + i); }));
+    found.Join(Reduce({rest, size_}, [&](size_t i) HWY_ATTR {
+      return At(i).Inspect(look_ahead, first_index_ + i);
+    }));
     if (found.largest_bits > BitsOf(sharing_.limit)) return found;
 
     if constexpr (kHasVectors) Place(rest, exact, weights);
-    Reduce({rest, size_}, [&, kept = sharing_.kept](size_t i) {
+    Reduce({rest, size_}, [&, kept = sharing_.kept](size_t i) HWY_ATTR {
       ReplicaValue<W, E> value = At(i);
       value.Absorb(look_ahead, kept);
       unsent_[i] = Stored<E>(value.unsent);

@@ -158,13 +158,14 @@ def test_a_broken_worker_spoils_no_running_statistics(server, when):
     assert max(in_threads(work, 2)) < 2
 
 
-def test_edits_in_two_exchanges_in_a_row_each_take_effect_once(server):
+@pytest.mark.parametrize("timing", [{}, {"every": 2, "delay": 2}])
+def test_edits_in_two_exchanges_in_a_row_each_take_effect_once(server, timing):
     def act(rank, step, model, _):
         model[2].weight.grad = None
         if step in (10, 12, 30):
             model[2].weight.data[step % 7] = 0
 
-    model, _ = train(server, 2, 50, act)
+    model, _ = train(server, 2, 50, act, **timing)
     assert model[2].weight.any(1).tolist() == [True, True, False, False, True, False]
 
 
@@ -211,6 +212,21 @@ def test_healthy_training_on_very_unequal_data_is_taken_for_neither(server, make
         server, 2, 150, act, make, classes=lambda rank: [0] if rank == 0 else range(1, 6)
     )
     assert metrics["broken_changes_total"] == metrics["skipped_steps_total"] == 0
+
+
+def test_a_frozen_layer_comes_to_rest(server):
+    seen = {}
+
+    def freeze(rank, step, model, optimizer):
+        if step >= 100:
+            model[0].weight.grad = None
+        if rank == 0 and step in (100, 250, 300):
+            seen[step] = model[0].weight.detach().clone()
+
+    train(server, 2, 301, freeze)
+    trained = (seen[100] - MODEL[0].weight).norm()
+    assert (seen[250] - seen[100]).norm() < 0.25 * trained
+    assert (seen[300] - seen[250]).norm() < 0.005 * trained
 
 
 def test_a_rate_that_all_raise_for_good_costs_two_syncs(server):

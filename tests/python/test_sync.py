@@ -111,6 +111,17 @@ def test_one_that_is_only_a_little_behind_counts(job):
     np.testing.assert_allclose(end, (first + second) / 2, rtol=1e-6)
 
 
+def test_a_dense_exchange_that_is_under_way_is_whole_in_the_final_weights(job):
+    values = np.zeros(1000, "f")
+    options = {"every": 10, "delay": 5, "look_ahead": 0, "rank": 0, "world_size": 1}
+    replica = thresher.Replica(values, **job, **EXACT, **options)
+    for _ in range(10):
+        values += 1
+        replica.after_step()
+    replica.finish()
+    assert (values == 10).all()
+
+
 def test_one_that_has_finished_stays_for_the_others_syncs(job):
     def work(rank):
         values = np.zeros(1000, "f")

@@ -36,7 +36,7 @@ class ChangeWatch {
     own.set_change(dropped_ ? INFINITY : changes_.unjudged);
     own.set_usual_change(changes_.usual);
   }
-  // A tensor whose change goes beyond this may have been edited.
+  // A block of weights with a change beyond this may have been edited.
   float most_usual() const { return Saturate(2 * changes_.usual, kLargest<float>); }
   // Whether HasJumped needs the size of the weights, for want of earlier changes.
   bool lacks_a_past() const { return changes_.usual == 0 && changes_.unjudged > 0; }

@@ -164,7 +164,11 @@ void ReplicaMachine::BeginTraining() {
 
 absl::Status ReplicaMachine::ResumeExchange() {
   if (due_ == 0 || started_) return absl::OkStatus();
-  if (!absorbed_) THRESHER_RETURN_IF_ERROR(Absorb().status());
+  if (!absorbed_) {
+    THRESHER_ASSIGN_OR_RETURN(const bool finite, Absorb());
+    // Also if this slice has no change, since the site's other slices may have moved.
+    outcome_ = std::max(outcome_, finite ? kStarted : kReverted);
+  }
   return StartExchangeOfSteps();
 }
 
@@ -182,7 +186,7 @@ absl::StatusOr<bool> ReplicaMachine::Absorb() {
         "job %s, step %d: the weights of rank %d hold Inf or NaN, so it has gone back to the "
         "shared weights",
         Quote(config_.job), step_, member_));
-  } else if (largest > limit && !weights_->held()) {
+  } else if (largest > limit && !weights_->held() && outcome_ != Replica::Outcome::kEdited) {
     THRESHER_ASSIGN_OR_RETURN(const bool jumped, HasJumped());
     if (!jumped) THRESHER_RETURN_IF_ERROR(weights_->AbsorbTheRest());
   }

@@ -13,9 +13,8 @@ absl::Status NoteCarrier::Write(uint64_t exchange, wire::ReplicaStatus& own) {
     own.set_batch_hash(hash);
   }
   if (hashes_left_ > 0 && !config_.spec.replication().sends_gradients()) {
-    THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, weights_.FingerprintOfWeights());
-    THRESHER_ASSIGN_OR_RETURN(const uint64_t unchanged, weights_.FingerprintOfShared());
-    own.set_change_hash(hash == unchanged ? 0 : hash);
+    THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, weights_.FingerprintOfUnsent());
+    own.set_change_hash(hash);
   }
   if (!notes_.write) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(const std::optional<Note> note, notes_.write(exchange));

@@ -120,7 +120,8 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
     return Invalid("the slices of an elastic worker must come and go together; give handover.sum");
   }
   config.offload = options.offload;
-  if (!options.look_ahead.given() && !replication.sends_gradients()) {
+  // If every value is sent, all of the unsent change is under way, and none of it may be dropped.
+  if (!replication.sends_gradients() && (!options.look_ahead.given() || config.shape.dense())) {
     config.spec.mutable_replication()->set_look_ahead(
         std::lerp(*options.look_ahead, 1.0, ShareUnderWay(config.spec)));
   }

@@ -20,9 +20,12 @@ inline bool HasMomentum(const wire::Replication& options) {
   return options.outer_momentum() > 0 || options.trend() > 0;
 }
 
-// The type of the unsent change and of the momentum. A job that sends fp32 wants no rounding.
+// The type of the unsent change and of the momentum. A job that sends fp32 wants no rounding, and
+// in bf16 a momentum that decays very slowly would round back to itself.
 inline DType ArrayType(const Config& config) {
-  return config.shape.wire() == WireType::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+  const bool exact = config.shape.wire() == WireType::kFloat32 ||
+                     config.spec.replication().outer_momentum() > 0.97;
+  return exact ? DType::kFloat32 : DType::kBFloat16;
 }
 
 // `arrays`, with the outer step for a result that is the mean over that many workers. `all` is how

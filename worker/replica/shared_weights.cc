@@ -97,6 +97,12 @@ absl::StatusOr<uint64_t> SharedWeights::FingerprintOfWeights() {
   return survey.fingerprint;
 }
 
+absl::StatusOr<uint64_t> SharedWeights::FingerprintOfUnsent() {
+  THRESHER_ASSIGN_OR_RETURN(const Survey survey,
+                            backend_.SweepWeights(Sweep::kSurvey, unsent_, sharing_));
+  return survey.fingerprint;
+}
+
 absl::Status SharedWeights::Adopt() {
   if (sharing_.shared == nullptr) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(const Survey survey, Run(Sweep::kAdopt, sharing_));

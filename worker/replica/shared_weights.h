@@ -33,6 +33,8 @@ class SharedWeights {
   // Takes a pass, unless a sweep has seen the shared weights since they last moved.
   absl::StatusOr<uint64_t> FingerprintOfShared();
   absl::StatusOr<uint64_t> FingerprintOfWeights();
+  // It is 0 if nothing is unsent.
+  absl::StatusOr<uint64_t> FingerprintOfUnsent();
   // Makes the weights the shared ones, with nothing unsent and no momentum.
   absl::Status Adopt();
   // The largest magnitude among the shared weights.
