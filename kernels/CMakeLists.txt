@@ -2,14 +2,22 @@ thresher_library(kernels
   candidates.cc coding.cc cpu_backend.cc cpu_scan.cc cpu_share.cc cpu_sum.cc cpu_sweep.cc
   host_array.cc mean.cc merge.cc norms.cc scores.cc selection.cc simd_passes.cc thread_pool.cc
   top.cc)
-# For `omp simd`, which needs no library, and so that a choice between floats needs no branch.
+# For `omp simd`, which needs no library, and so that a choice between floats needs no branch. At
+# -O3, GCC makes several copies of each loop, which only take space.
 set_source_files_properties(cpu_share.cc cpu_sweep.cc PROPERTIES
-  COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+  COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math;$<$<CONFIG:Release>:-O2>"
+  SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(thresher_kernels PUBLIC thresher::common PRIVATE hwy::hwy Threads::Threads)
 if(THRESHER_FUZZ)
   # Each instruction set is slow to compile there, and a run uses only one.
   target_compile_definitions(thresher_kernels PRIVATE
     "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3)")
+else()
+  # These are large, so old CPUs get the plain code in place of a copy of their own.
+  set_source_files_properties(simd_passes.cc PROPERTIES
+    COMPILE_DEFINITIONS HWY_DISABLED_TARGETS=HWY_SSSE3)
+  set_source_files_properties(cpu_share.cc cpu_sweep.cc PROPERTIES
+    COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 endif()
 
 add_library(thresher_reference STATIC EXCLUDE_FROM_ALL reference.cc)

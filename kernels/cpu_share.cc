@@ -14,37 +14,44 @@
 HWY_BEFORE_NAMESPACE();
 namespace thresher::HWY_NAMESPACE {
 
-// An array's values at some runs, side by side, so that whole vectors can do the arithmetic. For a
-// null array it holds zeros.
+// Copies between runs of an array and `packed`, where they lie side by side. Offsets and lengths
+// count values of kSize bytes, and the array begins at `origin`.
+template <size_t kSize, bool kToArray>
+HWY_NOINLINE void CopyRuns(void* packed, void* array, uint64_t origin,
+                           std::span<const uint64_t> starts, size_t length) {
+  const auto copy = [=](size_t size_bytes) {
+    for (size_t run = 0; run < starts.size(); ++run) {
+      char* const own = static_cast<char*>(packed) + run * size_bytes;
+      char* const place = static_cast<char*>(array) + (starts[run] - origin) * kSize;
+      std::memcpy(kToArray ? place : own, kToArray ? own : place, size_bytes);
+    }
+  };
+  // The default grain gets copies of a size that the compiler knows.
+  length == 4 ? copy(4 * kSize) : copy(length * kSize);
+}
+
+// An array's values at some runs, packed so that whole vectors can do the arithmetic. For a null
+// array it holds zeros.
 template <typename T>
-struct Packed {
-  // `array` is at `origin` of the vector.
+class Packed {
+ public:
   Packed(void* array, uint64_t origin, std::span<const uint64_t> starts, size_t length)
-      : array_(static_cast<T*>(array)), origin_(origin), starts_(starts), length_(length) {
-    if (array == nullptr) std::fill_n(values, starts.size() * length, T{});
-    ForEachRun([](T* own, T* run, size_t size_bytes) { std::memcpy(own, run, size_bytes); });
+      : array_(array), origin_(origin), starts_(starts), length_(length) {
+    if (array == nullptr) {
+      std::memset(values, 0, sizeof(values));
+    } else {
+      CopyRuns<sizeof(T), false>(values, array, origin, starts, length);
+    }
   }
 
   void Store() {
-    ForEachRun([](T* own, T* run, size_t size_bytes) { std::memcpy(run, own, size_bytes); });
+    if (array_ != nullptr) CopyRuns<sizeof(T), true>(values, array_, origin_, starts_, length_);
   }
 
   T values[kMostStripeValues];
 
  private:
-  template <typename Copy>
-  HWY_INLINE void ForEachRun(Copy copy) {
-    if (array_ == nullptr) return;
-    // The default grain gets copies of a size that the compiler knows.
-    const auto loop = [&, array = array_, origin = origin_, starts = starts_](size_t length) {
-      for (size_t run = 0; run < starts.size(); ++run) {
-        copy(values + run * length, array + (starts[run] - origin), length * sizeof(T));
-      }
-    };
-    length_ == 4 ? loop(4) : loop(length_);
-  }
-
-  T* array_;
+  void* array_;
   uint64_t origin_;
   std::span<const uint64_t> starts_;
   size_t length_;

@@ -24,18 +24,28 @@ MODELS = {
     "bf16": (100, 256_000, torch.bfloat16),
     "20,000 tensors": (20_000, 1280, torch.float32),
     "250M": (100, 2_500_000, torch.float32),
+    "1M": (100, 10_000, torch.float32),
+    "1B": (100, 10_000_000, torch.float32),
 }
 INTERFACES = ["attach", "Replica"]
 EVERY = 2
 WARMUP_EXCHANGES = 20  # In its first 16, attach also watches the optimizer.
-SECONDS_PER_VALUE = 1e-8  # Stands for a step's computing, which hides the rest of the exchange.
+# Stands for a step's computing, which hides the rest of the exchange.
+SECONDS_PER_VALUE = {"cpu": 1e-8, "cuda": 1.5e-9}
+
+
+def wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def at_once(work: Callable[[], object]) -> float:
     """Times the work while the other rank does the same, so that they share the memory's speed."""
+    wait_for_device()
     dist.barrier()
     start = time.perf_counter()
     work()
+    wait_for_device()
     seconds = time.perf_counter() - start
     dist.barrier()
     return seconds
@@ -48,11 +58,14 @@ class Idle(torch.optim.Optimizer):
         pass
 
 
-def measure(rank: int, model: str, interface: str, exchanges: int) -> tuple[float, float, float]:
+def measure(
+    rank: int, model: str, interface: str, args: argparse.Namespace
+) -> tuple[float, float, float]:
     count, size, dtype = MODELS[model]
+    exchanges, device = args.exchanges, args.device
     torch.manual_seed(0)
-    flat = 0.02 * torch.randn(count * size, dtype=dtype)
-    copy, noise = flat.clone(), torch.randn(2 * len(flat), dtype=dtype)
+    flat = 0.02 * torch.randn(count * size, dtype=dtype, device=device)
+    copy, noise = flat.clone(), torch.randn(2 * len(flat), dtype=dtype, device=device)
     module = nn.ParameterList(flat.split(size))
     torch.manual_seed(rank)
     before = status_megabytes("VmRSS")
@@ -73,7 +86,7 @@ def measure(rank: int, model: str, interface: str, exchanges: int) -> tuple[floa
         for _ in range(WARMUP_EXCHANGES + exchanges):
             held.append(0.0)
             for _ in range(EVERY):
-                time.sleep(SECONDS_PER_VALUE * len(flat) * (replica.step % EVERY == 0))
+                time.sleep(SECONDS_PER_VALUE[device] * len(flat) * (replica.step % EVERY == 0))
                 first = int(torch.randint(len(flat), ()))
                 # Weights that differ before attach's first step would be copied from rank 0.
                 flat.add_(noise[first : first + len(flat)], alpha=1e-3 * (replica.step > 0))
@@ -88,17 +101,18 @@ def measure(rank: int, model: str, interface: str, exchanges: int) -> tuple[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:4])
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=INTERFACES)
     parser.add_argument("--exchanges", type=int, default=10)
+    parser.add_argument("--device", choices=SECONDS_PER_VALUE, default="cpu")
     args = parser.parse_args()
-    print("model           interface  held up (ms)  copy (ms)  ratio  bytes a parameter")
+    print("model           interface  held up (ms)  copy (ms)  ratio   host bytes a value")
     for model in args.models:
         for interface in args.interfaces:
-            ranks = launch.run(measure, [None, None], model, interface, args.exchanges)
+            ranks = launch.run(measure, [None, None], model, interface, args)
             held, copy, grown = map(statistics.mean, zip(*ranks, strict=True))
             times = f"{1e3 * held:13.1f} {1e3 * copy:10.1f} {held / copy:6.2f}"
-            print(f"{model:15} {interface:9} {times} {grown:18.1f}", flush=True)
+            print(f"{model:15} {interface:9} {times} {grown:20.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-// The device's passes beside a device-to-device copy, and whole exchanges. Takes vector sizes.
+// The device's passes beside a device-to-device copy, and a whole exchange. Takes vector sizes.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
-#include <thread>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -13,7 +12,6 @@
 #include "kernels/cuda/backend.h"
 #include "kernels/top.h"
 #include "thresher/client.h"
-#include "thresher/replica.h"
 #include "thresher/server.h"
 
 namespace thresher::bench {
@@ -163,31 +161,6 @@ double ExchangeMilliseconds(Workload& workload, double compression) {
   return Median(times);
 }
 
-// How long an exchange holds up a lone replica with the defaults, over both of its steps.
-double ReplicaMilliseconds(Workload& workload, bool offload) {
-  ServerOptions listen;
-  listen.listen = "127.0.0.1:0";
-  const Server shard = Server::Start(listen).value();
-  ReplicaOptions options;
-  options.servers = {shard.address()};
-  options.offload = offload;
-  workload.Refill();
-  Replica replica = Replica::Create(options, {{"vector", workload.buffer()}}).value();
-  const auto step = [&] {
-    return workload.StreamMilliseconds([&] { Check(replica.AfterStep().status()); });
-  };
-  step();
-  std::vector<double> times;
-  for (uint64_t exchange = 1; exchange <= kExchanges; ++exchange) {
-    workload.Refill(exchange);
-    const double start = step();
-    // Stands for a step's computing, during which the exchange goes on in the background.
-    std::this_thread::sleep_for(std::chrono::nanoseconds(100'000'000 + 3 * workload.buffer().size));
-    times.push_back(start + step());
-  }
-  return Median(times);
-}
-
 void Run(std::span<char*> arguments) {
   cudaDeviceProp device{};
   CheckCuda(cudaGetDeviceProperties(&device, 0));
@@ -218,14 +191,6 @@ void Run(std::span<char*> arguments) {
     Workload workload(size);
     absl::PrintF("%12d %15.3f %16.3f\n", size, ExchangeMilliseconds(workload, 0),
                  ExchangeMilliseconds(workload, 150));
-    std::fflush(stdout);
-  }
-  absl::PrintF("%12s %16s %8s %13s\n", "values", "replica held up", "vs copy", "with offload");
-  for (const uint64_t size : sizes) {
-    Workload workload(size);
-    const double held = ReplicaMilliseconds(workload, /*offload=*/false);
-    absl::PrintF("%12d %16.3f %8.2f %13.3f\n", size, held, held / workload.Refill(),
-                 ReplicaMilliseconds(workload, /*offload=*/true));
     std::fflush(stdout);
   }
 }

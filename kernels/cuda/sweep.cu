@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Tile tile(weights);
   Findings own;
   VisitType(tile.piece.dtype, [&]<typename W>(W) {
-#pragma unroll 4
+#pragma unroll 1
     for (uint32_t offset = tile.first + threadIdx.x; offset < tile.last; offset += kThreads) {
       const uint64_t i = tile.base + offset;
       own.Join(

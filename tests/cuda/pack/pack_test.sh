@@ -29,7 +29,8 @@ says '^validation loss'
 says '^ +1000000 +[0-9.]+$'
 says '^== tests: skipped, as asked'
 
-run --cpu study
+run --cpu replica study
+says '^1M +attach +[0-9.]+ '
 says '^attach-embedded +[0-9.]+ +[0-9]+ '
 
 for stage in tests topk; do
