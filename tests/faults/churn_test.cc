@@ -61,6 +61,10 @@ TEST(Churn, StrangerDoesNotInheritTheIdOfFoundersThatHaveVanished) {
   EXPECT_EQ(RunReplicaChurn(567795), absl::OkStatus());
 }
 
+TEST(Churn, SiteThatHasMissedASyncInOneSliceDoesNotHoldItUpInAnother) {
+  EXPECT_EQ(RunReplicaChurn(676340), absl::OkStatus());
+}
+
 TEST(Churn, AnEditDoesNotHideABrokenWorker) { EXPECT_EQ(RunReplicaChurn(16415), absl::OkStatus()); }
 
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {

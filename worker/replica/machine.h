@@ -197,6 +197,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status DecideOffer(const Tally& tally);
   absl::Status StandBy();
   absl::Status DecideStandingBy(const Tally& tally);
+  void LetSyncPass(bool on);
   absl::Status DecideCatchingUp(const Tally& tally);
   // These two are for the states in which a member serves the others.
   void ObserveRoster(Vote& vote);

@@ -173,11 +173,19 @@ absl::Status ReplicaMachine::DecideStandingBy(const Tally& tally) {
   // If two sites were each ahead in one slice, each would wait for the other's state for ever. So
   // this site now claims the same in all of its slices.
   if (num_voters_ > 1) rosters_->StepBack(tally.Max(&Vote::generation));
+  LetSyncPass(true);
   THRESHER_RETURN_IF_ERROR(Enter(State::kCatchingUp));
   THRESHER_ASSIGN_OR_RETURN(const std::string note, Describe());
   transfer_.emplace(worker_, *weights_, log_, Payload({note.begin(), note.end()}),
                     Mix(worker_.incarnation() + ++num_transfers_));
   return transfer_->Begin(/*with_bulk=*/handover_.load != nullptr);
+}
+
+// Members give no state during a sync that is not the last. While a site needs that state, they
+// must not wait for it in a slice in which it is not far behind.
+void ReplicaMachine::LetSyncPass(bool on) {
+  if (num_voters_ > 1 && sync_ && !sync_->options.last)
+    SetSyncFlags(/*syncing=*/!on, /*merging=*/false);
 }
 
 absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
@@ -187,6 +195,7 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
   if (how < kDone) return absl::OkStatus();
   if (how == kDone) fetched_ = transfer_->TakeSnapshots();
   transfer_.reset();
+  LetSyncPass(false);
   if (how == kGarbled && ++num_garbled_ == kMostGarbled) {
     return Blame(absl::DataLossError(
                      "the state that this worker gets from the others does not fit together"),
