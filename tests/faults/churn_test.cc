@@ -65,6 +65,10 @@ TEST(Churn, SiteThatHasMissedASyncInOneSliceDoesNotHoldItUpInAnother) {
   EXPECT_EQ(RunReplicaChurn(676340), absl::OkStatus());
 }
 
+TEST(Churn, WorkerThatSleptThroughAStepWithTheSameWeightsHasMissedTheEnd) {
+  EXPECT_EQ(RunReplicaChurn(918998), absl::OkStatus());
+}
+
 TEST(Churn, AnEditDoesNotHideABrokenWorker) { EXPECT_EQ(RunReplicaChurn(16415), absl::OkStatus()); }
 
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {

@@ -144,7 +144,8 @@ absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
     return CloseSync(last);
   }
   THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
-  rosters_->Amend().set_final_weights(Mix(fingerprint) | 1);
+  // A step can change the rest of a program's state and leave the weights as they were.
+  rosters_->Amend().set_final_weights(Mix(fingerprint ^ Mix(step_)) | 1);
   worker_.SetJoining(true, now_);
   mark_ = {step_};
   return absl::OkStatus();
