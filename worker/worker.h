@@ -132,8 +132,8 @@ class Worker {
   void Reposition(const Position& position);
   // Takes the position that follows a sync, and stays in its roster.
   void MovePastSync();
-  // Drops all that is unsent, since the job may have counted it. A step with a gradient stays open,
-  // only to get its result, and any other ends.
+  // Drops the residual of gradients, since the job may have counted it. A step with a gradient
+  // stays open, only to get its result, and any other ends.
   absl::Status Forfeit();
 
  private:

@@ -411,7 +411,7 @@ bool Coordinator::IsStuck(const Candidate& late, std::span<const uint64_t> punct
   return std::ranges::any_of(punctual, [&](uint64_t worker) {
     const wire::MemberStatus& waiter = candidates_.at(worker).status;
     const bool is_minor =
-        waiter.syncing() && !late.status.syncing() &&
+        waiter.finishing() && !late.status.syncing() &&
         (late.status.training_step() > waiter.training_step() || num_late > punctual.size());
     return waiter.impatient() && !is_minor;
   });

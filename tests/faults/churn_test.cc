@@ -69,6 +69,10 @@ TEST(Churn, WorkerThatSleptThroughAStepWithTheSameWeightsHasMissedTheEnd) {
   EXPECT_EQ(RunReplicaChurn(918998), absl::OkStatus());
 }
 
+TEST(Churn, WorkerInASyncDropsAStuckMajority) {
+  EXPECT_EQ(RunReplicaChurn(885651), absl::OkStatus());
+}
+
 TEST(Churn, AnEditDoesNotHideABrokenWorker) { EXPECT_EQ(RunReplicaChurn(16415), absl::OkStatus()); }
 
 TEST(Churn, MemberReportsAtARestartedShardBeforeANewcomerCanFoundTheJob) {

@@ -75,14 +75,17 @@ class CoordinatorTest : public ::testing::Test, public ShardObserver {
     ASSERT_EQ(roster().members_size(), 2);
   }
 
+  enum class Awaits : uint8_t { kExchange, kSync, kEnd };
+
   // Worker 7 is about to time out, as it waits for worker 8 in their roster.
-  void LosePatience(bool syncing, uint64_t step) {
+  void LosePatience(Awaits awaits, uint64_t step) {
     Status status = At(1, 5);
     status.set_state(Status::STATE_IN_ROSTER);
     status.set_serial(++serial_);
     status.set_epoch(roster().members(0).epoch());
     status.set_impatient(true);
-    status.set_syncing(syncing);
+    status.set_syncing(awaits != Awaits::kExchange);
+    status.set_finishing(awaits == Awaits::kEnd);
     status.set_training_step(step);
     coordinator_->TakeStatus(7, status);
     Wait(absl::Seconds(3), /*awaited=*/{1});
@@ -134,15 +137,21 @@ TEST_F(CoordinatorTest, StuckMemberIsDroppedJustBeforeAnotherTimesOut) {
   RunJob();
   Wait(absl::Hours(1), /*awaited=*/{1});
   EXPECT_THAT(drops_, IsEmpty());
-  LosePatience(/*syncing=*/false, /*step=*/0);
+  LosePatience(Awaits::kExchange, /*step=*/0);
   EXPECT_THAT(drops_, ElementsAre(Pair(7, wire::DROP_LATE)));
 }
 
 TEST_F(CoordinatorTest, MemberThatHasFinishedDropsNobodyWhoIsFurther) {
   RunJob();
-  LosePatience(/*syncing=*/true, /*step=*/9);
+  LosePatience(Awaits::kEnd, /*step=*/9);
   EXPECT_THAT(drops_, IsEmpty());
-  LosePatience(/*syncing=*/true, /*step=*/10);
+  LosePatience(Awaits::kEnd, /*step=*/10);
+  EXPECT_THAT(drops_, ElementsAre(Pair(7, wire::DROP_LATE)));
+}
+
+TEST_F(CoordinatorTest, MemberThatWillTrainOnAfterItsSyncDropsAnyoneWhoIsStuck) {
+  RunJob();
+  LosePatience(Awaits::kSync, /*step=*/9);
   EXPECT_THAT(drops_, ElementsAre(Pair(7, wire::DROP_LATE)));
 }
 

@@ -346,7 +346,8 @@ class ReplicaChurn : Schedule {
                             sites_.size() > static_cast<size_t>(script_.options.world_size);
     if (absl::IsDeadlineExceeded(failure)) {
       // One that has finished does not drop a stuck worker that has trained further.
-      if (program.machine().syncing() && program.machine().step() < stuck_at_) return true;
+      const uint64_t step = program.machine().step();
+      if (step >= program.script().steps && step < stuck_at_) return true;
       // A founder that was left out can find the job gone, and wait in vain for the other founders.
       return stranger && (has_stuck_worker_ || absl::StrContains(failure.message(), "world_size"));
     }

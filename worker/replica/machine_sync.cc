@@ -183,6 +183,7 @@ absl::Status ReplicaMachine::CloseSync(bool last) {
 void ReplicaMachine::SetSyncFlags(bool syncing, bool merging) {
   if (rosters_ == nullptr) return;
   rosters_->Amend().set_syncing(syncing);
+  rosters_->Amend().set_finishing(syncing && sync_->options.last);
   rosters_->Amend().set_merging(merging);
 }
 
