@@ -6,6 +6,7 @@
 #include "common/job/limits.h"
 #include "common/values.h"
 #include "common/wire/chunk_bytes.h"
+#include "worker/replica/options.h"
 
 namespace thresher::cli {
 namespace {
@@ -52,10 +53,10 @@ Traffic TrafficOf(const Scenario& job) {
           selected / job.grain * IndexBytes(job.density), values};
 }
 
-// What a replica does while its optimizer waits: a sweep reads θ, and reads and writes the weights
-// and e. A result then changes the selected values.
+// What a replica does while its optimizer waits: a sweep reads θ, and reads and writes the weights,
+// e and the advance. A result then changes the selected values.
 double SweepSeconds(const Scenario& job) {
-  return 16 * job.parameters / job.memory_rate + job.density * job.parameters * kSecondsPerValue;
+  return 20 * job.parameters / job.memory_rate + job.density * job.parameters * kSecondsPerValue;
 }
 
 // The scan reads g, and e in one partition. The commit reads and writes both.
@@ -98,11 +99,12 @@ double ExchangeSeconds(const Scenario& job, uint32_t shards) {
     link = (indices + traffic.values + lag) / std::min(link_rate, job.shard_link_rate / load);
     cipher *= std::max(1.0, load);
   }
+  const bool picks_early = job.sends_updates && TakesOneTrip(job.every, job.delay, job.density);
   // Only the values are encrypted while others are under way.
   const double overlapping = 2 * traffic.values / ExchangeBytes(job) * cipher;
   return WorkerSeconds(job, traffic) + load * traffic.candidates * kShardSecondsPerCandidate +
          std::max(link / kPayloadShare, overlapping) + (cipher - overlapping) +
-         (job.density == 1 ? 1 : 2) * job.round_trip_seconds;
+         (job.density == 1 || picks_early ? 1 : 2) * job.round_trip_seconds;
 }
 
 double HiddenSeconds(const Scenario& job, uint32_t shards) {

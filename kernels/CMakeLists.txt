@@ -25,8 +25,8 @@ target_link_libraries(thresher_reference PUBLIC thresher_internal thresher::kern
 
 if(THRESHER_HAS_CUDA)
   thresher_library(cuda
-    cuda/backend.cc cuda/device.cc cuda/pick_maker.cc cuda/piece_table.cc cuda/runtime.cc
-    cuda/scanner.cc cuda/stream.cc cuda/summer.cc cuda/workspace.cc
+    cuda/backend.cc cuda/device.cc cuda/offloader.cc cuda/pick_maker.cc cuda/piece_table.cc
+    cuda/runtime.cc cuda/scanner.cc cuda/stream.cc cuda/summer.cc cuda/workspace.cc
     cuda/commit.cu cuda/gather.cu cuda/picks.cu cuda/scan.cu cuda/sums.cu cuda/sweep.cu
     cuda/totals.cu)
   # The static runtime loads the driver on first use, so programs start without one.

@@ -120,6 +120,10 @@ class Backend {
   virtual absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
                              std::span<const Update> updates, WireType wire) = 0;
 
+  // Multiplies the selected values of `unsent`, which is fp32 or bf16, by a power of two. Its
+  // inverse then restores all but subnormal ones. The selection has a list, which is not checked.
+  virtual absl::Status Scale(const Gradient& unsent, const Selection& selection, float factor) = 0;
+
   // ---- The rest.
 
   virtual absl::Status FillWithNan(const Gradient& gradient) = 0;

@@ -147,6 +147,11 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
+  absl::Status Scale(const Gradient& unsent, const Selection& selection, float factor) override {
+    SumOf(unsent, {}).Scale(selection, factor);
+    return absl::OkStatus();
+  }
+
   absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
     thresher::Merge(a, b, sum);
     return absl::OkStatus();

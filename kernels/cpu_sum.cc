@@ -210,4 +210,23 @@ void CpuSum::Share(const Sharing& sharing, std::span<const Update> updates, Rang
   gradient.ForEachPart(share, [&](const Piece& part) { settlers.Settle(part); });
 }
 
+void CpuSum::Scale(const Selection& selection, float factor) const {
+  std::span<const Piece> pieces = gradient.pieces;
+  if (pieces.empty()) return;
+  RunReader reader(selection, grain);
+  reader.SkipTo(reader.CountWellBefore(pieces[0].range.begin));
+  std::array<uint64_t, kRunBatch> starts;
+  for (auto runs = reader.Read(starts); !runs.empty(); runs = reader.Read(starts)) {
+    for (const uint64_t start : runs) {
+      while (!pieces.empty() && pieces[0].range.end <= start) pieces = pieces.subspan(1);
+      if (pieces.empty()) return;
+      // A selected grain lies in one piece at most.
+      const Range run = Intersect({start, start + reader.length()}, pieces[0].range);
+      VisitArrayType(pieces[0].dtype, [&]<typename E>(E) {
+        for (uint64_t i = run.begin; i < run.end; ++i) ScaleValue(*pieces[0].At<E>(i), factor);
+      });
+    }
+  }
+}
+
 }  // namespace thresher

@@ -21,6 +21,9 @@ struct CpuSum {
   // holds them it may lack e, and the updates then need not say what was sent.
   void Share(const Sharing& sharing, std::span<const Update> updates, Range share) const;
 
+  // Backend::Scale. `gradient` is the unsent change.
+  void Scale(const Selection& selection, float factor) const;
+
   const SimdPasses& passes;
   const Gradient& gradient;
   float* residual;  // Except for Commit, null stands for zeros.

@@ -18,15 +18,19 @@ HWY_INLINE Findings Reduce(Range range, Function find) {
   uint32_t largest = 0;
   float gaps = 0;
   float squares = 0;
-#pragma omp simd reduction(+ : fingerprint, gaps, squares) reduction(max : largest)
+  uint32_t steady = 0;
+  uint32_t turned = 0;
+#pragma omp simd reduction(+ : fingerprint, gaps, squares, steady, turned) reduction(max : largest)
   for (uint64_t i = range.begin; i < range.end; ++i) {
-    const auto [print, bits, gap, square] = find(i);
+    const auto [print, bits, gap, square, is_steady, has_turned] = find(i);
     fingerprint += print;
     largest = largest > bits ? largest : bits;
     gaps += gap;
     squares += square;
+    steady += is_steady;
+    turned += has_turned;
   }
-  return {fingerprint, largest, gaps, squares};
+  return {fingerprint, largest, gaps, squares, steady, turned};
 }
 
 template <typename T>
@@ -50,6 +54,7 @@ class Absorber {
         size_(block.range.size()),
         shared_(sharing.shared + first_index_),
         unsent_(static_cast<E*>(sharing.unsent) + first_index_),
+        advance_(sharing.advance != nullptr ? sharing.advance + first_index_ : nullptr),
         weights_(static_cast<W*>(block.data)) {}
 
   HWY_FLATTEN Findings Run() const {
@@ -57,12 +62,13 @@ class Absorber {
     // The values before this go by vectors, in which not every target has fp16's Inf and NaN.
     size_t rest = 0;
     HWY_ALIGN float exact[kSweepBlock];
+    HWY_ALIGN BFloat16 advances[kSweepBlock];
     W unused[kSweepBlock];
     W* const weights = sharing_.holds_weights ? unused : weights_;
     Findings found;
     if constexpr (kHasVectors) {
       rest = size_ - size_ % hn::Lanes(Floats());
-      found = Inspect(rest, exact);
+      found = Inspect(rest, exact, advances);
     }
     found.Join(Reduce({rest, size_}, [&](size_t i) HWY_ATTR {
       return At(i).Inspect(look_ahead, first_index_ + i);
@@ -70,13 +76,16 @@ class Absorber {
     if (found.largest_bits > BitsOf(sharing_.limit)) return found;
 
     if constexpr (kHasVectors) Place(rest, exact, weights);
-    Reduce({rest, size_}, [&, kept = sharing_.kept](size_t i) HWY_ATTR {
-      ReplicaValue<W, E> value = At(i);
-      value.Absorb(look_ahead, kept);
-      unsent_[i] = Stored<E>(value.unsent);
-      weights[i] = Stored<W>(value.weight);
-      return Findings();
-    });
+    Reduce({rest, size_},
+           [&, kept = sharing_.kept, rate = sharing_.advance_rate](size_t i) HWY_ATTR {
+             ReplicaValue<W, E> value = At(i);
+             value.Absorb(look_ahead, kept, rate);
+             advances[i] = Stored<BFloat16>(value.advance);
+             unsent_[i] = Stored<E>(value.unsent);
+             weights[i] = Stored<W>(value.weight);
+             return Findings();
+           });
+    if (advance_ != nullptr) std::copy_n(advances, size_, advance_);
     return found;
   }
 
@@ -84,15 +93,21 @@ class Absorber {
   static constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && !std::is_same_v<W, Float16>;
 
   HWY_INLINE ReplicaValue<W, E> At(size_t i) const {
-    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i])};
+    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i]), 0, ToFloat(last_advances()[i])};
+  }
+
+  HWY_INLINE const BFloat16* last_advances() const {
+    static constexpr BFloat16 kNone[kSweepBlock] = {};
+    return advance_ != nullptr ? advance_ : kNone;
   }
 
   HWY_INLINE static FloatVec Base(FloatVec shared, FloatVec unsent, FloatVec look_ahead) {
     return NearestOf<W>(hn::Add(shared, hn::Mul(look_ahead, unsent)));
   }
 
-  // Also writes what e is to be, before its rounding.
-  HWY_INLINE Findings Inspect(size_t size, float* HWY_RESTRICT exact) const {
+  // Also writes what e is to be, before its rounding, and what a is to be.
+  HWY_INLINE Findings Inspect(size_t size, float* HWY_RESTRICT exact,
+                              BFloat16* HWY_RESTRICT advances) const {
 #if HWY_TARGET == HWY_SCALAR
     return {};
 #else
@@ -107,6 +122,10 @@ class Absorber {
     const WordVec growth = SplatWord(static_cast<uint32_t>(lanes) * kFirstMixer);
     const FloatVec look_ahead = Splat(sharing_.look_ahead);
     const float kept = sharing_.kept;
+    const FloatVec rate = Splat(sharing_.advance_rate);
+    const BFloat16* const last = last_advances();
+    size_t num_steady = 0;
+    size_t num_turned = 0;
     auto fingerprint = hn::Zero(longs);
     WordVec largest = SplatWord(0);
     FloatVec gaps = Splat(0);
@@ -120,7 +139,21 @@ class Absorber {
         unsent = hn::Mul(Splat(kept), unsent);
         unsent = hn::IfThenZeroElse(hn::Lt(hn::Abs(unsent), Splat(kNegligible)), unsent);
       }
-      hn::Store(hn::Add(unsent, change), Floats(), exact + i);
+      const FloatVec repaid = LoadFloats(last + i);
+      // It is positive if the change and the last advance have one sign, and 0 if either is 0.
+      const FloatVec sign = hn::IfThenElseZero(hn::Gt(hn::Abs(change), Splat(0)),
+                                               hn::Xor(repaid, hn::And(change, Splat(-0.0F))));
+      const auto steady = hn::Gt(sign, Splat(0));
+      num_steady += hn::CountTrue(Floats(), steady);
+      num_turned += hn::CountTrue(Floats(), hn::Lt(sign, Splat(0)));
+      const FloatVec grown = hn::Mul(
+          hn::Abs(repaid), hn::IfThenElse(steady, Splat(kSteadyGrowth), Splat(kTurnedGrowth)));
+      const FloatVec most = hn::Min(hn::Max(grown, hn::Mul(Splat(kSeedOfAdvance), hn::Abs(change))),
+                                    Splat(kLargest<BFloat16>));
+      const FloatVec advance = hn::CopySignToAbs(
+          NearestOf<BFloat16>(hn::Min(hn::Mul(rate, hn::Abs(change)), most)), change);
+      StoreExact(advance, advances + i);
+      hn::Store(hn::Add(hn::Add(unsent, change), hn::Sub(advance, repaid)), Floats(), exact + i);
       largest = hn::Max(largest, AsWords(hn::Abs(change)));
       fingerprint = hn::Add(fingerprint,
                             hn::Add(hn::MulEven(AsWords(shared), factors),
@@ -132,7 +165,9 @@ class Absorber {
     return {hn::GetLane(hn::SumOfLanes(longs, fingerprint)),
             hn::GetLane(hn::MaxOfLanes(Words(), largest)),
             hn::GetLane(hn::SumOfLanes(Floats(), gaps)),
-            hn::GetLane(hn::SumOfLanes(Floats(), squares))};
+            hn::GetLane(hn::SumOfLanes(Floats(), squares)),
+            static_cast<uint32_t>(num_steady),
+            static_cast<uint32_t>(num_turned)};
 #endif
   }
 
@@ -141,9 +176,11 @@ class Absorber {
     const FloatVec look_ahead = Splat(sharing_.look_ahead);
     const float* const shared = shared_;
     E* const unsent = unsent_;
+    const BFloat16* const last = last_advances();
     for (size_t i = 0; i < size; i += hn::Lanes(Floats())) {
       FetchAhead(shared + i, size * sizeof(float));
       FetchAhead(unsent + i, size * sizeof(E));
+      FetchAhead(last + i, size * sizeof(BFloat16));
       FetchAhead(weights + i, size * sizeof(W));
       const FloatVec whole = Saturated(LoadFloats(exact + i), kLargest<E>);
       const FloatVec rounded = NearestOf<E>(whole);
@@ -159,6 +196,7 @@ class Absorber {
   const size_t size_;
   const float* const shared_;
   E* const unsent_;
+  BFloat16* const advance_;
   W* const weights_;
 };
 

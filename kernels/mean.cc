@@ -1,5 +1,8 @@
 #include "kernels/mean.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "common/wire/codec.h"
 #include "kernels/coding.h"
 
@@ -46,21 +49,50 @@ bool VectorMean(std::span<const void* const> inputs, uint64_t count, W* out) {
   return ScalarMean(inputs, {whole, count}, out);
 }
 
-bool NarrowMean(std::span<const void* const> inputs, uint64_t count, WireType wire, uint8_t* out) {
+// Scales each block of `means`, given the sums of the inputs' squares.
+void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, float stretch) {
+  constexpr size_t kBlock = 32;
+  const auto most = static_cast<float>(num_inputs);
+  const float slope = (stretch * std::sqrt(most) - 1) / (std::sqrt(most) - 1);
+  for (size_t begin = 0; begin < means.size(); begin += kBlock) {
+    const std::span<float> block = means.subspan(begin, std::min(kBlock, means.size() - begin));
+    float of_inputs = 0;
+    float of_means = 0;
+    for (size_t i = 0; i < block.size(); ++i) {
+      of_inputs += squares[begin + i];
+      of_means += block[i] * block[i];
+    }
+    // It is NaN for zeros, and if the squares overflow.
+    const float ratio = of_inputs / (most * of_means);
+    const float gain = ratio > 1 ? 1 + slope * (std::sqrt(std::min(ratio, most)) - 1) : 1;
+    for (float& mean : block) mean *= gain;
+  }
+}
+
+// For any wire type, by way of fp32. With a `stretch` of 0 it does not lengthen the means.
+bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire, float stretch,
+                 void* out) {
   constexpr uint64_t kBatch = 2048;
   const size_t lanes = hn::Lanes(Floats());
   const FloatVec divisor = Splat(static_cast<float>(inputs.size()));
   const float limit = TwoLevelCodec::Limit(kLargest<float>);  // Of every narrow type.
-  count = SizeOf(wire, count) / BlockBytes(wire) * BlockValues(wire);
-  HWY_ALIGN float sums[kBatch];
-  HWY_ALIGN float values[kBatch];
-  for (uint64_t begin = 0; begin < count; begin += kBatch) {
-    const uint64_t size = std::min(kBatch, count - begin);
+  const bool lengthens = stretch > 0 && inputs.size() > 1;
+  const uint64_t padded = SizeOf(wire, count) / BlockBytes(wire) * BlockValues(wire);
+  HWY_ALIGN float sums[kBatch] = {};
+  HWY_ALIGN float values[kBatch] = {};
+  HWY_ALIGN float squares[kBatch];
+  for (uint64_t begin = 0; begin < padded; begin += kBatch) {
+    const uint64_t size = std::min(kBatch, padded - begin);
     const uint64_t offset = SizeOf(wire, begin);
     for (size_t rank = 0; rank < inputs.size(); ++rank) {
       const uint8_t* blocks = static_cast<const uint8_t*>(inputs[rank]) + offset;
       if (!AreValid(wire, blocks, size)) return false;
-      DecodeValues(wire, blocks, size, rank == 0 ? sums : values);
+      float* const own = rank == 0 ? sums : values;
+      DecodeValues(wire, blocks, size, own);
+      for (uint64_t i = 0; i < size && lengthens; i += lanes) {
+        const FloatVec square = hn::Mul(LoadFloats(own + i), LoadFloats(own + i));
+        StoreRounded(rank == 0 ? square : hn::Add(LoadFloats(squares + i), square), squares + i);
+      }
       for (uint64_t i = 0; i < size && rank > 0; i += lanes) {
         StoreRounded(hn::Add(LoadFloats(sums + i), LoadFloats(values + i)), sums + i);
       }
@@ -68,7 +100,9 @@ bool NarrowMean(std::span<const void* const> inputs, uint64_t count, WireType wi
     for (uint64_t i = 0; i < size; i += lanes) {
       StoreRounded(Saturated(hn::Div(LoadFloats(sums + i), divisor), limit), sums + i);
     }
-    EncodeValues(wire, sums, size, out + offset);
+    // Means that are near the limit have squares that overflow, and so stay as they are.
+    if (lengthens) Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), stretch);
+    EncodeValues(wire, sums, size, static_cast<uint8_t*>(out) + offset);
   }
   return true;
 }
@@ -79,7 +113,7 @@ bool MeanOfWire(std::span<const void* const> inputs, uint64_t count, WireType wi
     case WireType::kFloat32: return VectorMean(inputs, count, static_cast<float*>(out));
     case WireType::kInt8:
     case WireType::kInt4:
-    case WireType::kInt2: return NarrowMean(inputs, count, wire, static_cast<uint8_t*>(out));
+    case WireType::kInt2: return DecodedMean(inputs, count, wire, /*stretch=*/0, out);
   }
   __builtin_unreachable();
 }
@@ -91,9 +125,15 @@ HWY_AFTER_NAMESPACE();
 namespace thresher {
 
 HWY_EXPORT(MeanOfWire);
+HWY_EXPORT(DecodedMean);
 
 bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, void* out) {
   return HWY_DYNAMIC_DISPATCH(MeanOfWire)(inputs, count, wire, out);
+}
+
+bool LengthenedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
+                    float stretch, void* out) {
+  return HWY_DYNAMIC_DISPATCH(DecodedMean)(inputs, count, wire, stretch, out);
 }
 
 }  // namespace thresher

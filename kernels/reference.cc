@@ -82,14 +82,21 @@ Findings Absorb(const Sharing& sharing, const Piece& block) {
   VisitArrayType(sharing.dtype, [&]<typename E>(E) {
     E* const unsent = static_cast<E*>(sharing.unsent);
     const Gradient weights = {{&block, 1}, {}};
-    ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
-      const ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent[i]), ToFloat(weight)};
-      found.Join(value.Inspect(sharing.look_ahead, i));
+    const auto value_at = [&]<typename W>(uint64_t i, W weight) {
+      return ReplicaValue<W, E>{
+          .shared = sharing.shared[i],
+          .unsent = ToFloat(unsent[i]),
+          .weight = ToFloat(weight),
+          .advance = sharing.advance != nullptr ? ToFloat(sharing.advance[i]) : 0};
+    };
+    ForEachValue(weights, block.range, Pieces::kAll, [&](uint64_t i, auto weight) {
+      found.Join(value_at(i, weight).Inspect(sharing.look_ahead, i));
     });
     if (!(FromBits(found.largest_bits) <= sharing.limit)) return;
     ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
-      ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent[i]), ToFloat(weight)};
-      value.Absorb(sharing.look_ahead, sharing.kept);
+      ReplicaValue<W, E> value = value_at(i, weight);
+      value.Absorb(sharing.look_ahead, sharing.kept, sharing.advance_rate);
+      if (sharing.advance != nullptr) sharing.advance[i] = Stored<BFloat16>(value.advance);
       unsent[i] = Stored<E>(value.unsent);
       if (!sharing.holds_weights) weight = Stored<W>(value.weight);
     });
@@ -280,6 +287,13 @@ class ReferenceBackend final : public Backend {
       ShareValue(sharing, i, weight, taken, Decoded(wire, update.means, position));
     };
     return ForEachUpdated({weights, {}}, updates, share);
+  }
+
+  absl::Status Scale(const Gradient& unsent, const Selection& selection, float factor) override {
+    THRESHER_ASSIGN_OR_RETURN(const std::vector<uint64_t> grains, GrainsIn(selection));
+    ForEachSelected(unsent, grains, Pieces::kAll,
+                    [&](uint64_t, uint64_t, auto& value) { ScaleValue(value, factor); });
+    return absl::OkStatus();
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {

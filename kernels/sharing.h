@@ -1,8 +1,8 @@
 // A replica's arrays, and what happens to one of their values. Every back end gives these bits.
 //
-// θ is the shared weights, e the unsent change, m the outer momentum, and w the worker's own
-// weights. No array records what w was at the last exchange. Instead, every exchange sets w to its
-// base, θ + look_ahead · e, so whatever w differs from its base by is new change.
+// θ is the shared weights, e the unsent change, a the advance, m the outer momentum, and w the
+// worker's own weights. No array records what w was at the last exchange. Instead, every exchange
+// sets w to its base, θ + look_ahead · e, so whatever w differs from its base by is new change.
 #pragma once
 
 #include <algorithm>
@@ -28,11 +28,15 @@ struct OuterStep {
 struct Sharing {
   float* shared = nullptr;        // θ.
   void* unsent = nullptr;         // e.
+  BFloat16* advance = nullptr;    // a, which is optional.
   void* momentum = nullptr;       // m, which is optional.
   DType dtype = DType::kFloat32;  // Of e and m: fp32 or bf16.
   float look_ahead = 0;
   OuterStep step = {};
   float kept = 1;  // The share of the old e that kAbsorb keeps.
+  // kAbsorb adds this many times the change to e in advance, and takes the last advance back.
+  // Without a, it must be 0.
+  float advance_rate = 0;
   // kAbsorb leaves a block as it is if any of its changes is larger than this, or is NaN.
   float limit = kLargest<float>;
   bool holds_weights = false;  // Whether kAbsorb and results leave w as it is.
@@ -44,8 +48,8 @@ inline constexpr uint64_t kSweepBlock = 4096;
 // A pass over the weights.
 enum class Sweep : uint8_t {
   kSurvey,  // Only looks at w, and needs no arrays.
-  kAdopt,   // θ = w, and e and m are 0.
-  kRevert,  // w = θ, and e = 0.
+  kAdopt,   // θ = w, and e, a and m are 0.
+  kRevert,  // w = θ, and e and a are 0.
   kShow,    // w = θ.
   kAbsorb,  // Moves the new change into e, and sets w to its base.
 };
@@ -57,6 +61,8 @@ struct Findings {
     largest_bits = largest_bits > other.largest_bits ? largest_bits : other.largest_bits;
     gap_squares += other.gap_squares;
     shared_squares += other.shared_squares;
+    num_steady += other.num_steady;
+    num_turned += other.num_turned;
   }
 
   uint64_t fingerprint = 0;  // From kAbsorb of θ, and otherwise of w.
@@ -65,6 +71,9 @@ struct Findings {
   uint32_t largest_bits = 0;
   float gap_squares = 0;     // From kAbsorb: of the old w, less θ.
   float shared_squares = 0;  // And of θ.
+  // From kAbsorb: how many changes have the sign of their last advance, and how many the opposite.
+  uint32_t num_steady = 0;
+  uint32_t num_turned = 0;
 };
 
 // The findings of a whole sweep.
@@ -78,6 +87,8 @@ struct Survey {
         std::max(largest_bits[piece], std::min(found.largest_bits, kExponentBits));
     gap_squares += found.gap_squares;
     shared_squares += found.shared_squares;
+    num_steady += found.num_steady;
+    num_turned += found.num_turned;
   }
 
   void Join(const Survey& other) {
@@ -86,6 +97,8 @@ struct Survey {
                            [](uint32_t a, uint32_t b) { return std::max(a, b); });
     gap_squares += other.gap_squares;
     shared_squares += other.shared_squares;
+    num_steady += other.num_steady;
+    num_turned += other.num_turned;
   }
 
   float largest() const { return FromBits(std::ranges::max(largest_bits)); }
@@ -94,6 +107,8 @@ struct Survey {
   std::vector<uint32_t> largest_bits;  // For each piece.
   double gap_squares = 0;
   double shared_squares = 0;
+  uint64_t num_steady = 0;
+  uint64_t num_turned = 0;
 };
 
 // Calls `visit` with a value of the type of e and m.
@@ -142,6 +157,18 @@ THRESHER_PORTABLE float Decayed(float value, float kept) {
   return Magnitude(less) < kNegligible ? 0 : less;
 }
 
+// An advance is at most this many times the last one: the first if the change has kept its sign,
+// and the second if it has turned. So the advance dies away on a weight that swings, as one would
+// that the program pushes back in each step. It can always grow again from the third, times the
+// change.
+inline constexpr float kSteadyGrowth = 4;
+inline constexpr float kTurnedGrowth = 0.25F;
+inline constexpr float kSeedOfAdvance = 0x1p-16F;
+
+THRESHER_PORTABLE bool HaveOneSign(float a, float b) {
+  return (a > 0 && b > 0) || (a < 0 && b < 0);
+}
+
 // One value of a replica whose weights have the type W, and whose e and m have the type E. The
 // fields hold only what those types can.
 template <typename W, typename E>
@@ -163,13 +190,24 @@ struct ReplicaValue {
 
   // What kAbsorb finds at that index.
   THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index) const {
-    return {FingerprintOf(index, shared), BitsOf(Magnitude(Change(look_ahead))),
-            (weight - shared) * (weight - shared), shared * shared};
+    const float change = Change(look_ahead);
+    return {FingerprintOf(index, shared),          BitsOf(Magnitude(change)),
+            (weight - shared) * (weight - shared), shared * shared,
+            HaveOneSign(change, advance),          HaveOneSign(change, -advance)};
   }
 
   // Adding -0 changes no bit, so it costs nothing.
-  THRESHER_PORTABLE void Absorb(float look_ahead, float kept) {
-    Place(look_ahead, (kept == 1 ? unsent : Decayed(unsent, kept)) + Change(look_ahead), -0.0F);
+  THRESHER_PORTABLE void Absorb(float look_ahead, float kept, float advance_rate) {
+    const float change = Change(look_ahead);
+    const float repaid = advance;
+    const float grown =
+        Magnitude(repaid) * (HaveOneSign(change, repaid) ? kSteadyGrowth : kTurnedGrowth);
+    const float seed = kSeedOfAdvance * Magnitude(change);
+    const float size = NearestFinite<BFloat16>(
+        Saturate(advance_rate * Magnitude(change), grown > seed ? grown : seed));
+    advance = FromBits(BitsOf(size) | (BitsOf(change) & BitsOf(-0.0F)));
+    Place(look_ahead, (kept == 1 ? unsent : Decayed(unsent, kept)) + change + (advance - repaid),
+          -0.0F);
   }
 
   // Applies a result. `taken` leaves e, and the weight keeps its change.
@@ -187,6 +225,7 @@ struct ReplicaValue {
   float unsent;
   float weight;
   float momentum = 0;
+  float advance = 0;
 };
 
 // ReplicaValue::Share for the value at `i` of the vector.
@@ -206,6 +245,12 @@ THRESHER_PORTABLE void ShareValue(const Sharing& sharing, uint64_t i, W& weight,
   });
 }
 
+// For Backend::Scale.
+template <typename E>
+THRESHER_PORTABLE void ScaleValue(E& value, float factor) {
+  value = Stored<E>(ToFloat(value) * factor);
+}
+
 // Any sweep but kAbsorb, for the value at `i` of the vector.
 template <typename W>
 THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint64_t i, W& weight) {
@@ -214,8 +259,10 @@ THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint6
   const float w = ToFloat(weight);
   if (sweep == Sweep::kAdopt) sharing.shared[i] = w;
   VisitArrayType(sharing.dtype, [&]<typename E>(E zero) {
-    if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert)
+    if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert) {
       static_cast<E*>(sharing.unsent)[i] = zero;
+      if (sharing.advance != nullptr) sharing.advance[i] = {};
+    }
     if (sweep == Sweep::kAdopt && sharing.momentum != nullptr) {
       static_cast<E*>(sharing.momentum)[i] = zero;
     }

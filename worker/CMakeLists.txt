@@ -14,7 +14,7 @@ thresher_library(worker
   replica/staging.cc replica/state_transfer.cc
   round/exchange.cc round/pushed_buffers.cc round/record.cc round/round_engine.cc
   session/link_monitor.cc session/mailbox.cc session/session.cc
-  state/array_file.cc state/carried_state.cc state/portable_state.cc state/replace_file.cc
+  state/array_file.cc state/carried_state.cc state/portable_state.cc state/replace_file.cc state/saved_selection.cc
   state/state_file.cc
   step/shard_sum.cc step/shared_selection.cc)
 set(cuda thresher::cuda)

@@ -114,6 +114,7 @@ void Worker::TakeFirstPlan() {
   Progress& progress = carried_.progress();
   progress.assignment = engine_->exchange().method().FirstPlan(shape).ForPartition(
       shape.steered() ? shape.OwnedPartition(config.rank, progress.step) : config.rank);
+  progress.selection.clear();  // A newcomer has none.
   const double threshold = roster_client_->roster()->threshold();
   if (shape.steered() && threshold > 0) progress.assignment.threshold = threshold;
 }

@@ -92,6 +92,15 @@ std::string LayoutLine(const wire::JobSpec& spec, int i) {
   return i < spec.replication().layout_size() ? Quote(spec.replication().layout(i)) : "none";
 }
 
+// An average value waits for 1 / density - 1 exchanges, and decays meanwhile. The automatic step
+// makes up for only part of that, since the values that matter most wait least.
+float StretchOf(const wire::JobSpec& spec) {
+  const wire::Replication& options = spec.replication();
+  if (!options.scales_outer_lr()) return 0;
+  const double lost = options.automatic() ? options.decay() * (1 / spec.density() - 1) : 0;
+  return lost > 0 ? static_cast<float>(std::min(std::sqrt(1 + 2.5 * lost), 2.5)) : 1;
+}
+
 // Every field but the tensors, as a user would write it.
 std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& spec) {
   const std::map<std::string, std::string> options(spec.method_options().begin(),
@@ -114,6 +123,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"outer_momentum", Shortest(replica.outer_momentum())},
       {"trend", Shortest(replica.trend())},
       {"decay", Shortest(replica.decay())},
+      {"the outer step", replica.automatic() ? "automatic" : "as given"},
       {"num_slices", absl::StrCat(std::max(1U, spec.num_slices()))},
       {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
       {"method", Quote(spec.method())},
@@ -125,6 +135,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"warmup_steps", absl::StrCat(spec.warmup_steps())},
       {"warmup_density", Shortest(spec.warmup_density())},
       {"topology", spec.mesh() ? "mesh" : "servers"},
+      {"round_trips", replica.picks_early() ? "1" : "2"},
       {"heartbeat_timeout", absl::FormatDuration(absl::Milliseconds(spec.heartbeat_timeout_ms()))},
       {"the scheme of a round", Quote(spec.scheme().SerializeAsString())},
   };
@@ -308,6 +319,8 @@ JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
       summing_(spec.scheme().summing()),
       shuffle_owners_(spec.scheme().shuffle_owners()),
       steered_(spec.scheme().steered()),
+      stretch_(StretchOf(spec)),
+      picks_early_(spec.replication().picks_early()),
       density_(spec.density()),
       warmup_density_(spec.warmup_density()),
       warmup_steps_(spec.warmup_steps()) {}

@@ -71,6 +71,10 @@ class JobShape {
   // Whether the lead shard runs a controller, which sets each step's plan.
   bool steered() const { return steered_; }
   wire::Scheme::Summing summing() const { return summing_; }
+  // Unless it is 0, the shards give the LengthenedMean of the values, with this.
+  float stretch() const { return stretch_; }
+  // Whether a round's picks make the next round's selection, so that values need not wait for one.
+  bool picks_early() const { return picks_early_; }
   // Only a sum of values at the shards leaves idle ranks out of its divisor. This factor makes up
   // for the other sums, given how many ranks were not idle.
   float GainOfMean(int workers) const {
@@ -107,6 +111,8 @@ class JobShape {
   wire::Scheme::Summing summing_;
   bool shuffle_owners_;
   bool steered_;
+  float stretch_;
+  bool picks_early_;
   double density_;
   double warmup_density_;
   uint64_t warmup_steps_;

@@ -171,7 +171,13 @@ class CudaBackend final : public Backend {
     THRESHER_RETURN_IF_ERROR(stream.Zero(sums.device, sums.host.size_bytes()));
     THRESHER_RETURN_IF_ERROR(stream.Zero(largest.device, largest.host.size_bytes()));
     THRESHER_RETURN_IF_ERROR(device_->Launch("launching a sweep", [&](cudaStream_t own) {
-      return LaunchSweep(own, sweep, table, sharing, {sums.device, largest.device});
+      const DeviceSurvey survey = {sums.device, largest.device};
+      if (sweep != Sweep::kAbsorb) return LaunchSweep(own, sweep, table, sharing, survey);
+      if (!device_->IsOffloaded(sharing.shared)) {
+        return LaunchAbsorb(own, table, {0, 0, table.num_blocks}, sharing, survey);
+      }
+      return device_->offloader().Absorb(own, device_->workspace(), EntriesFor(weights), table,
+                                         sharing, survey);
     }));
     THRESHER_RETURN_IF_ERROR(Workspace::Download(stream, sums, kSurveySums));
     THRESHER_RETURN_IF_ERROR(device_->Fetch(largest, weights.size()));
@@ -183,6 +189,8 @@ class CudaBackend final : public Backend {
       whole.fingerprint += part.fingerprint;
       whole.gap_squares += part.gap_squares;
       whole.shared_squares += part.shared_squares;
+      whole.num_steady += part.num_steady;
+      whole.num_turned += part.num_turned;
     }
     return whole;
   }
@@ -192,6 +200,12 @@ class CudaBackend final : public Backend {
     THRESHER_ENTER_DEVICE();
     DropCandidates();
     return summer_.Share(weights, sharing, updates, wire);
+  }
+
+  absl::Status Scale(const Gradient& unsent, const Selection& selection, float factor) override {
+    THRESHER_ENTER_DEVICE();
+    DropAll();
+    return summer_.Scale(unsent, selection, factor);
   }
 
   absl::Status FillWithNan(const Gradient& gradient) override {

@@ -127,6 +127,20 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+__global__ void __launch_bounds__(kThreads)
+    ScaleKernel(DeviceGradient unsent, DeviceRuns runs, float factor) {
+  const uint32_t position = blockIdx.x * kThreads + threadIdx.x;
+  if (position >= runs.count) return;
+  const uint64_t index = IndexAt(runs, position);
+  const DevicePiece piece = PieceAt(unsent, index);
+  if (index < piece.begin || index >= piece.end) return;
+  if (piece.dtype == DType::kFloat32) {
+    ScaleValue(static_cast<float*>(piece.data)[index - piece.begin], factor);
+  } else {
+    ScaleValue(static_cast<BFloat16*>(piece.data)[index - piece.begin], factor);
+  }
+}
+
 __global__ void __launch_bounds__(kThreads) NanKernel(DeviceGradient gradient) {
   const Tile tile(gradient);
   VisitType(tile.piece.dtype, [&]<typename G>(G) { GradientPart<G>(tile).Fill(NotANumber<G>()); });
@@ -134,7 +148,9 @@ __global__ void __launch_bounds__(kThreads) NanKernel(DeviceGradient gradient) {
 
 }  // namespace
 
-cudaError_t LoadCommit() { return Load(CommitKernel, SettleKernel, ShareKernel, NanKernel); }
+cudaError_t LoadCommit() {
+  return Load(CommitKernel, SettleKernel, ShareKernel, ScaleKernel, NanKernel);
+}
 
 cudaError_t LaunchCommit(cudaStream_t stream, DeviceGradient gradient, const DeviceRuns* updates,
                          uint32_t num_updates, WireType wire) {
@@ -149,6 +165,10 @@ cudaError_t LaunchSettle(cudaStream_t stream, DeviceGradient gradient, DeviceRun
 cudaError_t LaunchShare(cudaStream_t stream, DeviceGradient weights, Sharing sharing,
                         DeviceRuns update, WireType wire) {
   return Launch(stream, BlocksFor(update.count), ShareKernel, weights, sharing, update, wire);
+}
+
+cudaError_t LaunchScale(cudaStream_t stream, DeviceGradient unsent, DeviceRuns runs, float factor) {
+  return Launch(stream, BlocksFor(runs.count), ScaleKernel, unsent, runs, factor);
 }
 
 cudaError_t LaunchFillWithNan(cudaStream_t stream, DeviceGradient gradient) {

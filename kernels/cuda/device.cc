@@ -28,6 +28,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const CudaOptions& options)
   THRESHER_RETURN_IF_ERROR(scope.status());
   std::unique_ptr<Device> device(new Device(options));
   THRESHER_RETURN_IF_ERROR(device->stream_.Open());
+  if (options.offload) THRESHER_RETURN_IF_ERROR(device->offloader_.emplace().Open());
   for (const auto load : {LoadScan, LoadPicks, LoadGather, LoadCommit, LoadSumScores, LoadSweeps}) {
     THRESHER_RETURN_IF_ERROR(ToStatus(load(), "loading the kernels"));
   }
@@ -43,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const CudaOptions& options)
 
 Device::~Device() {
   const DeviceScope scope(ordinal_);
+  offloader_.reset();
   // Freeing would block for as long as the device is stuck.
   if (!stream_.Close()) return;
   for (const auto array : arrays_) offload_ ? cudaFreeHost(array.data()) : cudaFree(array.data());

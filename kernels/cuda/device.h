@@ -3,11 +3,13 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/cuda/offloader.h"
 #include "kernels/cuda/passes.h"
 #include "kernels/cuda/piece_table.h"
 #include "kernels/cuda/stream.h"
@@ -36,6 +38,7 @@ class Device {
   // Whether that address is in an array in host memory.
   bool IsOffloaded(const void* address) const;
   Stream& stream() { return stream_; }
+  Offloader& offloader() { return *offloader_; }  // Only if the arrays are in host memory.
   Workspace& workspace() { return workspace_; }
   PrefixSpace prefix_space() const { return prefix_space_; }
 
@@ -77,6 +80,7 @@ class Device {
   const bool offload_;
   const Room room_;
   Stream stream_;
+  std::optional<Offloader> offloader_;
   std::vector<std::span<std::byte>> arrays_;
   float* residual_ = nullptr;  // The first of those.
   void* scratch_ = nullptr;

@@ -234,6 +234,9 @@ cudaError_t LaunchSettle(cudaStream_t stream, DeviceGradient gradient, DeviceRun
 cudaError_t LaunchShare(cudaStream_t stream, DeviceGradient weights, Sharing sharing,
                         DeviceRuns update, WireType wire);
 
+// See Backend::Scale.
+cudaError_t LaunchScale(cudaStream_t stream, DeviceGradient unsent, DeviceRuns runs, float factor);
+
 cudaError_t LaunchFillWithNan(cudaStream_t stream, DeviceGradient gradient);
 
 // ---- sums.cu
@@ -250,6 +253,8 @@ struct DeviceSums {
   Counter fingerprint;
   double gap_squares;
   double shared_squares;
+  Counter num_steady;
+  Counter num_turned;
 };
 
 // Both arrays start as zeros.
@@ -258,7 +263,18 @@ struct DeviceSurvey {
   Counter* largest_bits;  // For each piece.
 };
 
+// For any sweep but kAbsorb.
 cudaError_t LaunchSweep(cudaStream_t stream, Sweep sweep, DeviceGradient weights, Sharing sharing,
                         DeviceSurvey survey);
+
+// A run of tiles.
+struct DeviceChunk {
+  uint64_t origin;  // The index with which the arrays θ, e and a begin. A multiple of kTileSize.
+  uint32_t first_block;
+  uint32_t num_blocks;
+};
+
+cudaError_t LaunchAbsorb(cudaStream_t stream, DeviceGradient weights, DeviceChunk chunk,
+                         Sharing sharing, DeviceSurvey survey);
 
 }  // namespace thresher::gpu

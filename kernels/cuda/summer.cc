@@ -27,9 +27,8 @@ absl::Status Summer::Gather(const Gradient& gradient, const Selection& selection
   kept_.erase(out);
   const RunReader reader(selection, 1U << device_.grain_bits());
   if (reader.num_values() == 0) return absl::OkStatus();
-  const size_t size_bytes = Workspace::Bytes<Counter>(1) + StartsBytes(reader.num_runs()) +
-                            Workspace::Bytes<uint8_t>(SizeOf(wire, reader.num_values())) +
-                            Workspace::Bytes<uint8_t>(CodeOf(selection).size());
+  const size_t size_bytes = DecodingBytes(selection, reader) +
+                            Workspace::Bytes<uint8_t>(SizeOf(wire, reader.num_values()));
   if (kept_bytes_ + size_bytes > device_.room().size_bytes) Forget();
   if (size_bytes <= device_.room().size_bytes && reader.num_values() <= INT32_MAX) {
     return GatherWhole(gradient, selection, wire, out);
@@ -81,6 +80,29 @@ absl::Status Summer::Share(std::span<const Piece> weights, const Sharing& sharin
   return absl::OkStatus();
 }
 
+absl::Status Summer::Scale(const Gradient& unsent, const Selection& selection, float factor) {
+  const RunReader reader(selection, 1U << device_.grain_bits());
+  if (reader.num_values() == 0 || unsent.pieces.empty()) return absl::OkStatus();
+  const auto scale = [&](const DeviceRuns& runs) {
+    THRESHER_ASSIGN_OR_RETURN(const DeviceGradient table, device_.DescribeWhole(unsent));
+    return device_.Launch("launching the scaling", [&](cudaStream_t stream) {
+      return LaunchScale(stream, table, runs, factor);
+    });
+  };
+  if (DecodingBytes(selection, reader) > device_.room().size_bytes ||
+      reader.num_values() > INT32_MAX) {
+    return ForEachSlice(selection, Account::kWork, [&](Slice slice) {
+      slice.runs.starts = StageStarts(slice.starts);
+      return scale(slice.runs);
+    });
+  }
+  THRESHER_RETURN_IF_ERROR(device_.Begin(Account::kWork));
+  DeviceRuns runs = ShapeOf(reader, reader.num_runs(), reader.num_values());
+  runs.starts = device_.workspace().Output<uint8_t>(StartsBytes(runs.num_starts)).device;
+  THRESHER_RETURN_IF_ERROR(Decode(selection, runs, device_.workspace().Output<Counter>(1)));
+  return scale(runs);
+}
+
 std::vector<DeviceRuns> Summer::StageKept(std::span<const Update> updates, WireType wire,
                                           std::vector<const Update*>& later) {
   std::vector<DeviceRuns> staged;
@@ -121,6 +143,11 @@ size_t Summer::StartsBytes(uint64_t num_runs) const {
   return Workspace::Bytes<uint32_t>(num_runs * (device_.wide() ? 2 : 1));
 }
 
+size_t Summer::DecodingBytes(const Selection& selection, const RunReader& reader) const {
+  return Workspace::Bytes<Counter>(1) + StartsBytes(reader.num_runs()) +
+         Workspace::Bytes<uint8_t>(CodeOf(selection).size());
+}
+
 void* Summer::StageStarts(std::span<const uint64_t> starts) {
   if (device_.wide()) return device_.workspace().Stage<uint64_t>(starts);
   const Mirror<uint32_t> staged = device_.workspace().Input<uint32_t>(starts.size());
@@ -147,26 +174,31 @@ absl::Status Summer::GatherWhole(const Gradient& gradient, const Selection& sele
   const size_t kept_bytes = workspace.used_bytes();
 
   const Mirror<Counter> disorder = workspace.Output<Counter>(1);
+  THRESHER_RETURN_IF_ERROR(Decode(selection, runs, disorder));
+  THRESHER_RETURN_IF_ERROR(Encode(gradient, selection, runs, wire, disorder, sent, out));
+  kept_.emplace(out, runs);
+  kept_bytes_ = kept_bytes;
+  return absl::OkStatus();
+}
+
+absl::Status Summer::Decode(const Selection& selection, const DeviceRuns& runs,
+                            Mirror<Counter> disorder) {
   const ListShape shape = selection.list ? selection.list->shape() : ListShape();
   const EliasFanoLayout layout(shape.count, shape.range);
   const DeviceSelection coded = {
       .stripes = selection.stripes,
       .shard = selection.shard,
       .grain_bits = device_.grain_bits(),
-      .code = selection.list ? workspace.Stage<uint8_t>(CodeOf(selection)) : nullptr,
+      .code = selection.list ? device_.workspace().Stage<uint8_t>(CodeOf(selection)) : nullptr,
       .low_bytes = layout.low_bytes,
       .high_bytes = layout.high_bytes,
       .low_bits = layout.low_bits,
       .begin = shape.range.begin,
       .end = shape.range.end};
   THRESHER_RETURN_IF_ERROR(device_.stream().Zero(disorder.device, sizeof(Counter)));
-  THRESHER_RETURN_IF_ERROR(device_.Launch("decoding the selection", [&](cudaStream_t stream) {
+  return device_.Launch("decoding the selection", [&](cudaStream_t stream) {
     return LaunchDecode(stream, coded, runs, device_.prefix_space(), disorder.device);
-  }));
-  THRESHER_RETURN_IF_ERROR(Encode(gradient, selection, runs, wire, disorder, sent, out));
-  kept_.emplace(out, runs);
-  kept_bytes_ = kept_bytes;
-  return absl::OkStatus();
+  });
 }
 
 absl::Status Summer::Encode(const Gradient& gradient, const Selection& selection,

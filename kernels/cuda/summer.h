@@ -20,9 +20,10 @@ class Summer {
   absl::Status Gather(const Gradient& gradient, const Selection& selection, WireType wire,
                       void* out);
   absl::Status Commit(const Gradient& gradient, std::span<const Update> updates, WireType wire);
-  // The part of Backend::Share that comes before the sweep.
   absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
                      std::span<const Update> updates, WireType wire);
+
+  absl::Status Scale(const Gradient& unsent, const Selection& selection, float factor);
 
   // Call it before anything else uses the workspace.
   void Forget();
@@ -43,6 +44,10 @@ class Summer {
   // Stages the update's means and refunds for `runs`, which begin after `first` of its values.
   void StageResults(const Update& update, WireType wire, uint64_t first, DeviceRuns& runs);
 
+  // What Decode needs of the workspace, with the starts.
+  size_t DecodingBytes(const Selection& selection, const RunReader& reader) const;
+  // Launches the writing of runs.starts.
+  absl::Status Decode(const Selection& selection, const DeviceRuns& runs, Mirror<Counter> disorder);
   absl::Status GatherWhole(const Gradient& gradient, const Selection& selection, WireType wire,
                            void* out);
   // Launches the gather, and copies what it has encoded to `out`.

@@ -13,13 +13,17 @@ __device__ Findings Report(Findings own, const Tile& tile, const DeviceSurvey& s
     own.Join({__shfl_sync(kAllLanes, own.fingerprint, other),
               __shfl_sync(kAllLanes, own.largest_bits, other),
               __shfl_sync(kAllLanes, own.gap_squares, other),
-              __shfl_sync(kAllLanes, own.shared_squares, other)});
+              __shfl_sync(kAllLanes, own.shared_squares, other),
+              __shfl_sync(kAllLanes, own.num_steady, other),
+              __shfl_sync(kAllLanes, own.num_turned, other)});
   }
   if (threadIdx.x % kLanes != 0) return own;
   DeviceSums& sums = survey.sums[(blockIdx.x * kWarps + threadIdx.x / kLanes) % kSurveySums];
   atomicAdd(&sums.fingerprint, Counter{own.fingerprint});
   atomicAdd(&sums.gap_squares, double{own.gap_squares});
   atomicAdd(&sums.shared_squares, double{own.shared_squares});
+  atomicAdd(&sums.num_steady, Counter{own.num_steady});
+  atomicAdd(&sums.num_turned, Counter{own.num_turned});
   // All warps of a tensor would otherwise queue up for one word.
   Counter& largest = survey.largest_bits[tile.number];
   if (own.largest_bits > __ldcg(&largest)) atomicMax(&largest, Counter{own.largest_bits});
@@ -46,21 +50,27 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 struct AbsorbShared {
   SharedTile weights;
   SharedTile unsent;
+  SharedTileOf<BFloat16> advance;
   uint32_t largest_bits[kWarps];
 };
 
-// θ stays in registers, and w and e go through shared memory.
+// θ stays in registers, and the others go through shared memory.
 template <typename W, typename E>
-__device__ void Absorb(const Tile& tile, const Sharing& sharing, const DeviceSurvey& survey,
-                       AbsorbShared& shared) {
+__device__ void Absorb(const Tile& tile, uint64_t origin, const Sharing& sharing,
+                       const DeviceSurvey& survey, AbsorbShared& shared) {
   GradientPart<W> weights(tile);
-  GradientPart<E> unsent(tile, static_cast<E*>(sharing.unsent) + tile.piece.begin);
+  GradientPart<E> unsent(tile, static_cast<E*>(sharing.unsent), origin);
+  const bool advances = sharing.advance != nullptr;
+  GradientPart<BFloat16> advance(
+      tile, advances ? sharing.advance : static_cast<BFloat16*>(sharing.unsent), origin);
   ResidualPart theta;
   weights.Load();
   unsent.Load();
-  theta.Load(tile, sharing.shared);
+  if (advances) advance.Load();
+  theta.Load(tile, sharing.shared, origin);
   weights.Share(shared.weights);
   unsent.Share(shared.unsent);
+  advance.Share(shared.advance);  // Zeros, if it has not been loaded.
   __syncthreads();
   const auto for_each_value = [&](auto visit) {
 #pragma unroll
@@ -68,7 +78,8 @@ __device__ void Absorb(const Tile& tile, const Sharing& sharing, const DeviceSur
       const uint32_t offset = ResidualPart::Offset(i);
       if (!tile.Has(offset)) continue;
       visit(offset, ReplicaValue<W, E>{theta.values[i], ToFloat(unsent.In(shared.unsent, offset)),
-                                       ToFloat(weights.In(shared.weights, offset))});
+                                       ToFloat(weights.In(shared.weights, offset)), 0,
+                                       ToFloat(advance.In(shared.advance, offset))});
     }
   };
 
@@ -84,21 +95,24 @@ __device__ void Absorb(const Tile& tile, const Sharing& sharing, const DeviceSur
   }
 
   for_each_value([&](uint32_t offset, ReplicaValue<W, E> value) {
-    value.Absorb(sharing.look_ahead, sharing.kept);
+    value.Absorb(sharing.look_ahead, sharing.kept, sharing.advance_rate);
+    advance.In(shared.advance, offset) = Stored<BFloat16>(value.advance);
     unsent.In(shared.unsent, offset) = Stored<E>(value.unsent);
     weights.In(shared.weights, offset) = Stored<W>(value.weight);
   });
   __syncthreads();
   unsent.Store(shared.unsent);
+  if (advances) advance.Store(shared.advance);
   if (!sharing.holds_weights) weights.Store(shared.weights);
 }
 
 template <typename E>
 __global__ void __launch_bounds__(kThreads, 2)
-    AbsorbKernel(DeviceGradient weights, Sharing sharing, DeviceSurvey survey) {
+    AbsorbKernel(DeviceGradient weights, DeviceChunk chunk, Sharing sharing, DeviceSurvey survey) {
   __shared__ AbsorbShared shared;
-  const Tile tile(weights);
-  VisitType(tile.piece.dtype, [&]<typename W>(W) { Absorb<W, E>(tile, sharing, survey, shared); });
+  const Tile tile(weights, chunk.first_block + blockIdx.x);
+  VisitType(tile.piece.dtype,
+            [&]<typename W>(W) { Absorb<W, E>(tile, chunk.origin, sharing, survey, shared); });
 }
 
 }  // namespace
@@ -107,12 +121,14 @@ cudaError_t LoadSweeps() { return Load(SweepKernel, AbsorbKernel<float>, AbsorbK
 
 cudaError_t LaunchSweep(cudaStream_t stream, Sweep sweep, DeviceGradient weights, Sharing sharing,
                         DeviceSurvey survey) {
-  if (sweep != Sweep::kAbsorb) {
-    return Launch(stream, weights.num_blocks, SweepKernel, sweep, weights, sharing, survey);
-  }
-  return Launch(stream, weights.num_blocks,
+  return Launch(stream, weights.num_blocks, SweepKernel, sweep, weights, sharing, survey);
+}
+
+cudaError_t LaunchAbsorb(cudaStream_t stream, DeviceGradient weights, DeviceChunk chunk,
+                         Sharing sharing, DeviceSurvey survey) {
+  return Launch(stream, chunk.num_blocks,
                 sharing.dtype == DType::kFloat32 ? AbsorbKernel<float> : AbsorbKernel<BFloat16>,
-                weights, sharing, survey);
+                weights, chunk, sharing, survey);
 }
 
 }  // namespace thresher::gpu

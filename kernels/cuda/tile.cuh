@@ -12,11 +12,10 @@ inline constexpr uint32_t kVectorBytes = sizeof(uint4);
 
 // The values [first, last) after `base`, which is a multiple of kTileSize.
 struct Tile {
-  // The tile of the calling block.
-  __device__ explicit Tile(const DeviceGradient& gradient)
-      : number(FindNumber<&DevicePiece::first_block>(gradient, blockIdx.x)),
+  __device__ explicit Tile(const DeviceGradient& gradient, uint32_t block = blockIdx.x)
+      : number(FindNumber<&DevicePiece::first_block>(gradient, block)),
         piece(gradient.pieces[number]),
-        base((piece.begin / kTileSize + (blockIdx.x - piece.first_block)) * kTileSize),
+        base((piece.begin / kTileSize + (block - piece.first_block)) * kTileSize),
         first(piece.begin > base ? static_cast<uint32_t>(piece.begin - base) : 0),
         last(piece.end < base + kTileSize ? static_cast<uint32_t>(piece.end - base) : kTileSize) {}
 
@@ -30,9 +29,11 @@ struct Tile {
 };
 
 // One vector more than a tile, since g keeps its offset from a multiple of 16 bytes.
-struct SharedTile {
-  uint4 vectors[kTileSize * sizeof(float) / kVectorBytes + 1];
+template <typename G>
+struct SharedTileOf {
+  uint4 vectors[kTileSize * sizeof(G) / kVectorBytes + 1];
 };
+using SharedTile = SharedTileOf<float>;  // It has room for any type.
 
 // A thread's part of the tile's g: whole vectors, and at most one of the values at the two ends
 // that fill no vector. Nothing outside the tile is touched.
@@ -40,10 +41,10 @@ template <typename G>
 class GradientPart {
  public:
   __device__ explicit GradientPart(const Tile& tile)
-      : GradientPart(tile, static_cast<G*>(tile.piece.data)) {}
-  // For another array. `data` is where the tile's piece begins in that.
-  __device__ GradientPart(const Tile& tile, G* data)
-      : data_(data + (tile.base + tile.first - tile.piece.begin)),
+      : GradientPart(tile, static_cast<G*>(tile.piece.data), tile.piece.begin) {}
+  // For another array, whose first value has the index `origin`.
+  __device__ GradientPart(const Tile& tile, G* data, uint64_t origin)
+      : data_(data + (tile.base + tile.first - origin)),
         first_(tile.first),
         size_(tile.last - tile.first),
         shift_(static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data_) / sizeof(G)) % kWidth),
@@ -69,7 +70,8 @@ class GradientPart {
   }
 
   // A barrier must follow before In.
-  __device__ void Share(SharedTile& shared) const {
+  template <typename Room>
+  __device__ void Share(SharedTileOf<Room>& shared) const {
 #pragma unroll
     for (uint32_t i = 0; i < kVectors; ++i) {
       if (Vector(i) < num_vectors_) shared.vectors[SharedVector(i)] = vectors_[i];
@@ -78,12 +80,14 @@ class GradientPart {
   }
 
   // Any value of the tile, by its offset from the base.
-  __device__ G& In(SharedTile& shared, uint32_t offset) const {
+  template <typename Room>
+  __device__ G& In(SharedTileOf<Room>& shared, uint32_t offset) const {
     return reinterpret_cast<G*>(shared.vectors)[shift_ + (offset - first_)];
   }
 
   // Writes back what is in `shared`. A barrier must come first.
-  __device__ void Store(SharedTile& shared) const {
+  template <typename Room>
+  __device__ void Store(SharedTileOf<Room>& shared) const {
 #pragma unroll
     for (uint32_t i = 0; i < kVectors; ++i) {
       if (Vector(i) < num_vectors_) __stcg(Body() + Vector(i), shared.vectors[SharedVector(i)]);
@@ -152,8 +156,8 @@ struct ResidualPart {
     return Offset(i) >= tile.first && Offset(i) + kWidth <= tile.last;
   }
 
-  __device__ void Load(const Tile& tile, const float* residual) {
-    const float* base = residual + tile.base;
+  __device__ void Load(const Tile& tile, const float* residual, uint64_t origin = 0) {
+    const float* base = residual + (tile.base - origin);
 #pragma unroll
     for (uint32_t i = 0; i < kValues; i += kWidth) {
       if (GroupIsWhole(tile, i)) {

@@ -6,6 +6,7 @@
 #include "common/invariant.h"
 #include "common/job/limits.h"
 #include "common/wire/codec.h"
+#include "kernels/cuda/offloader.h"
 #include "kernels/cuda/passes.h"
 
 namespace thresher::gpu {
@@ -46,6 +47,11 @@ size_t BytesForSums(const CudaOptions& options) {
       kMostSumBytes);
 }
 
+size_t BytesForSweeps(uint64_t pieces) {
+  return Workspace::Bytes<DeviceSums>(kSurveySums) + Workspace::Bytes<Counter>(pieces) +
+         Offloader::kLeastBytes;
+}
+
 }  // namespace
 
 Room::Room(const CudaOptions& options)
@@ -56,9 +62,10 @@ Room::Room(const CudaOptions& options)
           kTileSize, MostSlots(options))),
       places(tiles + kMaxShards),
       sums(std::max(tiles, std::clamp(options.num_grains / kGrainsPerSum, kLeastSums, kManySums))),
-      size_bytes(Workspace::Bytes<char>(std::max({BytesForPicks(*this), BytesForSums(options),
-                                                  Workspace::Bytes<Moments>(tiles)}) +
-                                        kSpareBytes)) {}
+      size_bytes(Workspace::Bytes<char>(
+          std::max({BytesForPicks(*this), BytesForSums(options), Workspace::Bytes<Moments>(tiles),
+                    BytesForSweeps(pieces)}) +
+          kSpareBytes)) {}
 
 absl::Status Workspace::Upload(Stream& stream) {
   const size_t first = std::exchange(uploaded_, used_);

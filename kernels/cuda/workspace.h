@@ -44,7 +44,8 @@ class Workspace {
       : host_(static_cast<char*>(host)), device_(static_cast<char*>(device)), size_(size_bytes) {}
 
   size_t used_bytes() const { return used_; }
-  bool Fits(size_t size_bytes) const { return size_bytes <= size_ - used_; }
+  size_t free_bytes() const { return size_ - used_; }
+  bool Fits(size_t size_bytes) const { return size_bytes <= free_bytes(); }
 
   // Takes back all arrays but those of the first `kept_bytes`. No queued work may still use them.
   void Reset(size_t kept_bytes) { used_ = uploaded_ = kept_bytes; }

@@ -97,7 +97,9 @@ void BindOptions(nb::module_& module) {
           "delay", [](const ReplicaOptions& o) { return o.delay.value_or(0); },
           [](ReplicaOptions& o, int delay) { o.delay = delay; })
       .def_rw("layout", &ReplicaOptions::layout)
-      .def_rw("scale_outer_lr", &ReplicaOptions::scale_outer_lr)
+      .def_prop_rw(
+          "round_trips", [](const ReplicaOptions& o) { return o.round_trips.value_or(0); },
+          [](ReplicaOptions& o, int trips) { o.round_trips = trips; })
       .def_rw("starts_later", &ReplicaOptions::starts_later)
       .def_prop_rw(
           "started",
@@ -112,6 +114,7 @@ void BindOptions(nb::module_& module) {
   BindOption(options, "look_ahead", &ReplicaOptions::look_ahead);
   BindOption(options, "outer_lr", &ReplicaOptions::outer_lr);
   BindOption(options, "outer_momentum", &ReplicaOptions::outer_momentum);
+  BindOption(options, "scale_outer_lr", &ReplicaOptions::scale_outer_lr);
   BindOption(options, "trend", &ReplicaOptions::trend);
   BindOption(options, "decay", &ReplicaOptions::decay);
   nb::class_<GradientNotes>(module, "GradientNotes")
@@ -146,6 +149,11 @@ void BindState(nb::module_& module) {
       .def_rw("job", &ReplicaState::job)
       .def_rw("job_id", &ReplicaState::job_id)
       .def_rw("changes", &ReplicaState::changes)
+      .def_rw("advance_rate", &ReplicaState::advance_rate)
+      .def_prop_rw(
+          "selection",
+          [](const ReplicaState& s) { return nb::bytes(s.selection.data(), s.selection.size()); },
+          [](ReplicaState& s, const nb::bytes& b) { s.selection.assign(b.c_str(), b.size()); })
       .def_rw("exchange", &ReplicaState::exchange)
       .def_static(
           "portable",

@@ -152,6 +152,7 @@ class ReplicaOptions(Options):
     layout: list[str]
     every: int
     delay: int
+    round_trips: int
     look_ahead: float
     outer_lr: float
     outer_momentum: float
@@ -183,6 +184,8 @@ class ReplicaState:
     job: str
     job_id: int
     changes: Changes
+    advance_rate: float
+    selection: bytes
     exchange: State
     @staticmethod
     def portable(states: Sequence[ReplicaState], /) -> ReplicaState: ...

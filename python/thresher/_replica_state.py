@@ -7,9 +7,10 @@ from typing import Any
 
 from thresher import _core, _fields, _state
 
-_VERSION = 1
+_VERSION = 2
 _FIELDS = ("send", "step", "due")
 JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
+_OWN_FIELDS = ("advance_rate", "selection")  # Only some exact states have these.
 _CHANGES = ("usual", "unjudged", "broken", "edits")
 
 
@@ -19,6 +20,7 @@ def is_replicas(saved: object) -> bool:
 
 def to_dict(state: _core.ReplicaState) -> dict[str, Any]:
     fields = {field: getattr(state, field) for field in _FIELDS + JOB_FIELDS * bool(state.job_id)}
+    fields |= {field: getattr(state, field) for field in _OWN_FIELDS if getattr(state, field)}
     changes = {field: getattr(state.changes, field) for field in _CHANGES}
     if any(changes.values()):
         fields["changes"] = changes
@@ -39,7 +41,8 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
     check_layout(saved)
     state = _core.ReplicaState()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
-    _fields.assign(state, {field: saved[field] for field in JOB_FIELDS if field in saved})
+    optional = JOB_FIELDS + _OWN_FIELDS
+    _fields.assign(state, {field: saved[field] for field in optional if field in saved})
     changes = saved.get("changes", {})
     _fields.assign(state.changes, {field: changes[field] for field in _CHANGES if field in changes})
     state.exchange = _state.progress_from_dict(saved["exchange"])
@@ -58,6 +61,6 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
 def merge(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     states = list(states)
     merged = to_dict(_core.ReplicaState.portable(list(map(from_dict, states))))
-    own = (*_core.REPLICA_ARRAYS, "changes")
+    own = (*_core.REPLICA_ARRAYS, *_OWN_FIELDS, "changes")
     others = {key: value for key, value in states[0].items() if key not in own}
     return others | merged

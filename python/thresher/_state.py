@@ -54,10 +54,10 @@ def merge(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 def check_keys(saved: object, version: int, keys: Iterable[str]) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"the state is a {type(saved).__name__}; expected what state_dict() gave")
-    if saved.get("version", version) != version:
+    if saved.get("version", version) not in range(1, version + 1):
         raise ValueError(
             f"the state's format version is {saved['version']!r}, "
-            f"and this release reads version {version}"
+            f"and this release reads version {version} or older"
         )
     _check_present(saved, ("version", *keys))
 

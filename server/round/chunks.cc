@@ -32,9 +32,9 @@ absl::StatusOr<std::optional<Message>> ChunkSums::Add(uint32_t rank, const Messa
     parts.push_back(std::exchange(each[number], {}));
     num_ready_ += each.size() > num_summed_ ? 1U : 0U;
   }
-  const uint64_t count = parts[0].size() / BlockBytes(wire_) * BlockValues(wire_);
+  const uint64_t count = parts[0].size() / BlockBytes(shape_.wire()) * BlockValues(shape_.wire());
   values_summed_ += count;
-  THRESHER_ASSIGN_OR_RETURN(Message means, SumValues(wire_, parts, count, idle));
+  THRESHER_ASSIGN_OR_RETURN(Message means, SumValues(shape_, parts, count, idle));
   means.header.mutable_chunk()->set_number(number);
   return means;
 }

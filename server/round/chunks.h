@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/job/job_spec.h"
 #include "common/wire/message.h"
 #include "server/budget.h"
 #include "thresher/buffer.h"
@@ -14,7 +15,14 @@ namespace thresher {
 
 class ChunkSums {
  public:
-  ChunkSums(uint32_t world_size, WireType wire) : chunks_(world_size), wire_(wire) {}
+  // `shape` outlives this.
+  explicit ChunkSums(const JobShape& shape) : shape_(shape), chunks_(shape.world_size()) {}
+
+  // Frees all that it holds. Nothing may be added afterwards.
+  void Clear() {
+    chunks_ = {};
+    charges_.clear();
+  }
 
   // Takes a rank's next Chunk. Once every rank has sent that one, returns the Chunk of their means.
   // A repeat is ignored. `idle` is as for SumValues, by then.
@@ -26,8 +34,8 @@ class ChunkSums {
   absl::StatusOr<uint64_t> Remaining(uint64_t selected) const;
 
  private:
+  const JobShape& shape_;
   std::vector<std::vector<Payload>> chunks_;  // By rank and number. Emptied once summed.
-  WireType wire_;
   // Held to the end, so that what a job needs does not depend on how far apart its ranks are.
   std::vector<Charge> charges_;
   uint32_t num_summed_ = 0;

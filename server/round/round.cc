@@ -17,7 +17,7 @@ Round::Round(const JobContext& job, uint64_t step, absl::Time now)
       shard_size_(job.shape.ShardSize(job.shard)),
       selected_(shard_size_),
       parts_(job.shape.world_size()),
-      chunks_(job.shape.world_size(), job.shape.wire()),
+      chunks_(job.shape),
       values_(parts_.size()),
       present_(parts_.size()),
       contributed_(parts_.size()) {
@@ -174,9 +174,14 @@ absl::Status Round::FinishSumming() {
   std::optional<wire::ReplicaStatus> joint = JoinStatuses(values_);
   Judgement judgement = joint ? JudgeChanges(values_, *joint) : Judgement();
   summary_.broken = std::move(judgement.broken);
-  summary_.skipped = judgement.skips || std::ranges::any_of(values_, [](const Message& part) {
-                       return part.header.values().non_finite();
+  const wire::EarlySelection early = values_[0].header.values().early();
+  // Ranks that have loaded different kinds of state can hold different selections. After a skipped
+  // round they all drop theirs.
+  summary_.skipped = judgement.skips || std::ranges::any_of(values_, [&](const Message& part) {
+                       const wire::Values& own = part.header.values();
+                       return own.non_finite() || own.early().hash() != early.hash();
                      });
+  if (early.hash() != 0) selected_ = std::min(early.count(), shard_size_);
   if (!summary_.skipped) {
     THRESHER_ASSIGN_OR_RETURN(result, Sum());
     loads_.selected = values_[0].header.values().selected();
@@ -204,7 +209,7 @@ absl::Status Round::FinishCollective() {
 absl::Status Round::Complete(Message result, std::optional<wire::ReplicaStatus> joint) {
   if (joint) *result.header.mutable_result()->mutable_replica_status() = *std::move(joint);
   values_.clear();
-  chunks_ = ChunkSums(0, job_.shape.wire());
+  chunks_.Clear();
   THRESHER_RETURN_IF_ERROR(Keep(result));
   common_.push_back(std::move(result));
   complete_ = true;
@@ -219,7 +224,7 @@ absl::StatusOr<Message> Round::Sum() {
                               chunks_.Remaining(selected_ * shape.grain()));
     std::vector<Payload> payloads(values_.size());
     std::ranges::transform(values_, payloads.begin(), &Message::payload);
-    return SumValues(shape.wire(), payloads, remaining, idle_);
+    return SumValues(shape, payloads, remaining, idle_);
   }
   if (shape.summing() == wire::Scheme::SUMMING_PAIRS) {
     THRESHER_ASSIGN_OR_RETURN(Message result, SumPairs(shape, step(), shard_size_, values_));

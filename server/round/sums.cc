@@ -33,8 +33,9 @@ absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t 
   return result;
 }
 
-absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values, uint64_t count,
-                                  const std::vector<bool>& idle) {
+absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload> values,
+                                  uint64_t count, const std::vector<bool>& idle) {
+  const WireType wire = shape.wire();
   const uint64_t size_bytes = SizeOf(wire, count);
   std::vector<const void*> inputs;
   for (size_t rank = 0; rank < values.size(); ++rank) {
@@ -46,7 +47,10 @@ absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values
     if (idle.empty() || !idle[rank]) inputs.push_back(values[rank].bytes().data());
   }
   const std::shared_ptr<uint8_t> means = AllocateBytes(size_bytes);
-  if (!Mean(inputs, count, wire, means.get())) {
+  const bool finite = shape.stretch() > 0
+                          ? LengthenedMean(inputs, count, wire, shape.stretch(), means.get())
+                          : Mean(inputs, count, wire, means.get());
+  if (!finite) {
     return Invalid("a rank sent Inf or NaN without saying so");
   }
   Message result;

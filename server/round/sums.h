@@ -13,8 +13,8 @@ namespace thresher {
 
 // A message whose payload is the means of `count` values from each rank. `idle` is empty, or says
 // of each rank whether it is left out. At least one is not.
-absl::StatusOr<Message> SumValues(WireType wire, std::span<const Payload> values, uint64_t count,
-                                  const std::vector<bool>& idle = {});
+absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload> values,
+                                  uint64_t count, const std::vector<bool>& idle = {});
 
 // A Result with the means of the largest sums of each rank's pairs, at a shard of `shard_size`.
 absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t shard_size,

@@ -13,10 +13,14 @@ std::string Obstacle() {
   return error == cudaSuccess ? "" : std::string("no GPU: ") + cudaGetErrorString(error);
 }
 
-Subject WithRoomFor(const std::string& name, uint64_t selected) {
+Subject WithRoomFor(const std::string& name, uint64_t selected, bool offload) {
   const auto make = [=](uint64_t size, uint32_t grain) {
-    absl::StatusOr<std::unique_ptr<Backend>> backend = MakeCudaBackend(
-        {.num_grains = size, .grain = grain, .selected = std::min(selected, size), .pieces = 1000});
+    absl::StatusOr<std::unique_ptr<Backend>> backend =
+        MakeCudaBackend({.num_grains = size,
+                         .grain = grain,
+                         .selected = std::min(selected, size),
+                         .pieces = 1000,
+                         .offload = offload});
     return absl::IsResourceExhausted(backend.status()) ? nullptr : std::move(backend).value();
   };
   return {name, Obstacle, make,
@@ -25,9 +29,10 @@ Subject WithRoomFor(const std::string& name, uint64_t selected) {
 
 }  // namespace
 
-// In the second, large calls outgrow the scratch memory and go by windows.
+// In the second, large calls outgrow the scratch memory and go by windows, and the arrays are in
+// host memory.
 std::vector<Subject> Subjects() {
-  return {WithRoomFor("Roomy", 500'000), WithRoomFor("Cramped", 1)};
+  return {WithRoomFor("Roomy", 500'000, false), WithRoomFor("Cramped", 1, true)};
 }
 
 }  // namespace thresher::test

@@ -184,6 +184,11 @@ struct Loaded {
       sharing.momentum =
           fill(backend->AddArray(sharing.dtype).value(), Noise(unsent.size(), 2), sharing.dtype);
     }
+    if (variant > 2) {
+      sharing.advance = static_cast<BFloat16*>(fill(backend->AddArray(DType::kBFloat16).value(),
+                                                    Noise(unsent.size(), 3), DType::kBFloat16));
+      sharing.advance_rate = 1.3F;
+    }
     const VectorArray array = {sharing.unsent, sharing.dtype};
     for (Piece& piece : pieces) {
       piece.idle = false;
@@ -205,6 +210,7 @@ struct Loaded {
     std::vector<std::byte> all;
     for (const VectorArray& array : {VectorArray{backend->residual()}, VectorArray{sharing.shared},
                                      VectorArray{sharing.unsent, sharing.dtype},
+                                     VectorArray{sharing.advance, DType::kBFloat16},
                                      VectorArray{sharing.momentum, sharing.dtype}}) {
       if (array.data == nullptr) continue;
       const size_t size_bytes = backend->num_grains() * backend->grain() * SizeOf(array.dtype);
@@ -448,7 +454,7 @@ TEST_P(BackendTest, ShareMatchesReference) {
 
 TEST_P(BackendTest, SweepsMatchReference) {
   using enum Sweep;
-  for (const int variant : {1, 2, 3, 5}) {
+  for (const int variant : {1, 2, 3, 4, 5}) {
     const Input input = AwkwardInput(variant == 3 ? 400'009 : 9001, static_cast<uint64_t>(variant));
     Loaded expected(Reference(), input);
     Loaded actual(GetParam(), input);
@@ -459,9 +465,34 @@ TEST_P(BackendTest, SweepsMatchReference) {
       const Survey wanted = expected.Run(sweep);
       ASSERT_EQ(found.fingerprint, wanted.fingerprint);
       ASSERT_EQ(found.largest_bits, wanted.largest_bits);
+      ASSERT_EQ(found.num_steady, wanted.num_steady);
+      ASSERT_EQ(found.num_turned, wanted.num_turned);
       ASSERT_EQ(actual.Arrays(), expected.Arrays());
       ASSERT_EQ(actual.GradientBytes(), expected.GradientBytes());
     }
+  }
+}
+
+TEST_P(BackendTest, ScalesOnlyTheSelectedValuesOfThePiecesGiven) {
+  for (const int variant : {1, 2}) {
+    const Input input = AwkwardInput(variant == 1 ? 300'007 : 9001, 4);
+    Loaded expected(Reference(), input);
+    Loaded actual(GetParam(), input);
+    const Stripes stripes(input.num_grains(), 2, input.num_grains() / 3, input.grain);
+    std::vector<uint64_t> grains;
+    for (uint64_t i = 0; i < stripes.ShardSize(1); i += 1 + i % 3) grains.push_back(i);
+    const Selection selection = {stripes, 1, CodedList::Of(grains, {0, stripes.ShardSize(1)})};
+    for (Loaded* loaded : {&expected, &actual}) {
+      loaded->Replicate(variant);
+      const std::vector<std::byte> before = loaded->Arrays();
+      std::vector<Piece> parts;
+      loaded->gradient.ForEachPart(
+          loaded->backend->ValuesOf({input.num_grains() / 5, input.num_grains() / 2}),
+          [&](const Piece& part) { parts.push_back(part); });
+      ASSERT_OK(loaded->backend->Scale({parts, {}}, selection, 0.25F));
+      ASSERT_NE(loaded->Arrays(), before);
+    }
+    ASSERT_EQ(actual.Arrays(), expected.Arrays());
   }
 }
 

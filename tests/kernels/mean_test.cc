@@ -47,6 +47,29 @@ TEST_P(MeanTest, MatchesReference) {
   }
 }
 
+TEST_P(MeanTest, IsLengthenedOnlyInTheBlocksWhereTheInputsDiffer) {
+  // In the five blocks the inputs are equal, orthogonal, nearly opposite, zeros, and too large to
+  // be squared.
+  Vectors ranks(4, std::vector<float>(4 * 32 + 5));
+  std::vector<float> expected(ranks[0].size());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    for (size_t rank = 0; rank < 4; ++rank) {
+      const std::array<float, 5> values = {3, i % 4 == rank ? 8.0F : 0, rank % 2 == 0 ? 9.0F : -8,
+                                           0, rank == 0 ? 0x1p100F : 0};
+      ranks[rank][i] = values[i / 32];
+    }
+    expected[i] = std::array<float, 5>{3, 6, 1.5, 0, 0x1p98F}[i / 32];
+  }
+  const auto lengthened = [](std::span<const void* const> inputs, uint64_t count, WireType wire,
+                             void* out) {
+    return LengthenedMean(inputs, count, wire, /*stretch=*/1.5, out);
+  };
+  EXPECT_EQ(MeanBy<float>(lengthened, ranks), expected);
+  EXPECT_EQ(MeanBy<BFloat16>(lengthened, ranks), expected);
+  ranks[2][40] = NAN;
+  EXPECT_TRUE(MeanBy<float>(lengthened, ranks).empty());
+}
+
 TEST_P(MeanTest, NarrowMatchesReferenceAndRefusesABadScale) {
   for (const WireType wire : {WireType::kInt8, WireType::kInt4, WireType::kInt2}) {
     for (const uint64_t size : {32U, 5024U}) {

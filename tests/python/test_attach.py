@@ -51,17 +51,14 @@ def picks_the_outer_step(rank):
         replica.close()
         return [each.tolist() for each in model.parameters()]
 
-    assert end() == end(trend=1) != end(trend=0) == end(outer_lr=1) == end(outer_momentum=0)
-    thin = {"decay": 0.03, "outer_lr": 1.5, "trend": 0.7}
-    plain = {"outer_lr": 1, "trend": 1}
-    for options in ({"compression": 250}, {"every": 1}):
-        assert end(**options) == end(**options, **thin) != end(**options, **thin | {"decay": 0})
-        assert end(**options, decay=0) == end(**options, **plain)
-    for options in ({"compression": 400, "every": 4}, {"density": 0.01, "every": 1}):
-        assert end(**options) == end(**options, **plain)
+    assert end() != end(trend=0) == end(outer_lr=1) == end(outer_momentum=0) != end(trend=1)
+    for options in ({"compression": 20}, {"compression": 2000}):
+        automatic = end(**options)
+        assert automatic == end(**options, decay=0.015, scale_outer_lr=True)
+        assert automatic not in (end(**options, decay=0), end(**options, scale_outer_lr=False))
 
 
-def test_the_outer_step_suits_the_compression_unless_it_is_given():
+def test_the_outer_step_is_automatic_unless_it_is_given():
     ranks.run(picks_the_outer_step, 2)
 
 
@@ -136,7 +133,8 @@ def run_variant(rank, send, variant):
         kind = type("Logged", (torch.optim.AdamW,), {"step": lambda s: torch.optim.AdamW.step(s)})
         optimizer = kind(model.parameters(), lr=torch.tensor(0.01))
     forward = torch.compile(model, backend="aot_eager") if variant == "compiled model" else model
-    replica = attach(forward, optimizer, send=send, density=0.5, wire="fp32")
+    # A compiled step rounds otherwise, and the automatic step's advance would magnify that.
+    replica = attach(forward, optimizer, send=send, density=0.5, wire="fp32", outer_lr=1)
 
     def learn(inputs):
         optimizer.zero_grad()

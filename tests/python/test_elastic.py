@@ -258,7 +258,7 @@ def test_a_worker_of_another_job_is_refused(team, job):
 
 @pytest.mark.parametrize("kind", ["updates", "gradients"])
 def test_a_job_resumes_from_one_members_checkpoint_and_never_from_a_stale_one(job, kind):
-    options = job | EXACT | KINDS[kind]
+    options = job | EXACT | {"outer_lr": 1} | KINDS[kind]
     weights, saved = drawn(0), {}
     with thresher.Replica(weights, **options) as replica:
         for _ in range(21):

@@ -271,7 +271,13 @@ def test_workers_may_take_unequal_numbers_of_steps(connect, send):
 @pytest.mark.parametrize("saved_at", [0, 3, 8, 9, 10])
 @pytest.mark.parametrize(
     "options",
-    [{"delay": 0}, {"delay": 2, "outer_momentum": 0.5}, {"delay": 4}, {"trend": 1, "decay": 0.1}],
+    [
+        {"delay": 0},
+        {"delay": 2, "outer_momentum": 0.5},
+        {"delay": 4},
+        {"trend": 1, "decay": 0.1},
+        {"delay": 2},
+    ],
 )
 def test_own_states_resume_bit_for_bit(connect, saved_at, options):
     options = {"every": 4, **SPARSE, **options}
@@ -360,6 +366,7 @@ def test_the_sample_of_version_1_loads_whole(connect, wire):
     replica.load_state_dict(sample)
     state = replica.state_dict()
     assert state.keys() == sample.keys()
+    assert (sample.pop("version"), state["version"]) == (1, 2)
     for key, value in sample.items():
         if not (isinstance(value, dict) and "w" in value):
             assert state[key] == value
@@ -373,6 +380,20 @@ def test_the_sample_of_version_1_loads_whole(connect, wire):
     np.testing.assert_allclose(state["weights"]["w"] - state["base"]["w"], change, atol=1e-6)
 
 
+def test_the_sample_of_version_2_loads_whole(connect):
+    sample = torch.load(SAMPLE.with_name("replica_state_v2.pt"), weights_only=True)
+    replica = connect({"w": np.zeros(16, "f")}, num_shards=1, density=0.25)
+    replica.load_state_dict(sample)
+    state = replica.state_dict()
+    assert state.keys() == sample.keys() >= {"advance", "advance_rate", "selection"}
+    for key, value in sample.items():
+        if isinstance(value, dict) and "w" in value:
+            assert value["w"].any()
+            assert state[key]["w"].tolist() == value["w"].tolist()
+        else:
+            assert state[key] == value
+
+
 def test_a_bad_state_is_refused_and_changes_nothing(connect):
     exact, portable = saved_states(connect)
     weights = noise(3)
@@ -380,7 +401,9 @@ def test_a_bad_state_is_refused_and_changes_nothing(connect):
     good = {key: value for key, value in portable[0].items() if key != "momentum"}
     for state, cause in [
         (exact[0], "only a portable state can move"),
-        (good | {"version": 2}, "format version is 2"),
+        (good | {"version": 3}, "format version is 3"),
+        (good | {"selection": b"\xff"}, "its selection is damaged"),
+        (good | {"advance_rate": 9.0}, "an advance_rate of 9"),
         (good | {"send": "gradients"}, "it sends gradients"),
         (good | {"shared": {"w": good["shared"]["w"]}}, "lacks tensor"),
         (good | {"shared": good["shared"] | {"b": np.ones(5, "f")}}, "has 5 values"),
@@ -454,6 +477,8 @@ def test_workers_with_other_options_are_refused(connect, first, second, cause):
         ({"look_ahead": 1.5}, "look_ahead is 1.5"),
         ({"outer_lr": float("nan")}, "outer_lr is"),
         ({"outer_momentum": 1}, "outer_momentum is 1"),
+        ({"round_trips": 3}, "round_trips is 3"),
+        ({"round_trips": 1, "method": "topk", "density": 0.1}, "needs the method trim"),
         ({"trend": -1}, "trend is -1"),
         ({"decay": 1.5}, "decay is 1.5"),
         ({"send": "gradients", "decay": 0.1}, "decay is for updates"),

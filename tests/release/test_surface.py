@@ -12,6 +12,7 @@ CHANGED = {
     "thresher.Client.__init__ grain KEYWORD_ONLY 1": "None",
     "thresher.Client.__init__ heartbeat_timeout KEYWORD_ONLY 30.0": "None",
     "thresher.Client.__init__ wire KEYWORD_ONLY 'bf16'": "None",
+    "thresher.Replica.__init__ scale_outer_lr KEYWORD_ONLY False": "None",
     "thresher.torch.attach adapt_optimizer KEYWORD_ONLY False": "None",
     "thresher.torch.register adapt_optimizer KEYWORD_ONLY False": "None",
     "thresher.torch.register compression KEYWORD_ONLY None": "150.0",

@@ -160,7 +160,7 @@ TEST_F(Replicas, CallsAtTheWrongTimeAreRefusedAndChangeNothing) {
   EXPECT_EQ(replica.SaveState().value(), before);
 }
 
-TEST(ReplicaFile, SampleOfVersion1OpensWholeAndDamageIsNamed) {
+TEST(ReplicaFile, SamplesOpenWholeAndDamageIsNamed) {
   ReplicaState expected = {Send::kUpdates, 5, 6, {}, {}};
   expected.exchange = {.rank = 1,
                        .world_size = 2,
@@ -180,6 +180,10 @@ TEST(ReplicaFile, SampleOfVersion1OpensWholeAndDamageIsNamed) {
   expected.job = "demo";
   expected.job_id = 0xfedcba9876543210;
   EXPECT_EQ(ReplicaState::ReadFile(DataPath("replica_job_v1.bin")).value(), expected);
+  expected.tensors[0].advance = {11, 12};
+  expected.advance_rate = 1.5;
+  expected.selection = "coded";
+  EXPECT_EQ(ReplicaState::ReadFile(DataPath("replica_v2.bin")).value(), expected);
   ASSERT_OK(expected.WriteFile(path));
   EXPECT_EQ(ReplicaState::ReadFile(path).value(), expected);
 

@@ -29,6 +29,8 @@ constexpr std::array kDense = {WireType::kBFloat16, WireType::kInt8, WireType::k
 constexpr uint64_t kHeaderBytes = 56;
 constexpr uint64_t kReportBytes = 280;
 constexpr uint64_t kReplicaStatusBytes = 20;
+constexpr uint64_t kEarlySelectionBytes =
+    8;  // Half of them, since only every other message has one.
 constexpr uint64_t kRosterBytes = 12;
 // Names count as at least this long, so that a new name or run does not change the density.
 constexpr size_t kUsualNameBytes = 64;
@@ -85,7 +87,7 @@ bool MeetCompression(wire::JobSpec& spec, size_t name_bytes) {
   // An exchange has the bytes of all the steps until the next.
   const double compression = spec.compression() / std::max(1U, spec.replication().every());
   if (spec.has_replication())
-    name_bytes = std::max(name_bytes, kUsualNameBytes) + kReplicaStatusBytes;
+    name_bytes = std::max(name_bytes, kUsualNameBytes) + kReplicaStatusBytes + kEarlySelectionBytes;
   if (spec.has_elasticity()) name_bytes = std::max(name_bytes, kUsualNameBytes) + kRosterBytes;
   wire::JobSpec trial = Outline(spec);
   const auto fits = [&](double density, bool with_headers) {

@@ -8,8 +8,6 @@
 namespace thresher {
 namespace {
 
-// From this `compression` for each exchange on, an average value waits for 20 of them or more.
-constexpr double kThinCompression = 125;
 // The hook's, for the methods and topologies that `compression` does not serve.
 constexpr double kHookDensity = 0.02;
 
@@ -36,17 +34,6 @@ void SettleFormat(ClientOptions& options, double usual, int every) {
   }
 }
 
-// docs/quality.md has the evidence. None of these apply beside a rate or a momentum of the user's.
-void SettleOuterStep(ReplicaOptions& options) {
-  if (options.outer_lr.given() || options.outer_momentum.given()) return;
-  const bool thin = options.compression / std::max(1, *options.every) >= kThinCompression;
-  if (!thin || options.decay.given()) return options.trend.SetDefault(1);
-  // What is sent is fresher if old change is dropped, and a longer step makes up for that.
-  options.decay.SetDefault(0.03);
-  options.outer_lr.SetDefault(1.5);
-  options.trend.SetDefault(0.7);
-}
-
 }  // namespace
 
 double DensityOf(const ClientOptions& options) {
@@ -62,10 +49,18 @@ ClientOptions WithDefaultsOfHook(ClientOptions options) {
   return options;
 }
 
+bool HasAutomaticStep(const ReplicaOptions& options) {
+  return options.send == Send::kUpdates && !options.outer_lr.given() &&
+         !options.outer_momentum.given() && !options.trend.given();
+}
+
 ReplicaOptions WithDefaults(ReplicaOptions options) {
   const bool updates = options.send == Send::kUpdates;
   SettleFormat(options, ReplicaOptions().compression, updates ? *options.every : 1);
-  if (updates) SettleOuterStep(options);
+  if (HasAutomaticStep(options)) {
+    options.scale_outer_lr.SetDefault(true);
+    options.decay.SetDefault(0.015);
+  }
   return options;
 }
 

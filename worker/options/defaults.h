@@ -13,6 +13,9 @@ namespace thresher {
 // The options as the hook for PyTorch uses them.
 ClientOptions WithDefaultsOfHook(ClientOptions options);
 
+// Whether the user has left the outer step to thresher.
+bool HasAutomaticStep(const ReplicaOptions& options);
+
 // The options as a replica uses them.
 ReplicaOptions WithDefaults(ReplicaOptions options);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "worker/replica/options.h"
+#include "worker/state/saved_selection.h"
 
 namespace thresher {
 namespace {
@@ -22,6 +24,7 @@ struct Place {
   const Sharing& sharing() const { return of.weights.sharing(); }
   VectorArray shared() const { return {sharing().shared}; }
   VectorArray momentum() const { return {sharing().momentum, sharing().dtype}; }
+  VectorArray advance() const { return {sharing().advance, DType::kBFloat16}; }
   VectorArray residual() const {
     if (sharing().unsent != nullptr) return {sharing().unsent, sharing().dtype};
     return {of.carried.backend().residual()};
@@ -72,6 +75,7 @@ struct Place {
   absl::Status Save(ReplicaState::Array array, std::vector<float>& out) const {
     if (array == &Arrays::residual) return Read(residual(), out);
     if (array == &Arrays::momentum) return Read(momentum(), out);
+    if (array == &Arrays::advance) return Read(advance(), out);
     if (array == &Arrays::shared || sharing().shared == nullptr) return Read(shared(), out);
     return array == &Arrays::base ? ReadBase(out) : ReadWeights(out);
   }
@@ -113,6 +117,7 @@ struct Place {
     if (sharing().shared == nullptr) return absl::OkStatus();
     THRESHER_RETURN_IF_ERROR(Write(arrays.shared, shared()));
     THRESHER_RETURN_IF_ERROR(Write(arrays.momentum, momentum()));
+    THRESHER_RETURN_IF_ERROR(Write(arrays.advance, advance()));
     return Dispatch(dtype(), [&]<typename W>(W) {
       return VisitArrayType(sharing().dtype,
                             [&]<typename E>(E) { return LoadWeights<W, E>(arrays); });
@@ -135,7 +140,7 @@ absl::Status CheckArrays(const Arrays& arrays, uint64_t size, const ReplicaState
     return Invalid("it lacks the weights");
   if (arrays.weights.size() != arrays.base.size()) return Invalid("it lacks weights or their base");
   if (!state.portable() && arrays.residual.empty()) return Invalid("it lacks the residual");
-  for (const auto* array : {&arrays.shared, &arrays.momentum, &arrays.residual}) {
+  for (const auto* array : {&arrays.shared, &arrays.momentum, &arrays.residual, &arrays.advance}) {
     if (!std::ranges::all_of(*array, IsFinite)) return Invalid("it holds Inf or NaN");
   }
   return absl::OkStatus();
@@ -182,6 +187,9 @@ absl::StatusOr<ReplicaState> Checkpoint::Save(Kind kind) const {
   state.send = SendOf(config);
   state.exchange = carried.SaveProgress();
   if (kind == Kind::kPortable) state.exchange = WithoutOwner(std::move(state.exchange));
+  if (kind != Kind::kPortable) state.advance_rate = weights.sharing().advance_rate;
+  if (!state.portable())
+    state.selection = SaveSelection(carried.progress().selection, config.shape);
   for (const Tensor& tensor : config.layout.tensors()) {
     const Place place = {*this, state.tensors.size()};
     Arrays& arrays = state.tensors.emplace_back(Arrays{tensor.name});
@@ -216,6 +224,10 @@ absl::Status Checkpoint::Check(const ReplicaState& state) const {
   for (const float change : {state.changes.usual, state.changes.unjudged}) {
     if (!(change >= 0 && IsFinite(change))) return Invalid("it has a change of %g", change);
   }
+  if (!(state.advance_rate >= 0 && state.advance_rate <= kMostAdvanceRate)) {
+    return Invalid("it has an advance_rate of %g", state.advance_rate);
+  }
+  THRESHER_RETURN_IF_ERROR(LoadSelection(state.selection, config.shape).status());
   return carried.Check(state.exchange, [&] { return CheckTensors(config.layout, state); });
 }
 
@@ -224,7 +236,10 @@ absl::Status Checkpoint::Load(const ReplicaState& state) const {
     THRESHER_RETURN_IF_ERROR((Place{*this, *config.layout.Find(arrays.name)}.Load(arrays)));
   }
   weights.NoteLoaded();
+  weights.SetAdvanceRate(state.advance_rate);
   carried.LoadProgress(state.exchange);
+  THRESHER_ASSIGN_OR_RETURN(carried.progress().selection,
+                            LoadSelection(state.selection, config.shape));
   return absl::OkStatus();
 }
 

@@ -12,12 +12,13 @@
 namespace thresher {
 
 // In the order of a file.
-inline constexpr std::array<std::pair<const char*, ReplicaState::Array>, 5> kReplicaArrays = {
+inline constexpr std::array<std::pair<const char*, ReplicaState::Array>, 6> kReplicaArrays = {
     {{"shared", &ReplicaState::Arrays::shared},
      {"momentum", &ReplicaState::Arrays::momentum},
      {"residuals", &ReplicaState::Arrays::residual},
      {"weights", &ReplicaState::Arrays::weights},
-     {"base", &ReplicaState::Arrays::base}}};
+     {"base", &ReplicaState::Arrays::base},
+     {"advance", &ReplicaState::Arrays::advance}}};
 
 // Bit i is set if the state has array i. Fails unless all of a tensor's are equally long.
 absl::StatusOr<uint32_t> ArraysIn(const ReplicaState& state);

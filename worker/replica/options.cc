@@ -14,13 +14,6 @@ constexpr double kTrendSteps = 100;
 // The trend adds at most this many times a result, so it cannot move what has stopped changing.
 constexpr double kTrendReach = 2;
 
-// Roughly how much of the unsent change is under way during a delay, from 0 to 1. A worker's
-// weights hold only `look_ahead` of it meanwhile, so the worker does not see where θ is about to
-// go.
-double ShareUnderWay(const wire::JobSpec& spec) {
-  return spec.replication().delay() == 0 ? 0 : std::clamp((spec.density() - 0.05) / 0.2, 0.0, 1.0);
-}
-
 absl::Status CheckForGradients(const ReplicaOptions& options) {
   if (options.delay.value_or(0) != 0) {
     return Invalid("delay is %d, and gradients that come late ruin training; send updates",
@@ -28,6 +21,7 @@ absl::Status CheckForGradients(const ReplicaOptions& options) {
   }
   const char* given = nullptr;
   if (options.outer_momentum != 0) given = "outer_momentum";
+  if (options.round_trips.value_or(2) != 2) given = "round_trips";
   if (options.decay != 0) given = "decay";
   if (options.trend != 0) given = "trend";
   if (options.outer_lr != 1) given = "outer_lr";
@@ -74,7 +68,23 @@ absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& o
   out.set_outer_momentum(options.outer_momentum);
   out.set_trend(options.trend);
   out.set_decay(options.decay);
+  out.set_automatic(HasAutomaticStep(options));
   return absl::OkStatus();
+}
+
+// It goes by the options alone, and never by timings, so that a run can be repeated bit for bit.
+absl::StatusOr<bool> PicksEarly(std::optional<int> round_trips, const Config& config) {
+  const wire::JobSpec& spec = config.spec;
+  if (round_trips.value_or(1) != 1 && round_trips != 2) {
+    return Invalid("round_trips is %d; expected 1 or 2", *round_trips);
+  }
+  if (spec.replication().sends_gradients() || config.shape.dense()) return false;
+  if (spec.method() != "trim" || spec.mesh()) {
+    if (round_trips != 1) return false;
+    return Invalid("round_trips is 1, which needs the method trim and the topology servers");
+  }
+  if (round_trips) return round_trips == 1;
+  return TakesOneTrip(spec.replication().every(), spec.replication().delay(), spec.density());
 }
 
 const char* NameOf(DType dtype) {
@@ -120,21 +130,31 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
     return Invalid("the slices of an elastic worker must come and go together; give handover.sum");
   }
   config.offload = options.offload;
-  // If every value is sent, all of the unsent change is under way, and none of it may be dropped.
-  if (!replication.sends_gradients() && (!options.look_ahead.given() || config.shape.dense())) {
-    config.spec.mutable_replication()->set_look_ahead(
-        std::lerp(*options.look_ahead, 1.0, ShareUnderWay(config.spec)));
+  wire::Replication& settled = *config.spec.mutable_replication();
+  // About the density's share of the unsent change is under way during a delay. If every value is
+  // sent, that is all of it, and none may be dropped.
+  if (settled.delay() > 0 && (!options.look_ahead.given() || config.shape.dense())) {
+    settled.set_look_ahead(std::lerp(*options.look_ahead, 1.0, config.spec.density()));
   }
+  THRESHER_ASSIGN_OR_RETURN(const bool early, PicksEarly(options.round_trips, config));
+  settled.set_picks_early(early);
+  config.shape = JobShape(config.job, config.spec);
   return config;
+}
+
+float AdvanceRate(uint64_t num_steady, uint64_t num_turned) {
+  // Two changes in a row that have a correlation of ρ differ in sign with a probability of q =
+  // acos(ρ) / π, and ρ / (1 - ρ) times the second is still to come. This is about a third of that.
+  const double q =
+      static_cast<double>(num_turned + 1) / static_cast<double>(num_steady + num_turned + 2);
+  return static_cast<float>(
+      std::clamp<double>(0.07 * (1 / (q * q) - 4), kLeastAdvanceRate, kMostAdvanceRate));
 }
 
 Sharing ForResult(Sharing arrays, const Config& config, int workers,
                   const wire::ReplicaStatus& all) {
   const wire::Replication& options = config.spec.replication();
-  // A long step overshoots if it comes late and moves most of the model at once.
-  const double longest = 2 - ShareUnderWay(config.spec) / 2;
-  const double scale = options.scales_outer_lr() ? std::clamp(std::sqrt(workers), 1.0, longest) : 1;
-  const double rate = options.outer_lr() * scale * config.shape.GainOfMean(workers);
+  const double rate = options.outer_lr() * config.shape.GainOfMean(workers);
   const auto step = [](auto... each) { return OuterStep{static_cast<float>(each)...}; };
   if (all.waiting()) {
     arrays.momentum = nullptr;

@@ -16,6 +16,13 @@ absl::StatusOr<wire::Replication> ReplicationOf(const ReplicaOptions& options);
 absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
                                      const std::vector<Weights>& weights);
 
+// The default for a sparse exchange. There is time for two trips if each has a step to hide in, and
+// the user has not asked for the longest delay. Above a density of a half, too few values are left
+// for early picks.
+inline bool TakesOneTrip(uint32_t every, uint32_t delay, double density) {
+  return (delay < 2 || delay == every) && density <= 0.5;
+}
+
 inline bool HasMomentum(const wire::Replication& options) {
   return options.outer_momentum() > 0 || options.trend() > 0;
 }
@@ -27,6 +34,14 @@ inline DType ArrayType(const Config& config) {
                      config.spec.replication().outer_momentum() > 0.97;
   return exact ? DType::kFloat32 : DType::kBFloat16;
 }
+
+// Without some advance, a change would leave no record of its sign.
+inline constexpr float kLeastAdvanceRate = 1.0F / 16;
+inline constexpr float kMostAdvanceRate = 2;
+
+// An optimizer's momentum makes its changes lag. The automatic step measures how much, by how few
+// of them have turned since the last exchange, and makes up for part of that by an advance.
+float AdvanceRate(uint64_t num_steady, uint64_t num_turned);
 
 // `arrays`, with the outer step for a result that is the mean over that many workers. `all` is how
 // the ranks stand in that round: once all wait for a sync, the momentum rests.

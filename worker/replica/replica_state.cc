@@ -11,7 +11,7 @@ namespace {
 
 using Arrays = ReplicaState::Arrays;
 
-constexpr FileKind kKind = {{'T', 'H', 'R', 'R', 'E', 'P', 'L', 'I'}, 1, "replica's state"};
+constexpr FileKind kKind = {{'T', 'H', 'R', 'R', 'E', 'P', 'L', 'I'}, 2, "replica's state"};
 
 // Calls visit(array) for each of the tensor's that `present` has a bit for.
 template <typename Tensor, typename Visitor>
@@ -65,7 +65,9 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
       {},
       header.job(),
       header.job_id(),
-      {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()}};
+      {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()},
+      header.advance_rate(),
+      header.selection()};
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -89,6 +91,8 @@ absl::Status ReplicaState::WriteFile(const std::string& path) const {
   header.set_unjudged_change(changes.unjudged);
   header.set_broken(changes.broken);
   header.set_edits(changes.edits);
+  header.set_advance_rate(advance_rate);
+  header.set_selection(selection);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();

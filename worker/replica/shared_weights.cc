@@ -129,20 +129,32 @@ absl::Status SharedWeights::TakeChange(float limit) {
   Sharing sharing = sharing_;
   sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
   if (!held()) sharing.limit = limit;
+  if (held()) sharing.advance_rate = 0;  // No more change is coming.
   THRESHER_ASSIGN_OR_RETURN(Survey survey, Run(Sweep::kAbsorb, sharing));
   detached_ = held();
   fingerprint_ = survey.fingerprint;
   distance_ = std::sqrt(survey.gap_squares / survey.shared_squares);
   largest_change_ = survey.largest();
   changes_ = std::move(survey.largest_bits);
+  if (survey.num_steady + survey.num_turned > 0) {
+    SetAdvanceRate(AdvanceRate(survey.num_steady, survey.num_turned));
+  }
   if (!held() && largest_change_ <= limit) NotePeaks();
   return absl::OkStatus();
 }
 
 absl::Status SharedWeights::AbsorbTheRest() {
-  THRESHER_RETURN_IF_ERROR(Run(Sweep::kAbsorb, sharing_).status());
+  // The other blocks have no change by now, and must keep their advances.
+  Sharing sharing = sharing_;
+  sharing.advance = nullptr;
+  sharing.advance_rate = 0;
+  THRESHER_RETURN_IF_ERROR(Run(Sweep::kAbsorb, sharing).status());
   NotePeaks();
   return absl::OkStatus();
+}
+
+void SharedWeights::SetAdvanceRate(float rate) {
+  if (sharing_.advance != nullptr) sharing_.advance_rate = std::max(rate, kLeastAdvanceRate);
 }
 
 // Only for a change that is taken for training, since an edit or a fault says nothing about rates.
@@ -255,6 +267,11 @@ absl::Status SharedWeights::AddArrays() {
   sharing_.dtype = ArrayType(config_);
   sharing_.shared = backend_.TakeResidual();
   THRESHER_ASSIGN_OR_RETURN(sharing_.unsent, backend_.AddArray(sharing_.dtype));
+  if (options.automatic()) {
+    THRESHER_ASSIGN_OR_RETURN(void* const advance, backend_.AddArray(DType::kBFloat16));
+    sharing_.advance = static_cast<BFloat16*>(advance);
+    SetAdvanceRate(0);
+  }
   if (HasMomentum(options)) {
     THRESHER_ASSIGN_OR_RETURN(sharing_.momentum, backend_.AddArray(sharing_.dtype));
   }

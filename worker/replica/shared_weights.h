@@ -44,6 +44,8 @@ class SharedWeights {
   // change exceeds `limit`, and AbsorbTheRest takes those.
   absl::StatusOr<float> Absorb(float limit);
   absl::Status AbsorbTheRest();
+  // For the next Absorb, which then sets it anew.
+  void SetAdvanceRate(float rate);
   // While this is on, the weights stay as they are, and results move the shared weights alone.
   void Hold(bool on) { sharing_.holds_weights = on; }
   bool held() const { return sharing_.holds_weights; }

@@ -21,6 +21,7 @@ absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const G
   step_.gradient = gradient;
   step_.weights = weights;
   step_.apply = std::move(apply);
+  step_.next_selection.assign(step_.shape.picks_early() ? step_.shape.num_shards() : 0, {});
   step_.stats = {};
   step_.stats.workers = static_cast<int>(step_.shape.world_size());
   step_.stats.threshold = step_.progress.assignment.threshold;
@@ -50,7 +51,11 @@ absl::StatusOr<StepStats> Exchange::Commit(Progress& progress) {
   THRESHER_ASSERT(complete());
   THRESHER_ASSIGN_OR_RETURN(const StepStats stats,
                             step_.Conclude([&] { return method_->Commit(step_); }));
-  if (!stats.skipped) progress = {step_.number() + 1, next_, step_.progress.method_state};
+  progress.selection.clear();
+  if (!stats.skipped) {
+    progress = {step_.number() + 1, next_, step_.progress.method_state,
+                std::move(step_.next_selection)};
+  }
   return stats;
 }
 

@@ -38,6 +38,7 @@ class Exchange {
 
   // Once complete: applies the results, and moves `progress` on unless the step is skipped.
   absl::StatusOr<StepStats> Commit(Progress& progress);
+  const Progress& progress() const { return step_.progress; }
   bool finite() const { return step_.finite(); }
 
  private:

@@ -30,6 +30,12 @@ absl::StatusOr<Selection> SelectionOf(const wire::RecordHeader::Part& part, cons
 
 }  // namespace
 
+Recorder::Recorder(uint32_t num_shards, std::span<const CodedList> early) : parts_(num_shards) {
+  for (size_t shard = 0; shard < early.size(); ++shard) {
+    WriteSelection(early[shard], parts_[shard].selection.emplace());
+  }
+}
+
 void Recorder::Note(uint32_t shard, const Message& reply) {
   Part& part = parts_[shard];
   const wire::Header& header = reply.header;

@@ -23,7 +23,8 @@ struct Record {
 // Gathers the replies of one round.
 class Recorder {
  public:
-  explicit Recorder(uint32_t num_shards) : parts_(num_shards) {}
+  // `early` is as in Progress. It takes the place of the round's own selections.
+  explicit Recorder(uint32_t num_shards, std::span<const CodedList> early = {});
 
   // Takes a reply that the exchange has accepted. A repeat is ignored.
   void Note(uint32_t shard, const Message& reply);

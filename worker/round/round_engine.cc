@@ -45,7 +45,7 @@ absl::Status RoundEngine::StartStep(Backend& backend, const StepInput& input, ui
   in_round_ = true;
   idle_ = input.idle;
   replica_status_ = input.replica_status;
-  if (roster_ != 0) recorder_.emplace(config_.shape.num_shards());
+  if (roster_ != 0) recorder_.emplace(config_.shape.num_shards(), exchange_.progress().selection);
   SendPending();
   return absl::OkStatus();
 }

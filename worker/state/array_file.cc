@@ -70,8 +70,8 @@ absl::Status ReadHeader(CheckedFile& file, const FileKind& kind,
   Preamble preamble;
   THRESHER_RETURN_IF_ERROR(file.Read(&preamble, sizeof(preamble)));
   if (preamble.magic != kind.magic) return Invalid("it is not a %s file", kind.name);
-  if (preamble.version != kind.version) {
-    return Precondition("its format version is %d, and this release reads version %d",
+  if (preamble.version == 0 || preamble.version > kind.version) {
+    return Precondition("its format version is %d, and this release reads version %d or older",
                         preamble.version, kind.version);
   }
   auto remaining = static_cast<uint64_t>(info.st_size);

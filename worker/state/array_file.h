@@ -16,7 +16,7 @@ namespace thresher {
 
 struct FileKind {
   std::array<char, 8> magic;
-  uint32_t version;
+  uint32_t version;  // That is written. Each one only adds to the last, so all can be read.
   const char* name;  // As in "it is not a ... file".
 };
 

@@ -1,4 +1,7 @@
 // Agreeing on the indices: picks to the shards, and their selections back. Subclasses do the sum.
+//
+// A job that picks early sends its values at the last round's selection, right behind its picks for
+// the next round. A step without such a selection waits for its own, and uses that twice.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +23,9 @@ class SharedSelection : public Method {
   Plan FirstPlan(const JobShape& shape) const final {
     return picker_ ? picker_->FirstPlan(shape) : Method::FirstPlan(shape);
   }
-  ScanRule Rule(const Step& step) const final { return picker_ ? picker_->Rule(step) : ScanRule{}; }
+  ScanRule Rule(const Step& step) const final {
+    return picker_ && step.progress.selection.empty() ? picker_->Rule(step) : ScanRule{};
+  }
   uint64_t MostPieces(const Layout& layout, const JobShape& shape) const final {
     return Method::MostPieces(layout, shape) + (picker_ ? picker_->ExtraPieces(layout, shape) : 0);
   }
@@ -49,6 +54,7 @@ class SharedSelection : public Method {
 
  private:
   bool WantsCount(const Step& step, uint32_t shard) const;
+  Picks PickEarly(Step& step, wire::LoadReport& report);
   absl::Status SendPicks(Step& step);
 
   const std::unique_ptr<Picker> picker_;

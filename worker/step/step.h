@@ -21,6 +21,8 @@ struct Progress {
   uint64_t step = 0;
   Assignment assignment;
   std::vector<int64_t> method_state;  // The method checks it before use.
+  // If the job picks early: each shard's selection for this step. Otherwise, or at first, none.
+  std::vector<CodedList> selection = {};
 };
 
 struct Step {
@@ -62,9 +64,10 @@ struct Step {
   // These are set once the gradient is whole.
   Backend* backend = nullptr;
   Gradient gradient = {};
-  Gradient weights = {};  // If the method needs them.
-  Apply apply = nullptr;  // If `gradient` is a replica's unsent change.
-  ScanResult scan = {};   // What the scan for Method::Rule has found.
+  Gradient weights = {};                       // If the method needs them.
+  Apply apply = nullptr;                       // If `gradient` is a replica's unsent change.
+  ScanResult scan = {};                        // What the scan for Method::Rule has found.
+  std::vector<CodedList> next_selection = {};  // For the next step's Progress.
   Mailbox mail = Mailbox(shape);
   StepStats stats = {};
 };

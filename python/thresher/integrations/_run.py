@@ -23,7 +23,7 @@ from thresher.torch import Hook, Replica, _optimizer, _resume, _tensors
 _OF_A_SITE = {"rank", "world_size", "elastic"}
 _OF_A_REPLICA = _OF_A_SITE | {
     *("send", "every", "delay", "look_ahead", "outer_lr", "outer_momentum", "scale_outer_lr"),
-    *("trend", "decay", "offload", "state", "min_workers", "grace", "will_train"),
+    *("round_trips", "trend", "decay", "offload", "state", "min_workers", "grace", "will_train"),
 }
 _OF_A_HOOK = {"by_node", "check_replicas"}
 

@@ -103,8 +103,6 @@ def attach(
     given = _options.only_given(options)
     if send == "gradients":
         given["max_grad_norm"] = max_grad_norm
-    elif "outer_lr" not in given:
-        given.setdefault("scale_outer_lr", all(map(_wants_longer_steps, optimizers)))
     if state is not None and not elastic:
         raise ValueError("state is for the newcomers of an elastic job, and elastic is off")
     handover = Handover(state, optimizers, site, trained, rest) if elastic else None
@@ -169,14 +167,6 @@ def _has_stepped(optimizer: Optimizer) -> bool:
     """Some, such as Adagrad, have state from the start."""
     states = optimizer.state.values()
     return any(not isinstance(each, Mapping) or each.get("step", bool(each)) for each in states)
-
-
-def _wants_longer_steps(optimizer: Optimizer) -> bool:
-    """Whether it is an Adam with little momentum. With much, late results make it swing."""
-    is_adam = any("Adam" in base.__name__ for base in type(optimizer).__mro__)
-    return is_adam and all(
-        0 <= group.get("betas", [1])[0] <= 0.7 for group in optimizer.param_groups
-    )
 
 
 def _check_arguments(

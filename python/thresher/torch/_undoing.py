@@ -154,4 +154,5 @@ def _takes_back(step: torch.Tensor, last_step: torch.Tensor, result: torch.Tenso
         return True
     if last_step.any():
         result = result - last_step * (result @ last_step) / (last_step @ last_step)
-    return bool(((step + result) @ result).abs() < (1 - _UNDONE) * (result @ result))
+    # What is left of the result can be small beside the step, so the estimate of b is rough.
+    return bool(((step + result) @ result).abs() < 0.5 * (result @ result))

@@ -41,23 +41,27 @@ struct ReplicaOptions : ClientOptions {
   // The steps from the start of an exchange to its result, which hide it. At most `every`, and by
   // default half of that, rounded up.
   std::optional<int> delay;
-  // The share of its unsent change that a worker keeps in its weights, from 0 to 1. With a
-  // delay, the default rises to 1 between densities of 0.05 and 0.25.
+  // How many round trips an exchange takes. With 1, each exchange carries the picks for the next,
+  // which costs a little of the model's quality. The default is 1, unless the density is above 0.5
+  // or `delay` is from 2 to `every` - 1. Only the method `trim`, through servers, can take 1.
+  std::optional<int> round_trips;
+  // The share of its unsent change that a worker keeps in its weights, from 0 to 1. With a delay,
+  // the default rises with the density, and reaches 1 where every value is sent.
   Option<double> look_ahead = Option<double>::Default(0.65);
-  // The shared weights follow the mean change by SGD with this rate and Nesterov's momentum.
+
+  // The outer step is automatic, and suits any optimizer and density: see docs/replicas.md. Giving
+  // any of the next three turns that off. The shared weights then follow the mean change by SGD,
+  // with this rate and Nesterov's momentum.
   Option<double> outer_lr = Option<double>::Default(1);
   Option<double> outer_momentum = Option<double>::Default(0);
-  // Multiplies `outer_lr` by the square root of the number of workers, at most by 2, or by as
-  // little as 1.5 with a delay and a high density. It is for Adam with a β1 of at most 0.7, and
-  // ruins training at 0.9. Adam divides by the gradient's noise, which is larger for one worker's
-  // batch than for all, so the mean step is shorter than a dense one.
-  bool scale_outer_lr = false;
   // In place of `outer_momentum`: the shared weights also move by this many times their mean step
-  // over about the last 100 steps. That speeds up what lasts and not what swings. It takes 2 more
-  // bytes for each value. The default is 1, unless `outer_lr` or `outer_momentum` is given.
+  // over about the last 100 steps.
   Option<double> trend = Option<double>::Default(0);
-  // The share of its unsent change that a worker drops at each exchange. Where a value waits for
-  // dozens of exchanges, the defaults are 0.03 for this, 1.5 for `outer_lr` and 0.7 for `trend`.
+  // Whether the shards lengthen the mean where the workers' changes differ. It is on in the
+  // automatic step, and needs shards that sum values.
+  Option<bool> scale_outer_lr = Option<bool>::Default(false);
+  // The share of its unsent change that a worker drops at each exchange. It is 0.015 in the
+  // automatic step, which is longer to make up for that.
   Option<double> decay = Option<double>::Default(0);
 
   // ---- This rank's own.

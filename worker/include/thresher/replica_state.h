@@ -23,6 +23,7 @@ struct ReplicaState {
     std::vector<float> residual = {};
     std::vector<float> weights = {};
     std::vector<float> base = {};  // The weights, less the change that is not yet in the residual.
+    std::vector<float> advance = {};  // The part of the residual that the next exchange takes back.
   };
 
   // What edits and broken workers are told from training by.
@@ -58,6 +59,8 @@ struct ReplicaState {
   std::string job = {};
   uint64_t job_id = 0;
   Changes changes = {};
+  float advance_rate = 0;
+  std::string selection = {};  // Coded. For the next exchange, if that is to take one round trip.
 };
 
 }  // namespace thresher
