@@ -48,44 +48,48 @@ HWY_INLINE void StoreExact(FloatVec v, BFloat16* to) {
 template <typename W, typename E>
 class Absorber {
  public:
-  Absorber(const Sharing& sharing, const Piece& block)
+  // `advance` stands for the block's part of a, which is optional in `sharing`.
+  Absorber(const Sharing& sharing, const Piece& block, BFloat16* advance)
       : sharing_(sharing),
         first_index_(block.range.begin),
         size_(block.range.size()),
         shared_(sharing.shared + first_index_),
         unsent_(static_cast<E*>(sharing.unsent) + first_index_),
-        advance_(sharing.advance != nullptr ? sharing.advance + first_index_ : nullptr),
+        advance_(advance),
         weights_(static_cast<W*>(block.data)) {}
 
   HWY_FLATTEN Findings Run() const {
     const float look_ahead = sharing_.look_ahead;
     // The values before this go by vectors, in which not every target has fp16's Inf and NaN.
     size_t rest = 0;
-    HWY_ALIGN float exact[kSweepBlock];
-    HWY_ALIGN BFloat16 advances[kSweepBlock];
+    HWY_ALIGN float changes[kSweepBlock];
     W unused[kSweepBlock];
     W* const weights = sharing_.holds_weights ? unused : weights_;
     Findings found;
     if constexpr (kHasVectors) {
       rest = size_ - size_ % hn::Lanes(Floats());
-      found = Inspect(rest, exact, advances);
+      found = Inspect(rest, changes);
+      const size_t sampled = kSignSample - std::min(kSignSample, first_index_ % kSweepBlock);
+      found.Join(Reduce({0, std::min(sampled, rest)}, [&](size_t i) HWY_ATTR {
+        return Findings{.num_steady = HaveOneSign(changes[i], ToFloat(advance_[i])),
+                        .num_turned = HaveOneSign(changes[i], -ToFloat(advance_[i]))};
+      }));
     }
     found.Join(Reduce({rest, size_}, [&](size_t i) HWY_ATTR {
       return At(i).Inspect(look_ahead, first_index_ + i);
     }));
     if (found.largest_bits > BitsOf(sharing_.limit)) return found;
 
-    if constexpr (kHasVectors) Place(rest, exact, weights);
+    if constexpr (kHasVectors) Absorb(rest, changes, weights);
     Reduce({rest, size_},
            [&, kept = sharing_.kept, rate = sharing_.advance_rate](size_t i) HWY_ATTR {
              ReplicaValue<W, E> value = At(i);
              value.Absorb(look_ahead, kept, rate);
-             advances[i] = Stored<BFloat16>(value.advance);
+             advance_[i] = Stored<BFloat16>(value.advance);
              unsent_[i] = Stored<E>(value.unsent);
              weights[i] = Stored<W>(value.weight);
              return Findings();
            });
-    if (advance_ != nullptr) std::copy_n(advances, size_, advance_);
     return found;
   }
 
@@ -93,21 +97,15 @@ class Absorber {
   static constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && !std::is_same_v<W, Float16>;
 
   HWY_INLINE ReplicaValue<W, E> At(size_t i) const {
-    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i]), 0, ToFloat(last_advances()[i])};
-  }
-
-  HWY_INLINE const BFloat16* last_advances() const {
-    static constexpr BFloat16 kNone[kSweepBlock] = {};
-    return advance_ != nullptr ? advance_ : kNone;
+    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i]), 0, ToFloat(advance_[i])};
   }
 
   HWY_INLINE static FloatVec Base(FloatVec shared, FloatVec unsent, FloatVec look_ahead) {
     return NearestOf<W>(hn::Add(shared, hn::Mul(look_ahead, unsent)));
   }
 
-  // Also writes what e is to be, before its rounding, and what a is to be.
-  HWY_INLINE Findings Inspect(size_t size, float* HWY_RESTRICT exact,
-                              BFloat16* HWY_RESTRICT advances) const {
+  // Writes the changes, and counts no signs.
+  HWY_INLINE Findings Inspect(size_t size, float* HWY_RESTRICT changes) const {
 #if HWY_TARGET == HWY_SCALAR
     return {};
 #else
@@ -121,11 +119,6 @@ class Absorber {
     WordVec factors = hn::Or(hn::Mul(indices, SplatWord(kFirstMixer)), SplatWord(1));
     const WordVec growth = SplatWord(static_cast<uint32_t>(lanes) * kFirstMixer);
     const FloatVec look_ahead = Splat(sharing_.look_ahead);
-    const float kept = sharing_.kept;
-    const FloatVec rate = Splat(sharing_.advance_rate);
-    const BFloat16* const last = last_advances();
-    size_t num_steady = 0;
-    size_t num_turned = 0;
     auto fingerprint = hn::Zero(longs);
     WordVec largest = SplatWord(0);
     FloatVec gaps = Splat(0);
@@ -133,27 +126,8 @@ class Absorber {
     for (size_t i = 0; i < size; i += lanes) {
       const FloatVec shared = LoadFloats(shared_ + i);
       const FloatVec weight = LoadFloats(weights_ + i);
-      FloatVec unsent = LoadFloats(unsent_ + i);
-      const FloatVec change = hn::Sub(weight, Base(shared, unsent, look_ahead));
-      if (kept != 1) {
-        unsent = hn::Mul(Splat(kept), unsent);
-        unsent = hn::IfThenZeroElse(hn::Lt(hn::Abs(unsent), Splat(kNegligible)), unsent);
-      }
-      const FloatVec repaid = LoadFloats(last + i);
-      // It is positive if the change and the last advance have one sign, and 0 if either is 0.
-      const FloatVec sign = hn::IfThenElseZero(hn::Gt(hn::Abs(change), Splat(0)),
-                                               hn::Xor(repaid, hn::And(change, Splat(-0.0F))));
-      const auto steady = hn::Gt(sign, Splat(0));
-      num_steady += hn::CountTrue(Floats(), steady);
-      num_turned += hn::CountTrue(Floats(), hn::Lt(sign, Splat(0)));
-      const FloatVec grown = hn::Mul(
-          hn::Abs(repaid), hn::IfThenElse(steady, Splat(kSteadyGrowth), Splat(kTurnedGrowth)));
-      const FloatVec most = hn::Min(hn::Max(grown, hn::Mul(Splat(kSeedOfAdvance), hn::Abs(change))),
-                                    Splat(kLargest<BFloat16>));
-      const FloatVec advance = hn::CopySignToAbs(
-          NearestOf<BFloat16>(hn::Min(hn::Mul(rate, hn::Abs(change)), most)), change);
-      StoreExact(advance, advances + i);
-      hn::Store(hn::Add(hn::Add(unsent, change), hn::Sub(advance, repaid)), Floats(), exact + i);
+      const FloatVec change = hn::Sub(weight, Base(shared, LoadFloats(unsent_ + i), look_ahead));
+      hn::Store(change, Floats(), changes + i);
       largest = hn::Max(largest, AsWords(hn::Abs(change)));
       fingerprint = hn::Add(fingerprint,
                             hn::Add(hn::MulEven(AsWords(shared), factors),
@@ -165,24 +139,45 @@ class Absorber {
     return {hn::GetLane(hn::SumOfLanes(longs, fingerprint)),
             hn::GetLane(hn::MaxOfLanes(Words(), largest)),
             hn::GetLane(hn::SumOfLanes(Floats(), gaps)),
-            hn::GetLane(hn::SumOfLanes(Floats(), squares)),
-            static_cast<uint32_t>(num_steady),
-            static_cast<uint32_t>(num_turned)};
+            hn::GetLane(hn::SumOfLanes(Floats(), squares))};
 #endif
   }
 
+  HWY_INLINE static FloatVec AdvanceFor(FloatVec change, FloatVec repaid, FloatVec rate) {
+    const FloatVec size = hn::Abs(change);
+    const hn::RebindToSigned<Words> ints;
+    const FloatVec growth =
+        hn::BitCast(Floats(), hn::IfNegativeThenElse(hn::BitCast(ints, hn::Xor(change, repaid)),
+                                                     hn::BitCast(ints, Splat(kTurnedGrowth)),
+                                                     hn::BitCast(ints, Splat(kSteadyGrowth))));
+    const FloatVec most =
+        hn::Max(hn::Mul(hn::Abs(repaid), growth), hn::Mul(Splat(kSeedOfAdvance), size));
+    const FloatVec whole = hn::Min(hn::Min(hn::Mul(rate, size), Splat(kLargest<BFloat16>)), most);
+    return hn::CopySignToAbs(hn::And(whole, AsFloats(SplatWord(0xffff0000))), change);
+  }
+
   // This block is in the cache by now, which leaves the memory free to bring the next one.
-  HWY_INLINE void Place(size_t size, const float* exact, W* weights) const {
+  HWY_INLINE void Absorb(size_t size, const float* changes, W* weights) const {
     const FloatVec look_ahead = Splat(sharing_.look_ahead);
+    const FloatVec kept = Splat(sharing_.kept);
+    const FloatVec negligible = Splat(sharing_.kept == 1 ? 0 : kNegligible);
+    const FloatVec rate = Splat(sharing_.advance_rate);
     const float* const shared = shared_;
     E* const unsent = unsent_;
-    const BFloat16* const last = last_advances();
+    BFloat16* const advances = advance_;
     for (size_t i = 0; i < size; i += hn::Lanes(Floats())) {
       FetchAhead(shared + i, size * sizeof(float));
       FetchAhead(unsent + i, size * sizeof(E));
-      FetchAhead(last + i, size * sizeof(BFloat16));
+      FetchAhead(advances + i, size * sizeof(BFloat16));
       FetchAhead(weights + i, size * sizeof(W));
-      const FloatVec whole = Saturated(LoadFloats(exact + i), kLargest<E>);
+      const FloatVec change = hn::Load(Floats(), changes + i);
+      const FloatVec repaid = LoadFloats(advances + i);
+      const FloatVec advance = AdvanceFor(change, repaid, rate);
+      StoreExact(advance, advances + i);
+      FloatVec old = hn::Mul(kept, LoadFloats(unsent + i));
+      old = hn::IfThenZeroElse(hn::Lt(hn::Abs(old), negligible), old);
+      const FloatVec whole =
+          Saturated(hn::Add(hn::Add(old, change), hn::Sub(advance, repaid)), kLargest<E>);
       const FloatVec rounded = NearestOf<E>(whole);
       FloatVec weight = Base(LoadFloats(shared + i), rounded, look_ahead);
       if constexpr (sizeof(E) < sizeof(W)) weight = hn::Add(weight, hn::Sub(whole, rounded));
@@ -217,8 +212,11 @@ HWY_FLATTEN Findings SweepAs(Sweep sweep, const Sharing sharing, const Piece& bl
 template <typename W>
 Findings SweepBlockAs(Sweep sweep, const Sharing& sharing, const Piece& block) {
   if (sweep != Sweep::kAbsorb) return SweepAs<W>(sweep, sharing, block);
-  return sharing.dtype == DType::kFloat32 ? Absorber<W, float>(sharing, block).Run()
-                                          : Absorber<W, BFloat16>(sharing, block).Run();
+  BFloat16 none[kSweepBlock];
+  BFloat16* const advance = sharing.advance != nullptr ? sharing.advance + block.range.begin : none;
+  if (advance == none) std::fill_n(none, block.range.size(), BFloat16{});
+  return sharing.dtype == DType::kFloat32 ? Absorber<W, float>(sharing, block, advance).Run()
+                                          : Absorber<W, BFloat16>(sharing, block, advance).Run();
 }
 
 Findings SweepBlock(Sweep sweep, const Sharing& sharing, const Piece& block) {

@@ -45,6 +45,9 @@ struct Sharing {
 // A block is the part of a tensor between two multiples of this in the vector.
 inline constexpr uint64_t kSweepBlock = 4096;
 
+// kAbsorb counts the signs of only this many values at the start of each kSweepBlock.
+inline constexpr uint64_t kSignSample = 128;
+
 // A pass over the weights.
 enum class Sweep : uint8_t {
   kSurvey,  // Only looks at w, and needs no arrays.
@@ -71,7 +74,8 @@ struct Findings {
   uint32_t largest_bits = 0;
   float gap_squares = 0;     // From kAbsorb: of the old w, less θ.
   float shared_squares = 0;  // And of θ.
-  // From kAbsorb: how many changes have the sign of their last advance, and how many the opposite.
+  // From kAbsorb: how many sampled changes have the sign of their last advance, and how many the
+  // opposite.
   uint32_t num_steady = 0;
   uint32_t num_turned = 0;
 };
@@ -191,21 +195,27 @@ struct ReplicaValue {
   // What kAbsorb finds at that index.
   THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index) const {
     const float change = Change(look_ahead);
-    return {FingerprintOf(index, shared),          BitsOf(Magnitude(change)),
-            (weight - shared) * (weight - shared), shared * shared,
-            HaveOneSign(change, advance),          HaveOneSign(change, -advance)};
+    const bool sampled = index % kSweepBlock < kSignSample;
+    return {FingerprintOf(index, shared),
+            BitsOf(Magnitude(change)),
+            (weight - shared) * (weight - shared),
+            shared * shared,
+            sampled && HaveOneSign(change, advance),
+            sampled && HaveOneSign(change, -advance)};
   }
 
   // Adding -0 changes no bit, so it costs nothing.
   THRESHER_PORTABLE void Absorb(float look_ahead, float kept, float advance_rate) {
     const float change = Change(look_ahead);
     const float repaid = advance;
-    const float grown =
-        Magnitude(repaid) * (HaveOneSign(change, repaid) ? kSteadyGrowth : kTurnedGrowth);
+    const uint32_t sign = BitsOf(change) & BitsOf(-0.0F);
+    const bool turned = sign != (BitsOf(repaid) & BitsOf(-0.0F));
+    const float grown = Magnitude(repaid) * (turned ? kTurnedGrowth : kSteadyGrowth);
     const float seed = kSeedOfAdvance * Magnitude(change);
-    const float size = NearestFinite<BFloat16>(
-        Saturate(advance_rate * Magnitude(change), grown > seed ? grown : seed));
-    advance = FromBits(BitsOf(size) | (BitsOf(change) & BitsOf(-0.0F)));
+    const float size = Saturate(advance_rate * Magnitude(change), grown > seed ? grown : seed);
+    // Cutting it to bf16 is quicker than rounding, and does no harm, since it is taken back as it
+    // is.
+    advance = FromBits((BitsOf(Saturate(size, kLargest<BFloat16>)) & 0xffff0000) | sign);
     Place(look_ahead, (kept == 1 ? unsent : Decayed(unsent, kept)) + change + (advance - repaid),
           -0.0F);
   }
