@@ -110,12 +110,12 @@ class Backend {
   // null, and Commit must not be called.
   virtual float* TakeResidual() = 0;
   // Zeros, as many as the vector has values, for as long as the back end lives.
-  virtual absl::StatusOr<void*> AddArray(DType dtype) = 0;
+  virtual absl::StatusOr<void*> AddArray(ArrayType type) = 0;
 
   virtual absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,
                                               const Sharing& sharing) = 0;
 
-  // In place of Commit: does ReplicaValue::Share at the updates' values, and touches no others.
+  // In place of Commit: does ShareValue at the updates' values, and touches no others.
   // What is taken out of e is what was sent, less any refund.
   virtual absl::Status Share(std::span<const Piece> weights, const Sharing& sharing,
                              std::span<const Update> updates, WireType wire) = 0;

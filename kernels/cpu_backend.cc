@@ -120,8 +120,8 @@ class CpuBackend final : public Backend {
 
   float* TakeResidual() override { return std::exchange(residual_, nullptr); }
 
-  absl::StatusOr<void*> AddArray(DType dtype) override {
-    THRESHER_ASSIGN_OR_RETURN(auto array, MapZeros(size_ * SizeOf(dtype), "a replica"));
+  absl::StatusOr<void*> AddArray(ArrayType type) override {
+    THRESHER_ASSIGN_OR_RETURN(auto array, MapZeros(size_ * SizeOf(type), "a replica"));
     return arrays_.emplace_back(std::move(array)).get();
   }
 

@@ -57,42 +57,54 @@ class Packed {
   size_t length_;
 };
 
+// Writes what the values of θ become to `moved`.
+template <typename M>
+HWY_FLATTEN void StepAs(const OuterStep step, Packed<M>& momentum, size_t size, const float* shared,
+                        const float* means, float* moved) {
+#pragma omp simd
+  for (size_t i = 0; i < size; ++i) {
+    moved[i] = TakeOuterStep(step, shared[i], momentum.values[i], means[i]);
+  }
+}
+
 template <typename W, typename E>
 HWY_FLATTEN void ShareAs(const Sharing sharing, const Piece& piece,
                          std::span<const uint64_t> starts, size_t length, const float* taken,
-                         const float* means) {
-  Packed<float> shared(sharing.shared, 0, starts, length);
+                         const float* moved, float* shared) {
   Packed<E> unsent(sharing.unsent, 0, starts, length);
-  Packed<E> momentum(sharing.momentum, 0, starts, length);
   Packed<W> weights(sharing.holds_weights ? nullptr : piece.data, piece.range.begin, starts,
                     length);
   // GCC does not vectorise the loop if its own body declares a struct.
   const auto share = [&](size_t i) {
-    ReplicaValue<W, E> value = {shared.values[i], ToFloat(unsent.values[i]),
-                                ToFloat(weights.values[i]), ToFloat(momentum.values[i])};
-    value.Share(sharing.look_ahead, sharing.step, taken[i], means[i]);
-    shared.values[i] = value.shared;
+    ReplicaValue<W, E> value = {shared[i], ToFloat(unsent.values[i]), ToFloat(weights.values[i])};
+    value.Share(sharing.look_ahead, moved[i], taken[i]);
+    shared[i] = value.shared;
     unsent.values[i] = Stored<E>(value.unsent);
-    momentum.values[i] = Stored<E>(value.momentum);
     weights.values[i] = Stored<W>(value.weight);
   };
   const size_t size = starts.size() * length;
 #pragma omp simd
   for (size_t i = 0; i < size; ++i) share(i);
-  shared.Store();
   unsent.Store();
-  momentum.Store();
   weights.Store();
 }
 
 void TargetShare(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts,
                  size_t length, const float* taken, const float* means) {
+  Packed<float> shared(sharing.shared, 0, starts, length);
+  float moved[kMostStripeValues];
+  Dispatch(sharing.momentum.type, [&]<typename M>(M) {
+    Packed<M> momentum(sharing.momentum.data, 0, starts, length);
+    StepAs(sharing.step, momentum, starts.size() * length, shared.values, means, moved);
+    momentum.Store();
+  });
   // By the type of e, and then in the order of DType.
   constexpr decltype(&ShareAs<float, float>) kByTypes[2][3] = {
       {ShareAs<float, float>, ShareAs<BFloat16, float>, ShareAs<Float16, float>},
       {ShareAs<float, BFloat16>, ShareAs<BFloat16, BFloat16>, ShareAs<Float16, BFloat16>}};
   kByTypes[sharing.dtype == DType::kFloat32 ? 0 : 1][static_cast<size_t>(piece.dtype)](
-      sharing, piece, starts, length, taken, means);
+      sharing, piece, starts, length, taken, moved, shared.values);
+  shared.Store();
 }
 
 }  // namespace thresher::HWY_NAMESPACE

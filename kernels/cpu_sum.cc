@@ -222,7 +222,7 @@ void CpuSum::Scale(const Selection& selection, float factor) const {
       if (pieces.empty()) return;
       // A selected grain lies in one piece at most.
       const Range run = Intersect({start, start + reader.length()}, pieces[0].range);
-      VisitArrayType(pieces[0].dtype, [&]<typename E>(E) {
+      VisitUnsentType(pieces[0].dtype, [&]<typename E>(E) {
         for (uint64_t i = run.begin; i < run.end; ++i) ScaleValue(*pieces[0].At<E>(i), factor);
       });
     }

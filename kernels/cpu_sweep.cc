@@ -44,12 +44,31 @@ HWY_INLINE void StoreExact(FloatVec v, BFloat16* to) {
   StoreHalves(hn::ShiftRight<16>(AsWords(v)), to);
 }
 
+HWY_INLINE FloatVec LoadFloats(const Float8* from) {
+  const hn::RebindToSigned<Words> ints;
+  const hn::Rebind<int8_t, Floats> bytes;
+  const auto wide = hn::PromoteTo(ints, hn::LoadU(bytes, reinterpret_cast<const int8_t*>(from)));
+  const WordVec bits = hn::BitCast(Words(), hn::ShiftLeft<kFloat8Shift>(wide));
+  const WordVec places = SplatWord(kSignBit | 0x7fU << kFloat8Shift);
+  return hn::Mul(AsFloats(hn::And(bits, places)), Splat(kFloat8Scale));
+}
+
+HWY_INLINE void StoreExact(FloatVec v, Float8* to) {
+  const hn::RebindToSigned<Words> ints;
+  const hn::Rebind<int8_t, Floats> bytes;
+  const auto bits = hn::BitCast(ints, hn::Mul(v, Splat(1 / kFloat8Scale)));
+  // The sign fills all the upper bits, so that each lane's value fits a signed byte.
+  const auto wide = hn::Or(hn::And(hn::ShiftRight<kFloat8Shift>(bits), hn::Set(ints, 0x7f)),
+                           hn::And(hn::ShiftRight<24>(bits), hn::Set(ints, -0x80)));
+  hn::StoreU(hn::DemoteTo(bytes, wide), bytes, reinterpret_cast<int8_t*>(to));
+}
+
 // The sweep kAbsorb of one block. Its two loops are ReplicaValue's Inspect and Absorb, for vectors.
 template <typename W, typename E>
 class Absorber {
  public:
   // `advance` stands for the block's part of a, which is optional in `sharing`.
-  Absorber(const Sharing& sharing, const Piece& block, BFloat16* advance)
+  Absorber(const Sharing& sharing, const Piece& block, Float8* advance)
       : sharing_(sharing),
         first_index_(block.range.begin),
         size_(block.range.size()),
@@ -85,7 +104,7 @@ class Absorber {
            [&, kept = sharing_.kept, rate = sharing_.advance_rate](size_t i) HWY_ATTR {
              ReplicaValue<W, E> value = At(i);
              value.Absorb(look_ahead, kept, rate);
-             advance_[i] = Stored<BFloat16>(value.advance);
+             advance_[i] = value.advance;
              unsent_[i] = Stored<E>(value.unsent);
              weights[i] = Stored<W>(value.weight);
              return Findings();
@@ -97,7 +116,7 @@ class Absorber {
   static constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && !std::is_same_v<W, Float16>;
 
   HWY_INLINE ReplicaValue<W, E> At(size_t i) const {
-    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i]), 0, ToFloat(advance_[i])};
+    return {shared_[i], ToFloat(unsent_[i]), ToFloat(weights_[i]), advance_[i]};
   }
 
   HWY_INLINE static FloatVec Base(FloatVec shared, FloatVec unsent, FloatVec look_ahead) {
@@ -150,10 +169,10 @@ class Absorber {
         hn::BitCast(Floats(), hn::IfNegativeThenElse(hn::BitCast(ints, hn::Xor(change, repaid)),
                                                      hn::BitCast(ints, Splat(kTurnedGrowth)),
                                                      hn::BitCast(ints, Splat(kSteadyGrowth))));
-    const FloatVec most =
-        hn::Max(hn::Mul(hn::Abs(repaid), growth), hn::Mul(Splat(kSeedOfAdvance), size));
-    const FloatVec whole = hn::Min(hn::Min(hn::Mul(rate, size), Splat(kLargest<BFloat16>)), most);
-    return hn::CopySignToAbs(hn::And(whole, AsFloats(SplatWord(0xffff0000))), change);
+    const FloatVec most = hn::Max(hn::Mul(hn::Abs(repaid), growth), Splat(kLeastFloat8));
+    const FloatVec whole = hn::Min(hn::Min(hn::Mul(rate, size), Splat(kLargest<Float8>)), most);
+    const FloatVec cut = hn::AndNot(AsFloats(SplatWord(kBelowFloat8)), whole);
+    return hn::CopySignToAbs(hn::IfThenZeroElse(hn::Lt(whole, Splat(kLeastFloat8)), cut), change);
   }
 
   // This block is in the cache by now, which leaves the memory free to bring the next one.
@@ -164,11 +183,11 @@ class Absorber {
     const FloatVec rate = Splat(sharing_.advance_rate);
     const float* const shared = shared_;
     E* const unsent = unsent_;
-    BFloat16* const advances = advance_;
+    Float8* const advances = advance_;
     for (size_t i = 0; i < size; i += hn::Lanes(Floats())) {
       FetchAhead(shared + i, size * sizeof(float));
       FetchAhead(unsent + i, size * sizeof(E));
-      FetchAhead(advances + i, size * sizeof(BFloat16));
+      FetchAhead(advances + i, size * sizeof(Float8));
       FetchAhead(weights + i, size * sizeof(W));
       const FloatVec change = hn::Load(Floats(), changes + i);
       const FloatVec repaid = LoadFloats(advances + i);
@@ -191,7 +210,7 @@ class Absorber {
   const size_t size_;
   const float* const shared_;
   E* const unsent_;
-  BFloat16* const advance_;
+  Float8* const advance_;
   W* const weights_;
 };
 
@@ -212,9 +231,9 @@ HWY_FLATTEN Findings SweepAs(Sweep sweep, const Sharing sharing, const Piece& bl
 template <typename W>
 Findings SweepBlockAs(Sweep sweep, const Sharing& sharing, const Piece& block) {
   if (sweep != Sweep::kAbsorb) return SweepAs<W>(sweep, sharing, block);
-  BFloat16 none[kSweepBlock];
-  BFloat16* const advance = sharing.advance != nullptr ? sharing.advance + block.range.begin : none;
-  if (advance == none) std::fill_n(none, block.range.size(), BFloat16{});
+  Float8 none[kSweepBlock];
+  Float8* const advance = sharing.advance != nullptr ? sharing.advance + block.range.begin : none;
+  if (advance == none) std::fill_n(none, block.range.size(), Float8{});
   return sharing.dtype == DType::kFloat32 ? Absorber<W, float>(sharing, block, advance).Run()
                                           : Absorber<W, BFloat16>(sharing, block, advance).Run();
 }

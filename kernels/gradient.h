@@ -55,14 +55,6 @@ void ForEachBlock(const Piece& piece, uint64_t size, Visitor visit) {
   }
 }
 
-// An array with a place for each value of the vector.
-struct VectorArray {
-  void* At(uint64_t index) const { return static_cast<char*>(data) + index * SizeOf(dtype); }
-
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-};
-
 struct Gradient {
   // Calls visit(part) for the part of each piece that lies in `window`, in order.
   template <typename Visitor>

@@ -79,7 +79,7 @@ bool NarrowMean(std::span<const void* const> inputs, uint64_t count, void* out) 
 
 Findings Absorb(const Sharing& sharing, const Piece& block) {
   Findings found;
-  VisitArrayType(sharing.dtype, [&]<typename E>(E) {
+  VisitUnsentType(sharing.dtype, [&]<typename E>(E) {
     E* const unsent = static_cast<E*>(sharing.unsent);
     const Gradient weights = {{&block, 1}, {}};
     const auto value_at = [&]<typename W>(uint64_t i, W weight) {
@@ -87,7 +87,7 @@ Findings Absorb(const Sharing& sharing, const Piece& block) {
           .shared = sharing.shared[i],
           .unsent = ToFloat(unsent[i]),
           .weight = ToFloat(weight),
-          .advance = sharing.advance != nullptr ? ToFloat(sharing.advance[i]) : 0};
+          .advance = sharing.advance != nullptr ? sharing.advance[i] : Float8{}};
     };
     ForEachValue(weights, block.range, Pieces::kAll, [&](uint64_t i, auto weight) {
       found.Join(value_at(i, weight).Inspect(sharing.look_ahead, i));
@@ -96,7 +96,7 @@ Findings Absorb(const Sharing& sharing, const Piece& block) {
     ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
       ReplicaValue<W, E> value = value_at(i, weight);
       value.Absorb(sharing.look_ahead, sharing.kept, sharing.advance_rate);
-      if (sharing.advance != nullptr) sharing.advance[i] = Stored<BFloat16>(value.advance);
+      if (sharing.advance != nullptr) sharing.advance[i] = value.advance;
       unsent[i] = Stored<E>(value.unsent);
       if (!sharing.holds_weights) weight = Stored<W>(value.weight);
     });
@@ -261,7 +261,7 @@ class ReferenceBackend final : public Backend {
     return arrays_.emplace_back(std::exchange(residual_, std::vector<float>(All().size()))).data();
   }
 
-  absl::StatusOr<void*> AddArray(DType /*dtype*/) override {
+  absl::StatusOr<void*> AddArray(ArrayType /*type*/) override {
     return arrays_.emplace_back(residual_.size()).data();
   }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kernels/arithmetic.h"
+#include "kernels/vector_array.h"
 
 namespace thresher {
 
@@ -26,11 +27,14 @@ struct OuterStep {
 
 // The arrays are in the back end's memory, and have a place for each value of the vector.
 struct Sharing {
+  VectorArray unsent_array() const { return {unsent, ArrayTypeOf(dtype)}; }
+  VectorArray advance_array() const { return {advance, ArrayType::kFloat8}; }
+
   float* shared = nullptr;        // θ.
   void* unsent = nullptr;         // e.
-  BFloat16* advance = nullptr;    // a, which is optional.
-  void* momentum = nullptr;       // m, which is optional.
-  DType dtype = DType::kFloat32;  // Of e and m: fp32 or bf16.
+  DType dtype = DType::kFloat32;  // Of e: fp32 or bf16.
+  Float8* advance = nullptr;      // a, which is optional.
+  VectorArray momentum = {};      // m, which is optional.
   float look_ahead = 0;
   OuterStep step = {};
   float kept = 1;  // The share of the old e that kAbsorb keeps.
@@ -115,9 +119,9 @@ struct Survey {
   uint64_t num_turned = 0;
 };
 
-// Calls `visit` with a value of the type of e and m.
+// Calls `visit` with a value of the type of e.
 template <typename Visitor>
-THRESHER_PORTABLE auto VisitArrayType(DType dtype, Visitor visit) {
+THRESHER_PORTABLE auto VisitUnsentType(DType dtype, Visitor visit) {
   return dtype == DType::kFloat32 ? visit(float{}) : visit(BFloat16{});
 }
 
@@ -152,6 +156,16 @@ THRESHER_PORTABLE T Stored(float value) {
   }
 }
 
+// Rounds a finite value for one of a replica's arrays. Only a Float8 takes the dither.
+template <typename T>
+THRESHER_PORTABLE T RoundedForArray(float value, uint32_t dither = 0) {
+  if constexpr (std::is_same_v<T, Float8>) {
+    return CutToFloat8(value, dither);
+  } else {
+    return Stored<T>(NearestFinite<T>(value));
+  }
+}
+
 // A decaying value goes to 0 below this. It would otherwise stay subnormal, which some CPUs are
 // slow at.
 inline constexpr float kNegligible = 0x1p-100F;
@@ -161,19 +175,30 @@ THRESHER_PORTABLE float Decayed(float value, float kept) {
   return Magnitude(less) < kNegligible ? 0 : less;
 }
 
+// Returns what θ becomes by a result, and updates m.
+template <typename M>
+THRESHER_PORTABLE float TakeOuterStep(const OuterStep& step, float shared, M& momentum,
+                                      float mean) {
+  const float old = ToFloat(momentum);
+  const float most = step.reach > 0 ? step.reach * Magnitude(mean) : kLargest<float>;
+  shared = AddFinite(shared, step.rate * mean + Saturate(step.momentum_rate * old, most));
+  // A Float8 that decays slowly would round back to itself. θ's bits make a dither that is the same
+  // on all workers.
+  momentum = RoundedForArray<M>(Decayed(old + mean, step.decay), BitsOf(shared) * kFirstMixer);
+  return shared;
+}
+
 // An advance is at most this many times the last one: the first if the change has kept its sign,
 // and the second if it has turned. So the advance dies away on a weight that swings, as one would
-// that the program pushes back in each step. It can always grow again from the third, times the
-// change.
+// that the program pushes back in each step. It can always grow again from the least Float8.
 inline constexpr float kSteadyGrowth = 4;
 inline constexpr float kTurnedGrowth = 0.25F;
-inline constexpr float kSeedOfAdvance = 0x1p-16F;
 
 THRESHER_PORTABLE bool HaveOneSign(float a, float b) {
   return (a > 0 && b > 0) || (a < 0 && b < 0);
 }
 
-// One value of a replica whose weights have the type W, and whose e and m have the type E. The
+// One value of a replica whose weights have the type W, and whose e has the type E. The
 // fields hold only what those types can.
 template <typename W, typename E>
 struct ReplicaValue {
@@ -200,32 +225,29 @@ struct ReplicaValue {
             BitsOf(Magnitude(change)),
             (weight - shared) * (weight - shared),
             shared * shared,
-            sampled && HaveOneSign(change, advance),
-            sampled && HaveOneSign(change, -advance)};
+            sampled && HaveOneSign(change, ToFloat(advance)),
+            sampled && HaveOneSign(change, -ToFloat(advance))};
   }
 
   // Adding -0 changes no bit, so it costs nothing.
   THRESHER_PORTABLE void Absorb(float look_ahead, float kept, float advance_rate) {
     const float change = Change(look_ahead);
-    const float repaid = advance;
-    const uint32_t sign = BitsOf(change) & BitsOf(-0.0F);
-    const bool turned = sign != (BitsOf(repaid) & BitsOf(-0.0F));
+    const float repaid = ToFloat(advance);
+    const uint32_t sign = BitsOf(change) & kSignBit;
+    const bool turned = sign != (BitsOf(repaid) & kSignBit);
     const float grown = Magnitude(repaid) * (turned ? kTurnedGrowth : kSteadyGrowth);
-    const float seed = kSeedOfAdvance * Magnitude(change);
-    const float size = Saturate(advance_rate * Magnitude(change), grown > seed ? grown : seed);
-    // Cutting it to bf16 is quicker than rounding, and does no harm, since it is taken back as it
-    // is.
-    advance = FromBits((BitsOf(Saturate(size, kLargest<BFloat16>)) & 0xffff0000) | sign);
-    Place(look_ahead, (kept == 1 ? unsent : Decayed(unsent, kept)) + change + (advance - repaid),
-          -0.0F);
+    const float size =
+        Saturate(advance_rate * Magnitude(change), grown > kLeastFloat8 ? grown : kLeastFloat8);
+    // So few bits do no harm, since an advance is taken back just as it was given.
+    advance = CutToFloat8(FromBits(BitsOf(size) | sign));
+    const float old = kept == 1 ? unsent : Decayed(unsent, kept);
+    Place(look_ahead, old + change + (ToFloat(advance) - repaid), -0.0F);
   }
 
-  // Applies a result. `taken` leaves e, and the weight keeps its change.
-  THRESHER_PORTABLE void Share(float look_ahead, const OuterStep& step, float taken, float mean) {
+  // Applies a result. θ becomes `moved`, `taken` leaves e, and the weight keeps its change.
+  THRESHER_PORTABLE void Share(float look_ahead, float moved, float taken) {
     const float change = Change(look_ahead);
-    const float most = step.reach > 0 ? step.reach * Magnitude(mean) : kLargest<float>;
-    shared = AddFinite(shared, step.rate * mean + Saturate(step.momentum_rate * momentum, most));
-    momentum = NearestFinite<E>(Decayed(momentum + mean, step.decay));
+    shared = moved;
     Place(look_ahead, unsent - taken, change);
     // Inf and NaN stay in the weight, for the next sweep to find.
     weight = IsFinite(change) ? weight : NotANumber<float>();
@@ -234,23 +256,26 @@ struct ReplicaValue {
   float shared;
   float unsent;
   float weight;
-  float momentum = 0;
-  float advance = 0;
+  Float8 advance = {};
 };
 
-// ReplicaValue::Share for the value at `i` of the vector.
+// Applies a result to the value at `i` of the vector.
 template <typename W>
 THRESHER_PORTABLE void ShareValue(const Sharing& sharing, uint64_t i, W& weight, float taken,
                                   float mean) {
-  VisitArrayType(sharing.dtype, [&]<typename E>(E) {
+  const float moved = Dispatch(sharing.momentum.type, [&]<typename M>(M momentum) {
+    M* const array = static_cast<M*>(sharing.momentum.data);
+    if (array != nullptr) momentum = array[i];
+    const float shared = TakeOuterStep(sharing.step, sharing.shared[i], momentum, mean);
+    if (array != nullptr) array[i] = momentum;
+    return shared;
+  });
+  VisitUnsentType(sharing.dtype, [&]<typename E>(E) {
     E& unsent = static_cast<E*>(sharing.unsent)[i];
-    E* const momentum = static_cast<E*>(sharing.momentum);
-    ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent), ToFloat(weight),
-                                momentum != nullptr ? ToFloat(momentum[i]) : 0};
-    value.Share(sharing.look_ahead, sharing.step, taken, mean);
-    sharing.shared[i] = value.shared;
+    ReplicaValue<W, E> value = {sharing.shared[i], ToFloat(unsent), ToFloat(weight)};
+    value.Share(sharing.look_ahead, moved, taken);
+    sharing.shared[i] = moved;
     unsent = Stored<E>(value.unsent);
-    if (momentum != nullptr) momentum[i] = Stored<E>(value.momentum);
     if (!sharing.holds_weights) weight = Stored<W>(value.weight);
   });
 }
@@ -268,15 +293,17 @@ THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint6
     weight = Stored<W>(NearestFinite<W>(sharing.shared[i]));
   const float w = ToFloat(weight);
   if (sweep == Sweep::kAdopt) sharing.shared[i] = w;
-  VisitArrayType(sharing.dtype, [&]<typename E>(E zero) {
-    if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert) {
-      static_cast<E*>(sharing.unsent)[i] = zero;
-      if (sharing.advance != nullptr) sharing.advance[i] = {};
-    }
-    if (sweep == Sweep::kAdopt && sharing.momentum != nullptr) {
-      static_cast<E*>(sharing.momentum)[i] = zero;
-    }
-  });
+  const auto clear = [i]<typename T>(T* array) {
+    if (array != nullptr) array[i] = {};
+  };
+  if (sweep == Sweep::kAdopt || sweep == Sweep::kRevert) {
+    VisitUnsentType(sharing.dtype, [&]<typename E>(E) { clear(static_cast<E*>(sharing.unsent)); });
+    clear(sharing.advance);
+  }
+  if (sweep == Sweep::kAdopt) {
+    Dispatch(sharing.momentum.type,
+             [&]<typename M>(M) { clear(static_cast<M*>(sharing.momentum.data)); });
+  }
   return {FingerprintOf(i, w), BitsOf(Magnitude(w))};
 }
 

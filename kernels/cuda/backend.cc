@@ -154,9 +154,9 @@ class CudaBackend final : public Backend {
 
   float* TakeResidual() override { return device_->TakeResidual(); }
 
-  absl::StatusOr<void*> AddArray(DType dtype) override {
+  absl::StatusOr<void*> AddArray(ArrayType type) override {
     THRESHER_ENTER_DEVICE();
-    return device_->AddArray(dtype, "a replica");
+    return device_->AddArray(type, "a replica");
   }
 
   absl::StatusOr<Survey> SweepWeights(Sweep sweep, std::span<const Piece> weights,

@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const CudaOptions& options)
     THRESHER_RETURN_IF_ERROR(ToStatus(load(), "loading the kernels"));
   }
   THRESHER_ASSIGN_OR_RETURN(void* const residual,
-                            device->AddArray(DType::kFloat32, "the residual"));
+                            device->AddArray(ArrayType::kFloat32, "the residual"));
   device->residual_ = static_cast<float*>(residual);
   THRESHER_RETURN_IF_ERROR(device->AllocateScratch());
   THRESHER_RETURN_IF_ERROR(device->Launch("loading the kernels", [&](cudaStream_t stream) {
@@ -82,8 +82,8 @@ absl::Status Device::Launch(absl::string_view doing,
   return stream_.Launch(doing, launch);
 }
 
-absl::StatusOr<void*> Device::AddArray(DType dtype, absl::string_view what) {
-  const size_t size_bytes = vector_size_ * SizeOf(dtype);
+absl::StatusOr<void*> Device::AddArray(ArrayType type, absl::string_view what) {
+  const size_t size_bytes = vector_size_ * SizeOf(type);
   void* memory = nullptr;
   // Kernels reach pinned memory by the same address as the host does.
   THRESHER_RETURN_IF_ERROR(

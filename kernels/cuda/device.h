@@ -34,7 +34,7 @@ class Device {
   // These are as in Backend. `what` names the array in an error.
   float* residual() const { return residual_; }
   float* TakeResidual() { return std::exchange(residual_, nullptr); }
-  absl::StatusOr<void*> AddArray(DType dtype, absl::string_view what);
+  absl::StatusOr<void*> AddArray(ArrayType type, absl::string_view what);
   // Whether that address is in an array in host memory.
   bool IsOffloaded(const void* address) const;
   Stream& stream() { return stream_; }

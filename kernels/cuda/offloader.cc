@@ -45,7 +45,7 @@ cudaError_t Offloader::Absorb(cudaStream_t stream, Workspace& workspace,
                               const Sharing& sharing, const DeviceSurvey& survey) {
   const uint64_t unsent_bytes = SizeOf(sharing.dtype);
   const uint64_t most =
-      workspace.free_bytes() / lanes_.size() / (sizeof(float) + unsent_bytes + sizeof(BFloat16));
+      workspace.free_bytes() / lanes_.size() / (sizeof(float) + unsent_bytes + sizeof(Float8));
   const uint64_t length = std::min(kLongestChunk, most / kTileSize * kTileSize);
   const uint64_t end = entries.empty() ? 0 : entries.back().end;
 
@@ -56,7 +56,7 @@ cudaError_t Offloader::Absorb(cudaStream_t stream, Workspace& workspace,
     staged[lane].shared = workspace.Output<float>(length).device;
     staged[lane].unsent = workspace.Output<char>(length * unsent_bytes).device;
     if (sharing.advance != nullptr)
-      staged[lane].advance = workspace.Output<BFloat16>(length).device;
+      staged[lane].advance = workspace.Output<Float8>(length).device;
     check(Order(stream, lanes_[lane]));
   }
   for (uint64_t begin = 0; begin < end && error == cudaSuccess; begin += length) {
@@ -67,11 +67,11 @@ cudaError_t Offloader::Absorb(cudaStream_t stream, Workspace& workspace,
       if (host.data == nullptr) return;
       const bool in = kind == cudaMemcpyHostToDevice;
       check(cudaMemcpyAsync(in ? device : host.At(begin), in ? host.At(begin) : device,
-                            size * SizeOf(host.dtype), kind, lane));
+                            size * SizeOf(host.type), kind, lane));
     };
     const auto copy_changing = [&](cudaMemcpyKind kind) {
-      copy(chunk.unsent, {sharing.unsent, sharing.dtype}, kind);
-      copy(chunk.advance, {sharing.advance, DType::kBFloat16}, kind);
+      copy(chunk.unsent, sharing.unsent_array(), kind);
+      copy(chunk.advance, sharing.advance_array(), kind);
     };
     const uint32_t first = TilesBefore(entries, begin);
     copy(chunk.shared, {sharing.shared}, cudaMemcpyHostToDevice);

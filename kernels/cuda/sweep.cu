@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 struct AbsorbShared {
   SharedTile weights;
   SharedTile unsent;
-  SharedTileOf<BFloat16> advance;
+  SharedTileOf<Float8> advance;
   uint32_t largest_bits[kWarps];
 };
 
@@ -61,8 +61,8 @@ __device__ void Absorb(const Tile& tile, uint64_t origin, const Sharing& sharing
   GradientPart<W> weights(tile);
   GradientPart<E> unsent(tile, static_cast<E*>(sharing.unsent), origin);
   const bool advances = sharing.advance != nullptr;
-  GradientPart<BFloat16> advance(
-      tile, advances ? sharing.advance : static_cast<BFloat16*>(sharing.unsent), origin);
+  GradientPart<Float8> advance(
+      tile, advances ? sharing.advance : static_cast<Float8*>(sharing.unsent), origin);
   ResidualPart theta;
   weights.Load();
   unsent.Load();
@@ -78,8 +78,8 @@ __device__ void Absorb(const Tile& tile, uint64_t origin, const Sharing& sharing
       const uint32_t offset = ResidualPart::Offset(i);
       if (!tile.Has(offset)) continue;
       visit(offset, ReplicaValue<W, E>{theta.values[i], ToFloat(unsent.In(shared.unsent, offset)),
-                                       ToFloat(weights.In(shared.weights, offset)), 0,
-                                       ToFloat(advance.In(shared.advance, offset))});
+                                       ToFloat(weights.In(shared.weights, offset)),
+                                       advance.In(shared.advance, offset)});
     }
   };
 
@@ -96,7 +96,7 @@ __device__ void Absorb(const Tile& tile, uint64_t origin, const Sharing& sharing
 
   for_each_value([&](uint32_t offset, ReplicaValue<W, E> value) {
     value.Absorb(sharing.look_ahead, sharing.kept, sharing.advance_rate);
-    advance.In(shared.advance, offset) = Stored<BFloat16>(value.advance);
+    advance.In(shared.advance, offset) = value.advance;
     unsent.In(shared.unsent, offset) = Stored<E>(value.unsent);
     weights.In(shared.weights, offset) = Stored<W>(value.weight);
   });

@@ -172,28 +172,32 @@ struct Loaded {
                .kept = variant == 2 ? 1 : 0.97F,
                .holds_weights = variant == 5};
     const std::vector<float> unsent = Residual();
-    const auto fill = [&](void* array, std::span<const float> values, DType dtype) {
-      EXPECT_OK(
-          backend->Upload(std::as_bytes(std::span<const uint8_t>(Encode(values, dtype))), array));
+    const auto fill = [&](const VectorArray& array, std::span<const float> values) {
+      Dispatch(array.type, [&]<typename T>(T) {
+        std::vector<T> rounded;
+        for (const float each : values) rounded.push_back(RoundedForArray<T>(each));
+        EXPECT_OK(backend->Upload(std::as_bytes(std::span(rounded)), array.data));
+      });
       return array;
     };
+    const auto add = [&](ArrayType type, std::span<const float> values) {
+      return fill({backend->AddArray(type).value(), type}, values);
+    };
     sharing.shared = backend->TakeResidual();
-    fill(sharing.shared, Noise(unsent.size(), 1), DType::kFloat32);
-    sharing.unsent = fill(backend->AddArray(sharing.dtype).value(), unsent, sharing.dtype);
+    fill({sharing.shared}, Noise(unsent.size(), 1));
+    const VectorArray array = add(ArrayTypeOf(sharing.dtype), unsent);
+    sharing.unsent = array.data;
     if (variant > 1) {
-      sharing.momentum =
-          fill(backend->AddArray(sharing.dtype).value(), Noise(unsent.size(), 2), sharing.dtype);
+      sharing.momentum = add(variant > 3 ? ArrayType::kFloat8 : array.type, Noise(unsent.size(), 2));
     }
     if (variant > 2) {
-      sharing.advance = static_cast<BFloat16*>(fill(backend->AddArray(DType::kBFloat16).value(),
-                                                    Noise(unsent.size(), 3), DType::kBFloat16));
+      sharing.advance = static_cast<Float8*>(add(ArrayType::kFloat8, Noise(unsent.size(), 3)).data);
       sharing.advance_rate = 1.3F;
     }
-    const VectorArray array = {sharing.unsent, sharing.dtype};
     for (Piece& piece : pieces) {
       piece.idle = false;
       weights.push_back(
-          std::exchange(piece, {piece.range, array.At(piece.range.begin), array.dtype}));
+          std::exchange(piece, {piece.range, array.At(piece.range.begin), sharing.dtype}));
     }
     gradient.scaling = {};
   }
@@ -209,11 +213,9 @@ struct Loaded {
   std::vector<std::byte> Arrays() const {
     std::vector<std::byte> all;
     for (const VectorArray& array : {VectorArray{backend->residual()}, VectorArray{sharing.shared},
-                                     VectorArray{sharing.unsent, sharing.dtype},
-                                     VectorArray{sharing.advance, DType::kBFloat16},
-                                     VectorArray{sharing.momentum, sharing.dtype}}) {
+                                     sharing.unsent_array(), sharing.advance_array(), sharing.momentum}) {
       if (array.data == nullptr) continue;
-      const size_t size_bytes = backend->num_grains() * backend->grain() * SizeOf(array.dtype);
+      const size_t size_bytes = backend->num_grains() * backend->grain() * SizeOf(array.type);
       all.resize(all.size() + size_bytes);
       EXPECT_OK(backend->Download(array.data, std::span(all).last(size_bytes)));
     }

@@ -121,7 +121,7 @@ absl::StatusOr<Verdict> Donor::GiveArrays(Message& answer) const {
   std::vector<uint8_t> bytes;
   bytes.reserve(kFetchBytes);
   for (const VectorArray& array : arrays_) {
-    const uint64_t size_bytes = values.size() * SizeOf(array.dtype);
+    const uint64_t size_bytes = values.size() * SizeOf(array.type);
     bytes.resize(bytes.size() + size_bytes);
     THRESHER_RETURN_IF_ERROR(backend_->Download(
         array.At(values.begin), std::as_writable_bytes(std::span(bytes).last(size_bytes))));

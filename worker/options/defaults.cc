@@ -51,7 +51,7 @@ ClientOptions WithDefaultsOfHook(ClientOptions options) {
 
 bool HasAutomaticStep(const ReplicaOptions& options) {
   return options.send == Send::kUpdates && !options.outer_lr.given() &&
-         !options.outer_momentum.given() && !options.trend.given();
+         !options.outer_momentum.given();
 }
 
 ReplicaOptions WithDefaults(ReplicaOptions options) {
@@ -59,6 +59,7 @@ ReplicaOptions WithDefaults(ReplicaOptions options) {
   SettleFormat(options, ReplicaOptions().compression, updates ? *options.every : 1);
   if (HasAutomaticStep(options)) {
     options.scale_outer_lr.SetDefault(true);
+    options.trend.SetDefault(0.7);
     options.decay.SetDefault(0.015);
   }
   return options;

@@ -23,18 +23,18 @@ struct Place {
   DType dtype() const { return of.weights.buffer(tensor).dtype; }
   const Sharing& sharing() const { return of.weights.sharing(); }
   VectorArray shared() const { return {sharing().shared}; }
-  VectorArray momentum() const { return {sharing().momentum, sharing().dtype}; }
-  VectorArray advance() const { return {sharing().advance, DType::kBFloat16}; }
+  VectorArray momentum() const { return sharing().momentum; }
+  VectorArray advance() const { return sharing().advance_array(); }
   VectorArray residual() const {
-    if (sharing().unsent != nullptr) return {sharing().unsent, sharing().dtype};
+    if (sharing().unsent != nullptr) return sharing().unsent_array();
     return {of.carried.backend().residual()};
   }
 
   // Fills `out` from read(offset in bytes, part), which gives values of that type.
-  template <typename Reader>
-  absl::Status ReadAs(DType dtype, std::vector<float>& out, Reader read) const {
+  template <typename Type, typename Reader>
+  absl::Status ReadAs(Type type, std::vector<float>& out, Reader read) const {
     out.resize(range().size());
-    return Dispatch(dtype, [&]<typename T>(T) {
+    return Dispatch(type, [&]<typename T>(T) {
       std::vector<T> part;
       for (size_t begin = 0; begin < out.size(); begin += part.size()) {
         part.resize(std::min(kPartValues, out.size() - begin));
@@ -47,7 +47,7 @@ struct Place {
 
   absl::Status Read(const VectorArray& array, std::vector<float>& out) const {
     if (array.data == nullptr) return absl::OkStatus();
-    return ReadAs(array.dtype, out, [&](size_t offset, std::span<std::byte> part) {
+    return ReadAs(array.type, out, [&](size_t offset, std::span<std::byte> part) {
       const auto* const first = static_cast<const std::byte*>(array.At(range().begin));
       return of.carried.backend().Download(first + offset, part);
     });
@@ -83,10 +83,10 @@ struct Place {
   // No values stand for zeros.
   absl::Status Write(std::span<const float> values, const VectorArray& array) const {
     if (array.data == nullptr) return absl::OkStatus();
-    return VisitArrayType(array.dtype, [&]<typename E>(E) {
-      std::vector<E> rounded(range().size());
+    return Dispatch(array.type, [&]<typename T>(T) {
+      std::vector<T> rounded(range().size());
       std::ranges::transform(values, rounded.begin(),
-                             [](float each) { return Stored<E>(NearestFinite<E>(each)); });
+                             [](float each) { return RoundedForArray<T>(each); });
       return of.carried.backend().Upload(std::as_bytes(std::span(rounded)),
                                          array.At(range().begin));
     });
@@ -119,7 +119,7 @@ struct Place {
     THRESHER_RETURN_IF_ERROR(Write(arrays.momentum, momentum()));
     THRESHER_RETURN_IF_ERROR(Write(arrays.advance, advance()));
     return Dispatch(dtype(), [&]<typename W>(W) {
-      return VisitArrayType(sharing().dtype,
+      return VisitUnsentType(sharing().dtype,
                             [&]<typename E>(E) { return LoadWeights<W, E>(arrays); });
     });
   }

@@ -29,7 +29,7 @@ ByteStream StreamOf(Backend& backend, const VectorArray& array) {
   const auto write = [&backend, bytes](uint64_t offset, std::span<const std::byte> part) {
     return backend.Upload(part, bytes + offset);
   };
-  return {backend.num_grains() * backend.grain() * SizeOf(array.dtype), read, write};
+  return {backend.num_grains() * backend.grain() * SizeOf(array.type), read, write};
 }
 
 }  // namespace

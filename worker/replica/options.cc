@@ -157,7 +157,7 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
   const double rate = options.outer_lr() * config.shape.GainOfMean(workers);
   const auto step = [](auto... each) { return OuterStep{static_cast<float>(each)...}; };
   if (all.waiting()) {
-    arrays.momentum = nullptr;
+    arrays.momentum = {};
     arrays.step = step(rate);
   } else if (const double trend = options.trend(); trend > 0) {
     // An average value is selected once in `span` times kTrendSteps. Over all the later times, m

@@ -27,12 +27,19 @@ inline bool HasMomentum(const wire::Replication& options) {
   return options.outer_momentum() > 0 || options.trend() > 0;
 }
 
-// The type of the unsent change and of the momentum. A job that sends fp32 wants no rounding, and
-// in bf16 a momentum that decays very slowly would round back to itself.
-inline DType ArrayType(const Config& config) {
+// A job that sends fp32 wants no rounding. In bf16, a momentum that decays very slowly would round
+// back to itself.
+inline DType UnsentType(const Config& config) {
   const bool exact = config.shape.wire() == WireType::kFloat32 ||
                      config.spec.replication().outer_momentum() > 0.97;
   return exact ? DType::kFloat32 : DType::kBFloat16;
+}
+
+// The automatic step's trend and advance share the two bytes that another step has for momentum.
+inline ArrayType MomentumType(const Config& config) {
+  const ArrayType usual = ArrayTypeOf(UnsentType(config));
+  const bool small = config.spec.replication().automatic() && usual != ArrayType::kFloat32;
+  return small ? ArrayType::kFloat8 : usual;
 }
 
 // Without some advance, a change would leave no record of its sign.

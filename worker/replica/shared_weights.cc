@@ -13,7 +13,7 @@ namespace {
 
 std::span<std::byte> BytesOf(const VectorArray& array, const Backend& backend) {
   return {static_cast<std::byte*>(array.data),
-          backend.num_grains() * backend.grain() * SizeOf(array.dtype)};
+          backend.num_grains() * backend.grain() * SizeOf(array.type)};
 }
 
 }  // namespace
@@ -230,7 +230,7 @@ absl::Status SharedWeights::Write(uint64_t offset, std::span<const std::byte> by
 }
 
 std::vector<VectorArray> SharedWeights::arrays() const {
-  std::vector<VectorArray> all = {{sharing_.shared}, {sharing_.momentum, sharing_.dtype}};
+  std::vector<VectorArray> all = {{sharing_.shared}, sharing_.momentum};
   std::erase_if(all, [](const VectorArray& array) { return array.data == nullptr; });
   return all;
 }
@@ -259,32 +259,34 @@ void SharedWeights::NoteLoaded() {
 absl::Status SharedWeights::AddArrays() {
   const wire::Replication& options = config_.spec.replication();
   if (options.sends_gradients()) {
-    unsent_ = PiecesOf({backend_.residual()});
+    unsent_ = PiecesOf(backend_.residual(), DType::kFloat32);
     for (Piece& piece : unsent_) piece.idle = true;
     return absl::OkStatus();
   }
   sharing_.look_ahead = static_cast<float>(options.look_ahead());
-  sharing_.dtype = ArrayType(config_);
+  sharing_.dtype = UnsentType(config_);
   sharing_.shared = backend_.TakeResidual();
-  THRESHER_ASSIGN_OR_RETURN(sharing_.unsent, backend_.AddArray(sharing_.dtype));
+  THRESHER_ASSIGN_OR_RETURN(sharing_.unsent, backend_.AddArray(ArrayTypeOf(sharing_.dtype)));
   if (options.automatic()) {
-    THRESHER_ASSIGN_OR_RETURN(void* const advance, backend_.AddArray(DType::kBFloat16));
-    sharing_.advance = static_cast<BFloat16*>(advance);
+    THRESHER_ASSIGN_OR_RETURN(void* const advance, backend_.AddArray(ArrayType::kFloat8));
+    sharing_.advance = static_cast<Float8*>(advance);
     SetAdvanceRate(0);
   }
   if (HasMomentum(options)) {
-    THRESHER_ASSIGN_OR_RETURN(sharing_.momentum, backend_.AddArray(sharing_.dtype));
+    sharing_.momentum.type = MomentumType(config_);
+    THRESHER_ASSIGN_OR_RETURN(sharing_.momentum.data, backend_.AddArray(sharing_.momentum.type));
   }
-  shared_ = PiecesOf({sharing_.shared});
-  unsent_ = PiecesOf({sharing_.unsent, sharing_.dtype});
+  shared_ = PiecesOf(sharing_.shared, DType::kFloat32);
+  unsent_ = PiecesOf(sharing_.unsent, sharing_.dtype);
   return absl::OkStatus();
 }
 
-std::vector<Piece> SharedWeights::PiecesOf(const VectorArray& array) const {
+std::vector<Piece> SharedWeights::PiecesOf(void* data, DType dtype) const {
+  const VectorArray array = {data, ArrayTypeOf(dtype)};
   std::vector<Piece> pieces;
   pieces.reserve(weights_.size());
   for (const Piece& piece : weights_) {
-    pieces.push_back({piece.range, array.At(piece.range.begin), array.dtype});
+    pieces.push_back({piece.range, array.At(piece.range.begin), dtype});
   }
   return pieces;
 }

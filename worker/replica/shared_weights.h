@@ -89,7 +89,7 @@ class SharedWeights {
 
   absl::Status AddArrays();
   // A piece for each tensor in one of the arrays.
-  std::vector<Piece> PiecesOf(const VectorArray& array) const;
+  std::vector<Piece> PiecesOf(void* data, DType dtype) const;
   absl::StatusOr<Survey> Run(Sweep sweep, const Sharing& sharing);
   absl::Status TakeChange(float limit);
   void NotePeaks();

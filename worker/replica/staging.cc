@@ -14,9 +14,9 @@ namespace thresher {
 Staging::Staging(const Config& config)
     : config_(config), num_values_(config.shape.num_grains() * config.shape.grain()) {
   const bool has_momentum = HasMomentum(config.spec.replication());
-  bytes_.resize(num_values_ * (sizeof(float) + (has_momentum ? SizeOf(ArrayType(config)) : 0)));
-  arrays_.push_back({bytes_.data(), DType::kFloat32});
-  if (has_momentum) arrays_.push_back({arrays_[0].At(num_values_), ArrayType(config)});
+  bytes_.resize(num_values_ * (sizeof(float) + (has_momentum ? SizeOf(MomentumType(config)) : 0)));
+  arrays_.push_back({bytes_.data(), ArrayType::kFloat32});
+  if (has_momentum) arrays_.push_back({arrays_[0].At(num_values_), MomentumType(config)});
   rounds_.resize((num_values_ + kPartValues - 1) / kPartValues);
   for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
     const Range values = config.layout.RangeOf(tensor);
@@ -91,7 +91,7 @@ void Staging::TakePart(const Request& request) {
   rounds_[part] = position.round;
   latest_step_ = std::max(latest_step_, position.step);
   for (const uint8_t* next = request.bytes.bytes().data(); const VectorArray& array : arrays_) {
-    const uint64_t size_bytes = values.size() * SizeOf(array.dtype);
+    const uint64_t size_bytes = values.size() * SizeOf(array.type);
     std::memcpy(array.At(values.begin), next, size_bytes);
     next += size_bytes;
   }
@@ -101,8 +101,7 @@ bool Staging::Apply(const Record& record) {
   const absl::StatusOr<Results> results = Results::Open(record.bytes, config_.shape);
   if (!results.ok() || results->header.skipped()) return results.ok();
   const Sharing arrays = {.shared = static_cast<float*>(arrays_[0].data),
-                          .momentum = arrays_.size() > 1 ? arrays_[1].data : nullptr,
-                          .dtype = ArrayType(config_),
+                          .momentum = arrays_.size() > 1 ? arrays_[1] : VectorArray(),
                           .holds_weights = true};
   const Sharing sharing = ForResult(arrays, config_, static_cast<int>(results->header.workers()),
                                     results->header.replica_status());
