@@ -50,10 +50,10 @@ bool VectorMean(std::span<const void* const> inputs, uint64_t count, W* out) {
 }
 
 // Scales each block of `means`, given the sums of the inputs' squares.
-void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, float stretch) {
+void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, float most_gain) {
   constexpr size_t kBlock = 32;
   const auto most = static_cast<float>(num_inputs);
-  const float slope = (stretch * std::sqrt(most) - 1) / (std::sqrt(most) - 1);
+  const float slope = (most_gain - 1) / (std::sqrt(most) - 1);
   for (size_t begin = 0; begin < means.size(); begin += kBlock) {
     const std::span<float> block = means.subspan(begin, std::min(kBlock, means.size() - begin));
     float of_inputs = 0;
@@ -69,14 +69,14 @@ void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, f
   }
 }
 
-// For any wire type, by way of fp32. With a `stretch` of 0 it does not lengthen the means.
-bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire, float stretch,
+// For any wire type, by way of fp32. With a `most_gain` of 0 it does not lengthen the means.
+bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire, float most_gain,
                  void* out) {
   constexpr uint64_t kBatch = 2048;
   const size_t lanes = hn::Lanes(Floats());
   const FloatVec divisor = Splat(static_cast<float>(inputs.size()));
   const float limit = TwoLevelCodec::Limit(kLargest<float>);  // Of every narrow type.
-  const bool lengthens = stretch > 0 && inputs.size() > 1;
+  const bool lengthens = most_gain > 0 && inputs.size() > 1;
   const uint64_t padded = SizeOf(wire, count) / BlockBytes(wire) * BlockValues(wire);
   HWY_ALIGN float sums[kBatch] = {};
   HWY_ALIGN float values[kBatch] = {};
@@ -101,7 +101,7 @@ bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType w
       StoreRounded(Saturated(hn::Div(LoadFloats(sums + i), divisor), limit), sums + i);
     }
     // Means that are near the limit have squares that overflow, and so stay as they are.
-    if (lengthens) Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), stretch);
+    if (lengthens) Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), most_gain);
     EncodeValues(wire, sums, size, static_cast<uint8_t*>(out) + offset);
   }
   return true;
@@ -113,7 +113,7 @@ bool MeanOfWire(std::span<const void* const> inputs, uint64_t count, WireType wi
     case WireType::kFloat32: return VectorMean(inputs, count, static_cast<float*>(out));
     case WireType::kInt8:
     case WireType::kInt4:
-    case WireType::kInt2: return DecodedMean(inputs, count, wire, /*stretch=*/0, out);
+    case WireType::kInt2: return DecodedMean(inputs, count, wire, /*most_gain=*/0, out);
   }
   __builtin_unreachable();
 }
@@ -132,8 +132,8 @@ bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, vo
 }
 
 bool LengthenedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
-                    float stretch, void* out) {
-  return HWY_DYNAMIC_DISPATCH(DecodedMean)(inputs, count, wire, stretch, out);
+                    float most_gain, void* out) {
+  return HWY_DYNAMIC_DISPATCH(DecodedMean)(inputs, count, wire, most_gain, out);
 }
 
 }  // namespace thresher

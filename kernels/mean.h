@@ -17,10 +17,9 @@ bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, vo
 
 // Like Mean, but lengthens each 32 of the means by how much the inputs differ there. The factor is
 // 1 where they are equal. It grows with the ratio of their root mean square to the means', and
-// reaches `stretch` times the square root of their number where they are independent. Overflows
-// saturate.
+// reaches `most_gain` where they are independent. Overflows saturate.
 bool LengthenedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
-                    float stretch, void* out);
+                    float most_gain, void* out);
 
 // Mean in a wide type for the positions in `range`, without vector instructions.
 template <typename W>

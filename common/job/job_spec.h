@@ -71,7 +71,7 @@ class JobShape {
   // Whether the lead shard runs a controller, which sets each step's plan.
   bool steered() const { return steered_; }
   wire::Scheme::Summing summing() const { return summing_; }
-  // Unless it is 0, the shards give the LengthenedMean of the values, with this.
+  // Unless it is 0, the shards give the LengthenedMean of the values. It makes up for their decay.
   float stretch() const { return stretch_; }
   // Whether a round's picks make the next round's selection, so that values need not wait for one.
   bool picks_early() const { return picks_early_; }

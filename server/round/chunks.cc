@@ -6,12 +6,11 @@
 #include "common/job/limits.h"
 #include "common/status.h"
 #include "common/wire/codec.h"
-#include "server/round/sums.h"
 
 namespace thresher {
 
 absl::StatusOr<std::optional<Message>> ChunkSums::Add(uint32_t rank, const Message& chunk,
-                                                      const std::vector<bool>& idle,
+                                                      const Senders& senders,
                                                       const Budget& budget) {
   const uint32_t number = chunk.header.chunk().number();
   std::vector<Payload>& own = chunks_[rank];
@@ -34,7 +33,7 @@ absl::StatusOr<std::optional<Message>> ChunkSums::Add(uint32_t rank, const Messa
   }
   const uint64_t count = parts[0].size() / BlockBytes(shape_.wire()) * BlockValues(shape_.wire());
   values_summed_ += count;
-  THRESHER_ASSIGN_OR_RETURN(Message means, SumValues(shape_, parts, count, idle));
+  THRESHER_ASSIGN_OR_RETURN(Message means, SumValues(shape_, parts, count, senders));
   means.header.mutable_chunk()->set_number(number);
   return means;
 }

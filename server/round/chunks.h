@@ -10,6 +10,7 @@
 #include "common/wire/message.h"
 #include "server/budget.h"
 #include "thresher/buffer.h"
+#include "server/round/sums.h"
 
 namespace thresher {
 
@@ -25,9 +26,9 @@ class ChunkSums {
   }
 
   // Takes a rank's next Chunk. Once every rank has sent that one, returns the Chunk of their means.
-  // A repeat is ignored. `idle` is as for SumValues, by then.
+  // A repeat is ignored. `senders` covers all ranks by then.
   absl::StatusOr<std::optional<Message>> Add(uint32_t rank, const Message& chunk,
-                                             const std::vector<bool>& idle, const Budget& budget);
+                                             const Senders& senders, const Budget& budget);
 
   // Once every rank has sent its Values: how many of the `selected` values were in no chunk, and so
   // must be in each Values.

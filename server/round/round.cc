@@ -35,6 +35,7 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   Part& part = parts_[rank];
   if (message.header.idle() && !present_.Has(rank)) NoteIdle(rank);
   present_.Note(rank, now);
+  senders_.lag = std::max(senders_.lag, message.header.lag());
   if (message.header.has_relay()) return BlameSender(AddRelay(rank, message), rank);
   if (message.header.has_chunk()) return AddChunk(rank, message);
   if (message.header.has_picks() && picking() && !part.picked) {
@@ -87,9 +88,9 @@ absl::Status Round::CheckKind(uint32_t rank, const Message& message) {
 }
 
 void Round::NoteIdle(uint32_t rank) {
-  idle_.resize(parts_.size());
-  idle_[rank] = true;
-  if (++num_idle_ == parts_.size()) idle_.clear();
+  senders_.idle.resize(parts_.size());
+  senders_.idle[rank] = true;
+  if (++num_idle_ == parts_.size()) senders_.idle.clear();
 }
 
 absl::Status Round::AddPicks(uint32_t rank, const Message& message) {
@@ -126,7 +127,7 @@ absl::Status Round::AddChunk(uint32_t rank, const Message& message) {
     return BlameSender(Invalid("rank %d sent a chunk where no values are due", rank), rank);
   }
   THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means,
-                            chunks_.Add(rank, message, idle_, job_.budget));
+                            chunks_.Add(rank, message, senders_, job_.budget));
   return means ? Keep(common_.emplace_back(*std::move(means))) : absl::OkStatus();
 }
 
@@ -224,7 +225,7 @@ absl::StatusOr<Message> Round::Sum() {
                               chunks_.Remaining(selected_ * shape.grain()));
     std::vector<Payload> payloads(values_.size());
     std::ranges::transform(values_, payloads.begin(), &Message::payload);
-    return SumValues(shape, payloads, remaining, idle_);
+    return SumValues(shape, payloads, remaining, senders_);
   }
   if (shape.summing() == wire::Scheme::SUMMING_PAIRS) {
     THRESHER_ASSIGN_OR_RETURN(Message result, SumPairs(shape, step(), shard_size_, values_));

@@ -96,7 +96,7 @@ class Round {
   uint64_t shard_size_;  // In grains, as is the next.
   uint64_t selected_;
   std::vector<Part> parts_;
-  std::vector<bool> idle_;  // Empty if no rank is, or all are: their mean is then zero.
+  Senders senders_;  // If all ranks are idle, none counts as idle here: their mean is then zero.
   uint32_t num_idle_ = 0;
   std::vector<CodedList> picks_;
   std::vector<Charge> pick_charges_;

@@ -1,5 +1,7 @@
 #include "server/round/sums.h"
 
+#include <cmath>
+
 #include "common/faults.h"
 #include "common/status.h"
 #include "common/wire/codec.h"
@@ -10,6 +12,15 @@
 #include "server/round/fold.h"
 
 namespace thresher {
+namespace {
+
+// The mean of independent changes is shorter than each by the square root of their number. Changes
+// that lag get less of that back, since a longer step would make training swing.
+float MostGain(float stretch, size_t workers, float lag) {
+  return stretch * (1 + (std::sqrt(static_cast<float>(workers)) - 1) / (1 + lag * lag));
+}
+
+}  // namespace
 
 absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t shard_size,
                                  std::span<const Message> values) {
@@ -34,7 +45,7 @@ absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t 
 }
 
 absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload> values,
-                                  uint64_t count, const std::vector<bool>& idle) {
+                                  uint64_t count, const Senders& senders) {
   const WireType wire = shape.wire();
   const uint64_t size_bytes = SizeOf(wire, count);
   std::vector<const void*> inputs;
@@ -44,11 +55,12 @@ absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload
                                  rank, values[rank].size(), size_bytes),
                          rank);
     }
-    if (idle.empty() || !idle[rank]) inputs.push_back(values[rank].bytes().data());
+    if (senders.idle.empty() || !senders.idle[rank]) inputs.push_back(values[rank].bytes().data());
   }
   const std::shared_ptr<uint8_t> means = AllocateBytes(size_bytes);
-  const bool finite = shape.stretch() > 0
-                          ? LengthenedMean(inputs, count, wire, shape.stretch(), means.get())
+  const float most_gain = MostGain(shape.stretch(), inputs.size(), senders.lag);
+  const bool finite = most_gain > 0
+                          ? LengthenedMean(inputs, count, wire, most_gain, means.get())
                           : Mean(inputs, count, wire, means.get());
   if (!finite) {
     return Invalid("a rank sent Inf or NaN without saying so");

@@ -11,10 +11,15 @@
 
 namespace thresher {
 
-// A message whose payload is the means of `count` values from each rank. `idle` is empty, or says
-// of each rank whether it is left out. At least one is not.
+// What the ranks' headers have said about their values in a round.
+struct Senders {
+  std::vector<bool> idle;  // Empty, or whether each rank is left out. At least one is not.
+  float lag = 0;           // The largest.
+};
+
+// A message whose payload is the means of `count` values from each rank.
 absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload> values,
-                                  uint64_t count, const std::vector<bool>& idle = {});
+                                  uint64_t count, const Senders& senders);
 
 // A Result with the means of the largest sums of each rank's pairs, at a shard of `shard_size`.
 absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t shard_size,

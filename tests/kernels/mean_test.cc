@@ -62,7 +62,7 @@ TEST_P(MeanTest, IsLengthenedOnlyInTheBlocksWhereTheInputsDiffer) {
   }
   const auto lengthened = [](std::span<const void* const> inputs, uint64_t count, WireType wire,
                              void* out) {
-    return LengthenedMean(inputs, count, wire, /*stretch=*/1.5, out);
+    return LengthenedMean(inputs, count, wire, /*most_gain=*/3, out);
   };
   EXPECT_EQ(MeanBy<float>(lengthened, ranks), expected);
   EXPECT_EQ(MeanBy<BFloat16>(lengthened, ranks), expected);

@@ -214,6 +214,7 @@ absl::Status ReplicaMachine::StartExchange(wire::ReplicaStatus own, bool idle) {
   if (!sends_gradients()) {
     THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
     own.set_fingerprint(fingerprint);
+    own.set_lag(weights_->sharing().advance_rate);
   }
   watch_.Describe(own);
   started_ = true;

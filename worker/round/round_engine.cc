@@ -122,7 +122,10 @@ void RoundEngine::SendPending() {
   for (Outgoing& outgoing : pending) {
     wire::Header& header = outgoing.message.header;
     header.set_idle(idle_);
-    if (replica_status_) header.set_training_step(replica_status_->steps());
+    if (replica_status_) {
+      header.set_training_step(replica_status_->steps());
+      header.set_lag(replica_status_->lag());
+    }
     if (replica_status_ && header.has_values() && outgoing.shard == config_.shape.lead_shard()) {
       *header.mutable_values()->mutable_replica_status() = *replica_status_;
     }

@@ -50,12 +50,12 @@ struct ReplicaOptions : ClientOptions {
   Option<double> look_ahead = Option<double>::Default(0.65);
 
   // The outer step is automatic, and suits any optimizer and density: see docs/replicas.md. Giving
-  // any of the next three turns that off. The shared weights then follow the mean change by SGD,
+  // either of the next two turns that off. The shared weights then follow the mean change by SGD,
   // with this rate and Nesterov's momentum.
   Option<double> outer_lr = Option<double>::Default(1);
   Option<double> outer_momentum = Option<double>::Default(0);
   // In place of `outer_momentum`: the shared weights also move by this many times their mean step
-  // over about the last 100 steps.
+  // over about the last 100 steps. It is 0.7 in the automatic step.
   Option<double> trend = Option<double>::Default(0);
   // Whether the shards lengthen the mean where the workers' changes differ. It is on in the
   // automatic step, and needs shards that sum values.
