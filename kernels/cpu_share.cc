@@ -89,8 +89,21 @@ HWY_FLATTEN void ShareAs(const Sharing sharing, const Piece& piece,
   weights.Store();
 }
 
+// Lets the cache misses of all four arrays overlap.
+HWY_INLINE void Prefetch(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts) {
+  const auto* const weights = static_cast<const char*>(piece.data);
+  for (const uint64_t start : starts) {
+    __builtin_prefetch(sharing.shared + start);
+    if (sharing.momentum.data != nullptr) __builtin_prefetch(sharing.momentum.At(start));
+    if (sharing.holds_weights) continue;
+    __builtin_prefetch(sharing.unsent_array().At(start));
+    __builtin_prefetch(weights + (start - piece.range.begin) * SizeOf(piece.dtype));
+  }
+}
+
 void TargetShare(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts,
                  size_t length, const float* taken, const float* means) {
+  Prefetch(sharing, piece, starts);
   Packed<float> shared(sharing.shared, 0, starts, length);
   float moved[kMostStripeValues];
   Dispatch(sharing.momentum.type, [&]<typename M>(M) {
