@@ -56,7 +56,7 @@ Traffic TrafficOf(const Scenario& job) {
 // What a replica does while its optimizer waits: a sweep reads θ, and reads and writes the weights,
 // e and the advance. A result then changes the selected values.
 double SweepSeconds(const Scenario& job) {
-  return 20 * job.parameters / job.memory_rate + job.density * job.parameters * kSecondsPerValue;
+  return 18 * job.parameters / job.memory_rate + job.density * job.parameters * kSecondsPerValue;
 }
 
 // The scan reads g, and e in one partition. The commit reads and writes both.

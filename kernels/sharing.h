@@ -158,7 +158,7 @@ THRESHER_PORTABLE T Stored(float value) {
 
 // Rounds a finite value for one of a replica's arrays. Only a Float8 takes the dither.
 template <typename T>
-THRESHER_PORTABLE T RoundedForArray(float value, uint32_t dither = 0) {
+THRESHER_PORTABLE T RoundedForArray(float value, uint32_t dither = kDitherToNearest) {
   if constexpr (std::is_same_v<T, Float8>) {
     return CutToFloat8(value, dither);
   } else {

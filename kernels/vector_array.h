@@ -27,8 +27,10 @@ THRESHER_PORTABLE float ToFloat(Float8 value) {
   return FromBits((value.bits & 0x80U) << 24 | (value.bits & 0x7fU) << kFloat8Shift) * kFloat8Scale;
 }
 
-// Rounds a finite value towards 0. If `dither` is random, it instead rounds so that the mean is
-// right.
+inline constexpr uint32_t kDitherToNearest = uint32_t{1} << 31;
+
+// Rounds a finite value towards 0, after it has added `dither` / 2^32 of the last place. With a
+// random dither, the result is right on average.
 THRESHER_PORTABLE Float8 CutToFloat8(float value, uint32_t dither = 0) {
   const float size = Saturate(Magnitude(value), kLargest<Float8>);
   const float scaled = (size < kLeastFloat8 ? 0 : size) * (1 / kFloat8Scale);

@@ -46,7 +46,7 @@ thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
     common/codec_test.cc common/faults_test.cc common/narrow_test.cc common/stripes_test.cc
     common/values_test.cc)
 thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
-  SOURCES kernels/cpu_subjects.cc kernels/mean_test.cc)
+  SOURCES kernels/cpu_subjects.cc kernels/float8_test.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic
   SOURCES faults/churn_test.cc faults/scenario_test.cc server/lobby_test.cc server/replicas_test.cc
           server/coordinator_test.cc server/shard_test.cc server/trim_controller_test.cc

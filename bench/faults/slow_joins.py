@@ -115,7 +115,7 @@ def main() -> None:
         for each in runs:
             each.result()
 
-    state_bytes = 4 * args.parameters  # The shared weights, in fp32.
+    state_bytes = 5 * args.parameters  # The shared weights in fp32, and a byte of trend.
     most_bytes = max(size for _, size in joins)
     print(f"a join takes up to {max(joins)[0]:.1f} s, for {state_bytes / 1e6:.1f} MB of state")
     print(f"with the results, a newcomer gets {most_bytes / state_bytes:.2f} times that")

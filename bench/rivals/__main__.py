@@ -1,7 +1,8 @@
 """Compares thresher with DiLoCo, SparseLoCo, DeMo and PowerSGD, and its formats with each other.
 
 See docs/quality.md. Needs root, for network namespaces. Each run's result is kept, so an
-interrupted study goes on from where it stopped. The part `times` needs an otherwise idle machine.
+interrupted study goes on from where it stopped. The parts `times` and `free` need an otherwise idle
+machine.
 """
 
 import argparse
@@ -19,6 +20,7 @@ PARTS = {
     "others": (tables.others, None),
     "crowd": (tables.crowd, None),
     "times": (tables.times, plots.times),
+    "free": (tables.free, None),
     "densities": (tables.densities, None),
     "formats": (tables.sweep, None),
 }
@@ -28,7 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    add("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    trained = [name for name in METHODS if name != "free"]
+    add("--methods", nargs="+", choices=trained, default=trained)
     add("--report", action="store_true", help="runs nothing, and reports what has been run")
     add("--results", type=Path, help="the file of results; by default, one in --out")
     add("--out", type=Path, default=Path("build/study"), help="for the plots")

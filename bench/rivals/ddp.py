@@ -1,9 +1,10 @@
 """Dense training and PowerSGD, as PyTorch has them."""
 
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.exchange import peers
-from bench.rivals.method import Method, Setup
+from bench.rivals.method import Loss, Method, Setup
 
 
 class Dense(Method):
@@ -12,6 +13,17 @@ class Dense(Method):
         self.model = DistributedDataParallel(
             self.model, init_sync=False, gradient_as_bucket_view=True
         )
+
+
+class Free(Method):
+    """Exchanges nothing. Its steps are timed, to stand for dense training with a free exchange."""
+
+    period = 100
+
+    def step(self, number: int, loss: Loss) -> None:
+        super().step(number, loss)
+        if number % self.period == 0:
+            dist.barrier()  # Workers that share cores must be timed over the same span.
 
 
 class PowerSgd(Method):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench.rivals.ddp import Dense, PowerSgd
+from bench.rivals.ddp import Dense, Free, PowerSgd
 from bench.rivals.diloco import DiLoCo
 from bench.rivals.method import Method, Setup
 from bench.rivals.ours import Attached, Registered
@@ -40,6 +40,7 @@ _DILOCO = {"outer_momentum": 0.8, "outer_rate": 0.7}
 _ATTACH = {"every": 2, "delay": 1, "look_ahead": 0.65}
 METHODS = {
     "dense": Entry(Dense, budgets=()),
+    "free": Entry(Free, follows="dense", budgets=()),
     "powersgd": Entry(PowerSgd, budgets=(50, 200)),
     "diloco": Entry(DiLoCo, _DILOCO),
     "diloco-4bit": Entry(partial(DiLoCo, bits=4), _DILOCO),

@@ -44,6 +44,19 @@ def finish(runner: Runner, task: str, method: str) -> Finish:
     return Finish(best, steps, reached, step_seconds)
 
 
+def beside_free(runner: Runner, task: str) -> tuple[Finish, Finish]:
+    """Dense training with a free exchange, and `attach` with its optimizer and a hidden one."""
+    dense = tuning.settings(runner, task, "dense", 1)
+    free = replace(dense, method="free")
+    usual = tuning.settings(runner, task, "attach-unchanged", tuning.MAIN_BUDGET)
+    run = replace(usual, knobs={**usual.knobs, **_HIDDEN[0]})
+    steps, reached = steps_to(runner.loss(dense), runner, run)
+    return (
+        Finish(free, free.steps, True, runner.step_seconds(free)),
+        Finish(run, steps, reached, runner.step_seconds(run)),
+    )
+
+
 def entries(runner: Runner, task: str, method: str) -> list[Run]:
     """The settings of which a method races with the most promising."""
     if method in _FOR_THE_LINK:

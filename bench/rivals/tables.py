@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import ParamSpec
@@ -74,12 +74,11 @@ def crowd(runner: Runner, methods: Sequence[str]) -> Table:
 
 
 def times(runner: Runner, methods: Sequence[str]) -> Table:
-    yield ["Method", "Budget", "Steps", "ms a step", "Seconds"]
-    for method in methods:
-        own = race.finish(runner, MAIN_TASK, method)
-        bound = "" if own.reached else "> "
-        steps, seconds = f"{bound}{own.steps:.0f}", f"{bound}{own.seconds:.0f}"
-        yield [method, str(own.run.fewer), steps, f"{1e3 * own.step_seconds:.0f}", seconds]
+    return _finishes(race.finish(runner, MAIN_TASK, method) for method in methods)
+
+
+def free(runner: Runner, methods: Sequence[str]) -> Table:
+    yield from _finishes(race.beside_free(runner, MAIN_TASK) if "attach-unchanged" in methods else ())
 
 
 def densities(runner: Runner, methods: Sequence[str]) -> Table:
@@ -104,6 +103,14 @@ def markdown(table: Table) -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
         if number == 0:
             yield "|---" * len(cells) + "|"
+
+
+def _finishes(finishes: Iterable[race.Finish]) -> Table:
+    yield ["Method", "Budget", "Steps", "ms a step", "Seconds"]
+    for own in finishes:
+        bound = "" if own.reached else "> "
+        steps, seconds = f"{bound}{own.steps:.0f}", f"{bound}{own.seconds:.0f}"
+        yield [own.run.method, str(own.run.fewer), steps, f"{1e3 * own.step_seconds:.0f}", seconds]
 
 
 def _or_empty(cell: Callable[P, str]) -> Callable[P, str]:

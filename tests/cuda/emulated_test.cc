@@ -334,11 +334,11 @@ TEST_F(Emulated, ReplicaTakesAtMostEightBytesAValueAndNoneOfTheDeviceWithOffload
   const Cluster cluster(1, 1);
   DeviceRank rank(kSize, 0);
   const Buffer weights = rank.Write(Noise(kSize, 0));
-  const auto device_bytes = [&](int delay, double momentum, bool offload) {
+  const auto device_bytes = [&](int delay, std::optional<double> momentum, bool offload) {
     ReplicaOptions options = ReplicaOptionsFor(cluster);
     options.grain = 1;
     options.delay = delay;
-    options.outer_momentum = momentum;
+    if (momentum) options.outer_momentum = *momentum;
     options.offload = offload;
     const Replica replica = JoinAs(0, options, weights);
     return runtime_.live_bytes - runtime_.pinned_bytes;
@@ -347,6 +347,8 @@ TEST_F(Emulated, ReplicaTakesAtMostEightBytesAValueAndNoneOfTheDeviceWithOffload
   EXPECT_EQ(device_bytes(2, 0.9, true), scratch);
   EXPECT_EQ(device_bytes(0, 0, false), scratch + 6 * kSize);
   EXPECT_EQ(device_bytes(2, 0, false), scratch + 6 * kSize);
+  EXPECT_EQ(device_bytes(2, {}, true), scratch);
+  EXPECT_EQ(device_bytes(2, {}, false), scratch + 8 * kSize);
   EXPECT_EQ(device_bytes(2, 0.9, false), scratch + 8 * kSize);
 }
 

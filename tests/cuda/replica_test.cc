@@ -63,8 +63,8 @@ TEST(DeviceReplica, GivesTheBitsOfTheHost) {
       options.every = 1;
     }
     if (variant >= 2) options.delay = 0;
-    options.outer_momentum = variant == 1 ? 0.5 : 0;
-    options.offload = variant % 2 == 1;
+    if (variant == 1) options.outer_momentum = 0.5;
+    options.offload = variant > 0;
     const auto run = [&](bool on_device) {
       options.job = absl::StrCat(on_device ? "device" : "host", variant);
       return OnRanks(2, [&](int rank) { return Train(rank, options, on_device); });

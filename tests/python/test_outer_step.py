@@ -65,12 +65,45 @@ def test_an_advance_is_taken_back_when_the_change_stops(run):
         for _ in range(40):
             weights += 1
             replica.after_step()
-        ahead = weights[0]
+        states = [replica.state_dict()]
         for _ in range(2):
             replica.after_step()
-        return ahead, weights[0]
+        states.append(replica.state_dict())
+        return [[next(iter(each[key].values()))[0] for each in states] for key in keys]
 
-    assert run(work, 1, **EXACT, delay=0) == [(44, 40)]
+    keys = ("advance", "shared", "momentum")
+    [(advances, shared, momenta)] = run(work, 1, **EXACT, delay=0)
+    assert advances == [4, 0]
+    # The result is -4, and the trend, which decays by 2%, adds its part.
+    assert momenta[1] == pytest.approx((momenta[0] - 4) / 1.02)
+    assert shared[1] - shared[0] == pytest.approx(-4 + 0.7 * 0.02 * momenta[0], rel=0.001)
+
+
+def test_a_steady_change_gets_the_trend_at_any_precision(run):
+    def work(replica, weights):
+        for _ in range(600):
+            before = weights.mean()
+            weights += 2**-10
+            replica.after_step()
+            weights += 2**-10
+            replica.after_step()
+        return (weights.mean() - before) / 2**-9
+
+    for wire in ("fp32", "bf16"):
+        assert run(work, 1, density=1, wire=wire, job=wire) == [pytest.approx(1.7, rel=0.03)]
+
+
+@pytest.mark.parametrize(("momentum", "gain"), [(0, 2), (0.9, 1.2)])
+def test_changes_that_lag_are_lengthened_less(run, momentum, gain):
+    def work(replica, weights):
+        random = np.random.default_rng(replica.member)
+        descend(replica, weights, momentum, 200, lambda: random.standard_normal(SIZE, "f"))
+        return weights.copy()
+
+    ends = [
+        run(work, 4, **EXACT, scale_outer_lr=scaled, job=f"{scaled}")[0] for scaled in (True, False)
+    ]
+    assert ends[0] @ ends[1] / (ends[1] @ ends[1]) == pytest.approx(gain, rel=0.08)
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": 20}, {"every": 1}, {"delay": 2}])

@@ -227,6 +227,13 @@ def test_every_method_enters_the_race_twice(method):
     assert len({str(run) for run in race.entries(MadeUp(bowl), "medium", method)}) == 2
 
 
+def test_a_free_exchange_takes_denses_steps():
+    losses = {"dense": lambda steps: 2, "attach-unchanged": lambda steps: 2 - math.log(steps / 3300)}
+    runner = MadeUp(lambda run: losses[run.method](run.steps))
+    rows = list(tables.free(runner, ["attach-unchanged"]))[1:]
+    assert [row[:3] for row in rows] == [["free", "1", "3000"], ["attach-unchanged", "200", "3300"]]
+
+
 def test_each_seed_is_compared_with_denses_run_of_that_seed():
     runner = MadeUp(lambda run: (2 + run.seed) * (1 if run.method == "dense" else 1.01))
     assert list(tables.seeds(runner, ["attach"]))[1] == ["attach", *["+1.0% at 200"] * 3]

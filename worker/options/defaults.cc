@@ -51,7 +51,7 @@ ClientOptions WithDefaultsOfHook(ClientOptions options) {
 
 bool HasAutomaticStep(const ReplicaOptions& options) {
   return options.send == Send::kUpdates && !options.outer_lr.given() &&
-         !options.outer_momentum.given();
+         !options.outer_momentum.given() && !options.trend.given();
 }
 
 ReplicaOptions WithDefaults(ReplicaOptions options) {

@@ -163,10 +163,9 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
     // An average value is selected once in `span` times kTrendSteps. Over all the later times, m
     // adds up to 1 / span times a result.
     const double span = options.every() / config.spec.density() / kTrendSteps;
-    // If that wait is long, the trend would come too late, so this share of it is given at once.
-    const double at_once = span * span / ((1 + span) * (1 + span));
-    arrays.step = step(rate * (1 + trend * at_once), 1 / (1 + span),
-                       rate * trend * (1 - at_once) * span, rate * trend * kTrendReach);
+    // If that wait is long, the trend comes too late and makes training swing, so it fades.
+    const double share = 1 - span * span / ((1 + span) * (1 + span));
+    arrays.step = step(rate, 1 / (1 + span), rate * trend * share * span, rate * trend * kTrendReach);
   } else {
     const double momentum = options.outer_momentum();
     arrays.step = step(rate * (1 + momentum), momentum, rate * momentum);

@@ -50,7 +50,7 @@ struct ReplicaOptions : ClientOptions {
   Option<double> look_ahead = Option<double>::Default(0.65);
 
   // The outer step is automatic, and suits any optimizer and density: see docs/replicas.md. Giving
-  // either of the next two turns that off. The shared weights then follow the mean change by SGD,
+  // any of the next three turns that off. The shared weights then follow the mean change by SGD,
   // with this rate and Nesterov's momentum.
   Option<double> outer_lr = Option<double>::Default(1);
   Option<double> outer_momentum = Option<double>::Default(0);
