@@ -90,7 +90,8 @@ HWY_FLATTEN void ShareAs(const Sharing sharing, const Piece& piece,
 }
 
 // Lets the cache misses of all four arrays overlap.
-HWY_INLINE void Prefetch(const Sharing& sharing, const Piece& piece, std::span<const uint64_t> starts) {
+HWY_INLINE void Prefetch(const Sharing& sharing, const Piece& piece,
+                         std::span<const uint64_t> starts) {
   const auto* const weights = static_cast<const char*>(piece.data);
   for (const uint64_t start : starts) {
     __builtin_prefetch(sharing.shared + start);

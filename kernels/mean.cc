@@ -70,8 +70,8 @@ void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, f
 }
 
 // For any wire type, by way of fp32. With a `most_gain` of 0 it does not lengthen the means.
-bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire, float most_gain,
-                 void* out) {
+bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
+                 float most_gain, void* out) {
   constexpr uint64_t kBatch = 2048;
   const size_t lanes = hn::Lanes(Floats());
   const FloatVec divisor = Splat(static_cast<float>(inputs.size()));
@@ -101,7 +101,8 @@ bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType w
       StoreRounded(Saturated(hn::Div(LoadFloats(sums + i), divisor), limit), sums + i);
     }
     // Means that are near the limit have squares that overflow, and so stay as they are.
-    if (lengthens) Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), most_gain);
+    if (lengthens)
+      Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), most_gain);
     EncodeValues(wire, sums, size, static_cast<uint8_t*>(out) + offset);
   }
   return true;

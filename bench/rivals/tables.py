@@ -78,7 +78,9 @@ def times(runner: Runner, methods: Sequence[str]) -> Table:
 
 
 def free(runner: Runner, methods: Sequence[str]) -> Table:
-    yield from _finishes(race.beside_free(runner, MAIN_TASK) if "attach-unchanged" in methods else ())
+    yield from _finishes(
+        race.beside_free(runner, MAIN_TASK) if "attach-unchanged" in methods else ()
+    )
 
 
 def densities(runner: Runner, methods: Sequence[str]) -> Table:

@@ -55,8 +55,7 @@ cudaError_t Offloader::Absorb(cudaStream_t stream, Workspace& workspace,
   for (size_t lane = 0; lane < lanes_.size(); ++lane) {
     staged[lane].shared = workspace.Output<float>(length).device;
     staged[lane].unsent = workspace.Output<char>(length * unsent_bytes).device;
-    if (sharing.advance != nullptr)
-      staged[lane].advance = workspace.Output<Float8>(length).device;
+    if (sharing.advance != nullptr) staged[lane].advance = workspace.Output<Float8>(length).device;
     check(Order(stream, lanes_[lane]));
   }
   for (uint64_t begin = 0; begin < end && error == cudaSuccess; begin += length) {

@@ -9,8 +9,8 @@
 #include "common/job/job_spec.h"
 #include "common/wire/message.h"
 #include "server/budget.h"
-#include "thresher/buffer.h"
 #include "server/round/sums.h"
+#include "thresher/buffer.h"
 
 namespace thresher {
 

@@ -59,9 +59,8 @@ absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload
   }
   const std::shared_ptr<uint8_t> means = AllocateBytes(size_bytes);
   const float most_gain = MostGain(shape.stretch(), inputs.size(), senders.lag);
-  const bool finite = most_gain > 0
-                          ? LengthenedMean(inputs, count, wire, most_gain, means.get())
-                          : Mean(inputs, count, wire, means.get());
+  const bool finite = most_gain > 0 ? LengthenedMean(inputs, count, wire, most_gain, means.get())
+                                    : Mean(inputs, count, wire, means.get());
   if (!finite) {
     return Invalid("a rank sent Inf or NaN without saying so");
   }

@@ -188,7 +188,8 @@ struct Loaded {
     const VectorArray array = add(ArrayTypeOf(sharing.dtype), unsent);
     sharing.unsent = array.data;
     if (variant > 1) {
-      sharing.momentum = add(variant > 3 ? ArrayType::kFloat8 : array.type, Noise(unsent.size(), 2));
+      sharing.momentum =
+          add(variant > 3 ? ArrayType::kFloat8 : array.type, Noise(unsent.size(), 2));
     }
     if (variant > 2) {
       sharing.advance = static_cast<Float8*>(add(ArrayType::kFloat8, Noise(unsent.size(), 3)).data);
@@ -212,8 +213,9 @@ struct Loaded {
   // The bytes of the residual, or else of a replica's arrays.
   std::vector<std::byte> Arrays() const {
     std::vector<std::byte> all;
-    for (const VectorArray& array : {VectorArray{backend->residual()}, VectorArray{sharing.shared},
-                                     sharing.unsent_array(), sharing.advance_array(), sharing.momentum}) {
+    for (const VectorArray& array :
+         {VectorArray{backend->residual()}, VectorArray{sharing.shared}, sharing.unsent_array(),
+          sharing.advance_array(), sharing.momentum}) {
       if (array.data == nullptr) continue;
       const size_t size_bytes = backend->num_grains() * backend->grain() * SizeOf(array.type);
       all.resize(all.size() + size_bytes);

@@ -228,7 +228,10 @@ def test_every_method_enters_the_race_twice(method):
 
 
 def test_a_free_exchange_takes_denses_steps():
-    losses = {"dense": lambda steps: 2, "attach-unchanged": lambda steps: 2 - math.log(steps / 3300)}
+    losses = {
+        "dense": lambda steps: 2,
+        "attach-unchanged": lambda steps: 2 - math.log(steps / 3300),
+    }
     runner = MadeUp(lambda run: losses[run.method](run.steps))
     rows = list(tables.free(runner, ["attach-unchanged"]))[1:]
     assert [row[:3] for row in rows] == [["free", "1", "3000"], ["attach-unchanged", "200", "3300"]]

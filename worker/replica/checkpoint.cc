@@ -120,7 +120,7 @@ struct Place {
     THRESHER_RETURN_IF_ERROR(Write(arrays.advance, advance()));
     return Dispatch(dtype(), [&]<typename W>(W) {
       return VisitUnsentType(sharing().dtype,
-                            [&]<typename E>(E) { return LoadWeights<W, E>(arrays); });
+                             [&]<typename E>(E) { return LoadWeights<W, E>(arrays); });
     });
   }
 

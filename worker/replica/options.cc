@@ -165,7 +165,8 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
     const double span = options.every() / config.spec.density() / kTrendSteps;
     // If that wait is long, the trend comes too late and makes training swing, so it fades.
     const double share = 1 - span * span / ((1 + span) * (1 + span));
-    arrays.step = step(rate, 1 / (1 + span), rate * trend * share * span, rate * trend * kTrendReach);
+    arrays.step =
+        step(rate, 1 / (1 + span), rate * trend * share * span, rate * trend * kTrendReach);
   } else {
     const double momentum = options.outer_momentum();
     arrays.step = step(rate * (1 + momentum), momentum, rate * momentum);

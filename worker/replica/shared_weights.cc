@@ -127,9 +127,13 @@ absl::StatusOr<float> SharedWeights::Absorb(float limit) {
 absl::Status SharedWeights::TakeChange(float limit) {
   if (held() && detached_) return absl::OkStatus();
   Sharing sharing = sharing_;
-  sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
-  if (!held()) sharing.limit = limit;
-  if (held()) sharing.advance_rate = 0;  // No more change is coming.
+  if (held()) {
+    // No more change is coming, so none is advanced, and the old need not make room by decaying.
+    sharing.advance_rate = 0;
+  } else {
+    sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
+    sharing.limit = limit;
+  }
   THRESHER_ASSIGN_OR_RETURN(Survey survey, Run(Sweep::kAbsorb, sharing));
   detached_ = held();
   fingerprint_ = survey.fingerprint;
