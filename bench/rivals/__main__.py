@@ -21,6 +21,7 @@ PARTS = {
     "crowd": (tables.crowd, None),
     "times": (tables.times, plots.times),
     "free": (tables.free, None),
+    "defaults": (tables.defaults, None),
     "densities": (tables.densities, None),
     "formats": (tables.sweep, None),
 }

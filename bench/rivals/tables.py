@@ -10,11 +10,23 @@ from typing import ParamSpec
 from bench.rivals import formats, race, tuning
 from bench.rivals.methods import METHODS
 from bench.rivals.runner import NotRunError, Runner
+from bench.rivals.tasks import TASKS
 from bench.rivals.worker import Run
 
 MAIN_TASK = "medium"
 # The strongest peer and thresher's exchanges, which also run the other tasks.
 FINALISTS = ("sparseloco", "register", "attach", "attach-unchanged")
+# For `attach`'s defaults beside a momentum of 0.9, with SGD, AdamW and Muon.
+_RATES = {
+    "cnn-1": 0.02,
+    "cnn-2": 0.02,
+    "cnn": 0.04,
+    "usual-1": 0.004,
+    "usual-2": 0.004,
+    "usual": 0.0057,
+    "crowd": 0.008,
+    "muon": 0.0156,
+}
 
 Table = Iterator[list[str]]  # Its heads, and then its rows.
 P = ParamSpec("P")
@@ -83,6 +95,17 @@ def free(runner: Runner, methods: Sequence[str]) -> Table:
     )
 
 
+def defaults(runner: Runner, methods: Sequence[str]) -> Table:
+    budgets = (30, 300, 3000)  # A `compression` of 20, 200 and 2000.
+    yield ["Task", "Workers", "Dense", *(f"Budget {fewer}" for fewer in budgets)]
+    for task, rate in _RATES.items() if "attach-unchanged" in methods else ():
+        own = TASKS[task]
+        dense = Run(task, "dense", 1, {"rate": rate, "momentum": 0.9}, own.steps)
+        runs = [replace(dense, method="attach-unchanged", fewer=fewer) for fewer in budgets]
+        losses = [_loss(runner, run) if own.workers > 1 else "" for run in runs]
+        yield [task, str(own.workers), _loss(runner, dense), *losses]
+
+
 def densities(runner: Runner, methods: Sequence[str]) -> Table:
     yield ["Task", "Method", "Settings", "Fewer bytes", "Loss", "Accuracy"]
     for run in (each for each in formats.DENSITIES if each.method in methods):
@@ -130,6 +153,11 @@ def _or_empty(cell: Callable[P, str]) -> Callable[P, str]:
 def _best(runner: Runner, method: str, fewer: int) -> str:
     run = tuning.tuned(runner, method, fewer)
     return f"{runner.loss(run):.3f}: {run.describe_knobs()}"
+
+
+@_or_empty
+def _loss(runner: Runner, run: Run) -> str:
+    return f"{runner.loss(run):.3f}"
 
 
 @_or_empty

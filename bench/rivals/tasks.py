@@ -1,7 +1,7 @@
 """What is trained: a model, its data and its optimizers."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -226,4 +226,10 @@ TASKS: dict[str, Task] = {
     "distilgpt2": Finetune(rate=0.0002, workers=2, batch_size=1, steps=24),
     "gpu": Code(width=576, depth=8, context=128, rate=0.001, batch_size=16, steps=600),
     "trial": Code(width=96, depth=2, rate=0.004, steps=200),  # Where a CPU stands in for the GPU.
+}
+# The same with fewer workers, each with the same batch size.
+TASKS |= {
+    f"{task}-{workers}": replace(TASKS[task], workers=workers)
+    for task in ("usual", "cnn")
+    for workers in (1, 2)
 }
