@@ -183,8 +183,10 @@ THRESHER_PORTABLE float TakeOuterStep(const OuterStep& step, float shared, M& mo
   const float most = step.reach > 0 ? step.reach * Magnitude(mean) : kLargest<float>;
   shared = AddFinite(shared, step.rate * mean + Saturate(step.momentum_rate * old, most));
   // A Float8 that decays slowly would round back to itself. θ's bits make a dither that is the same
-  // on all workers.
-  momentum = RoundedForArray<M>(Decayed(old + mean, step.decay), BitsOf(shared) * kFirstMixer);
+  // on all workers. They are mixed twice, since θ often moves in equal steps.
+  const uint32_t mixed = BitsOf(shared) * kFirstMixer;
+  const uint32_t dither = (mixed ^ (mixed >> 16)) * kSecondMixer;
+  momentum = RoundedForArray<M>(Decayed(old + mean, step.decay), dither);
   return shared;
 }
 
