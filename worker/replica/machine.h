@@ -309,6 +309,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   // ---- Syncing.
   std::optional<Sync> sync_;
   uint64_t synced_at_ = 0;        // The step of the last sync.
+  uint64_t broken_at_ = 0;        // The step at which it was last found broken.
   bool stale_ = false;            // Whether this worker does not count in the present or last sync.
   wire::ReplicaStatus compared_;  // From the last comparison.
   std::deque<Collective> collectives_;

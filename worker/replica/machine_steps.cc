@@ -247,6 +247,7 @@ absl::Status ReplicaMachine::Judge() {
   const ChangeWatch::Verdict verdict = watch_.Judge(joint_, in_sync);
   if (verdict == kBroken) {
     if (!was_suspect) WarnOfBrokenChange();
+    broken_at_ = step_;
     outcome_ = std::max(outcome_, kReverted);
     THRESHER_RETURN_IF_ERROR(weights_->Revert());
   } else if (verdict == kEdited) {

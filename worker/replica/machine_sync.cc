@@ -106,7 +106,11 @@ bool ReplicaMachine::IsStale() const {
   const uint64_t lag =
       std::min(sync_->rounds_waited * options().every(), std::max(joint_.steps(), step_) - step_);
   const double waiting_steps = options().every() / config_.spec.density();
-  return static_cast<double>(lag) > waiting_steps || 10 * lag > step_ - synced_at_ + lag;
+  const auto is_long = [&](uint64_t steps) {
+    return static_cast<double>(steps) > waiting_steps || 10 * steps > step_ - synced_at_ + lag;
+  };
+  // One that has gone back to the shared weights needs as long to catch up.
+  return is_long(lag) || (broken_at_ > synced_at_ && !is_long(step_ - broken_at_));
 }
 
 void ReplicaMachine::EndSync() {

@@ -163,10 +163,12 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
     // An average value is selected once in `span` times kTrendSteps. Over all the later times, m
     // adds up to 1 / span times a result.
     const double span = options.every() / config.spec.density() / kTrendSteps;
-    // If that wait is long, the trend comes too late and makes training swing, so it fades.
-    const double share = 1 - span * span / ((1 + span) * (1 + span));
-    arrays.step =
-        step(rate, 1 / (1 + span), rate * trend * share * span, rate * trend * kTrendReach);
+    // If that wait is long, this share of the trend would come too late. The automatic step drops
+    // it, since a longer step makes training swing where workers agree. Others give it at once.
+    const double late = span * span / ((1 + span) * (1 + span));
+    const double at_once = options.automatic() ? 0 : late;
+    arrays.step = step(rate * (1 + trend * at_once), 1 / (1 + span),
+                       rate * trend * (1 - late) * span, rate * trend * kTrendReach);
   } else {
     const double momentum = options.outer_momentum();
     arrays.step = step(rate * (1 + momentum), momentum, rate * momentum);
