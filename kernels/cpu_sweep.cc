@@ -1,5 +1,7 @@
 #include "kernels/cpu_sweep.h"
 
+#include <numeric>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu_sweep.cc"
 #include <hwy/foreach_target.h>
@@ -90,8 +92,8 @@ class Absorber {
       found = Inspect(rest, changes);
       const size_t sampled = kSignSample - std::min(kSignSample, first_index_ % kSweepBlock);
       found.Join(Reduce({0, std::min(sampled, rest)}, [&](size_t i) HWY_ATTR {
-        return Findings{.num_steady = HaveOneSign(changes[i], ToFloat(advance_[i])),
-                        .num_turned = HaveOneSign(changes[i], -ToFloat(advance_[i]))};
+        return Findings{.num_steady = HaveOneSign(changes[i], ToFloat(advance_[i])) ? 1U : 0U,
+                        .num_turned = HaveOneSign(changes[i], -ToFloat(advance_[i])) ? 1U : 0U};
       }));
     }
     found.Join(Reduce({rest, size_}, [&](size_t i) HWY_ATTR {
@@ -155,7 +157,10 @@ class Absorber {
       gaps = hn::MulAdd(hn::Sub(weight, shared), hn::Sub(weight, shared), gaps);
       squares = hn::MulAdd(shared, shared, squares);
     }
-    return {hn::GetLane(hn::SumOfLanes(longs, fingerprint)),
+    // GCC's own sum of lanes is signed, so its overflow would be undefined.
+    HWY_ALIGN uint64_t terms[hn::MaxLanes(longs)] = {};
+    hn::Store(fingerprint, longs, terms);
+    return {std::accumulate(std::begin(terms), std::end(terms), uint64_t{0}),
             hn::GetLane(hn::MaxOfLanes(Words(), largest)),
             hn::GetLane(hn::SumOfLanes(Floats(), gaps)),
             hn::GetLane(hn::SumOfLanes(Floats(), squares))};

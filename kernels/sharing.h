@@ -222,13 +222,10 @@ struct ReplicaValue {
   // What kAbsorb finds at that index.
   THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index) const {
     const float change = Change(look_ahead);
-    const bool sampled = index % kSweepBlock < kSignSample;
-    return {FingerprintOf(index, shared),
-            BitsOf(Magnitude(change)),
-            (weight - shared) * (weight - shared),
-            shared * shared,
-            sampled && HaveOneSign(change, ToFloat(advance)),
-            sampled && HaveOneSign(change, -ToFloat(advance))};
+    const float last = index % kSweepBlock < kSignSample ? ToFloat(advance) : 0;
+    return {FingerprintOf(index, shared),          BitsOf(Magnitude(change)),
+            (weight - shared) * (weight - shared), shared * shared,
+            HaveOneSign(change, last) ? 1U : 0U,   HaveOneSign(change, -last) ? 1U : 0U};
   }
 
   // Adding -0 changes no bit, so it costs nothing.
