@@ -49,6 +49,14 @@ bool VectorMean(std::span<const void* const> inputs, uint64_t count, W* out) {
   return ScalarMean(inputs, {whole, count}, out);
 }
 
+// Works on whole vectors. The `first` input overwrites the sums.
+void AddSquares(const float* values, uint64_t size, bool first, float* sums) {
+  for (uint64_t i = 0; i < size; i += hn::Lanes(Floats())) {
+    const FloatVec square = hn::Mul(LoadFloats(values + i), LoadFloats(values + i));
+    StoreRounded(first ? square : hn::Add(LoadFloats(sums + i), square), sums + i);
+  }
+}
+
 // Scales each block of `means`, given the sums of the inputs' squares.
 void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, float most_gain) {
   constexpr size_t kBlock = 32;
@@ -89,10 +97,7 @@ bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType w
       if (!AreValid(wire, blocks, size)) return false;
       float* const own = rank == 0 ? sums : values;
       DecodeValues(wire, blocks, size, own);
-      for (uint64_t i = 0; i < size && lengthens; i += lanes) {
-        const FloatVec square = hn::Mul(LoadFloats(own + i), LoadFloats(own + i));
-        StoreRounded(rank == 0 ? square : hn::Add(LoadFloats(squares + i), square), squares + i);
-      }
+      if (lengthens) AddSquares(own, size, /*first=*/rank == 0, squares);
       for (uint64_t i = 0; i < size && rank > 0; i += lanes) {
         StoreRounded(hn::Add(LoadFloats(sums + i), LoadFloats(values + i)), sums + i);
       }
