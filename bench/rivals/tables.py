@@ -16,7 +16,7 @@ from bench.rivals.worker import Run
 MAIN_TASK = "medium"
 # The strongest peer and thresher's exchanges, which also run the other tasks.
 FINALISTS = ("sparseloco", "register", "attach", "attach-unchanged")
-# For `attach`'s defaults beside a momentum of 0.9, with SGD, AdamW and Muon.
+# The tasks of the table `defaults`, each with its learning rate.
 _RATES = {
     "cnn-1": 0.02,
     "cnn-2": 0.02,
