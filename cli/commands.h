@@ -96,6 +96,8 @@ struct PlanSettings {
   std::string send = "gradients";
   std::optional<int> every;  // These two are for updates.
   std::optional<int> delay;
+  // For replicas at their own pace, in place of `workers`: their speeds, relative to `compute_ms`.
+  std::vector<double> speeds;
   uint32_t shards = 0;  // Embedded.
   std::optional<double> shard_megabits;
   double memory_gbps = 20;

@@ -6,6 +6,8 @@
 #include "common/job/limits.h"
 #include "common/values.h"
 #include "common/wire/chunk_bytes.h"
+#include "worker/options/compression.h"
+#include "worker/replica/meter.h"
 #include "worker/replica/options.h"
 
 namespace thresher::cli {
@@ -116,6 +118,34 @@ double HiddenSeconds(const Scenario& job, uint32_t shards) {
 double StepSeconds(const Scenario& job, uint32_t shards) {
   return job.compute_seconds +
          (ExchangeSeconds(job, shards) - HiddenSeconds(job, shards)) / job.every;
+}
+
+Scenario WithSteeredDensity(Scenario job, uint32_t shards) {
+  ClientOptions format;
+  SetSteeredFormat(format);
+  job.grain = static_cast<uint32_t>(format.grain);
+  job.wire = format.wire;
+  job.density = format.density;
+  const double allowed = absl::ToDoubleSeconds(TimeForBytes(
+      absl::Seconds(job.compute_seconds), job.delay, absl::Seconds(job.round_trip_seconds)));
+  // As a worker does, it takes the link's time to be in proportion to the density.
+  for (int round = 0; round < 10; ++round) {
+    const double time =
+        ExchangeSeconds(job, shards) - WorkerSeconds(job, TrafficOf(job)) - job.round_trip_seconds;
+    job.density = std::clamp(job.density * allowed / time, kMinSteeredDensity, *format.density);
+  }
+  return job;
+}
+
+double RoundSteps(const Scenario& job, uint32_t shards) {
+  const double steps = (ExchangeSeconds(job, shards) - SweepSeconds(job)) / job.compute_seconds;
+  return std::clamp<double>(std::ceil(steps), job.every, kMaxStepsAhead);
+}
+
+double StepSecondsAtOwnPace(const Scenario& job, uint32_t shards) {
+  const double steps = RoundSteps(job, shards);
+  return std::max(job.compute_seconds + SweepSeconds(job) / steps,
+                  ExchangeSeconds(job, shards) / steps);
 }
 
 uint32_t ShardsNeeded(const Scenario& job) {

@@ -34,6 +34,12 @@ double HiddenSeconds(const Scenario& job, uint32_t shards);
 // The mean step, with what is not hidden.
 double StepSeconds(const Scenario& job, uint32_t shards);
 
+// These three are for replicas at their own pace, where `compute_seconds` is the fastest one's.
+// The job in the format, and at the density, that an automatic compression would settle on.
+Scenario WithSteeredDensity(Scenario job, uint32_t shards);
+double RoundSteps(const Scenario& job, uint32_t shards);
+double StepSecondsAtOwnPace(const Scenario& job, uint32_t shards);
+
 // What a worker sends and receives in an exchange, for shards that stand apart.
 double ExchangeBytes(const Scenario& job);
 

@@ -107,8 +107,15 @@ void AddFlags(CLI::App& command, PlanSettings& settings) {
           std::map<std::string, double>{{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"t", 1e12}}))
       ->required();
   command.add_option("--compute-ms", settings.compute_ms, "A step's time on one worker alone");
-  command.add_option("--workers", settings.workers, "Ranks, or nodes if each is one worker")
-      ->check(CLI::Range(1, int{kMaxWorkers}));
+  CLI::Option* const workers =
+      command.add_option("--workers", settings.workers, "Ranks, or nodes if each is one worker")
+          ->check(CLI::Range(1, int{kMaxWorkers}));
+  command
+      .add_option("--speeds", settings.speeds,
+                  "Of replicas at their own pace, as 1,0.5,0.25; a speed of 1 takes --compute-ms")
+      ->delimiter(',')
+      ->check(CLI::Range(1e-6, 1e6))
+      ->excludes(workers);
   command.add_option("--megabits", settings.megabits, "A worker's link, in Mbit/s each way");
   command.add_option("--round-trip-ms", settings.round_trip_ms, "Between two hosts");
   CLI::Option* const compression = command.add_option(

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <initializer_list>
+#include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "cli/commands.h"
 #include "cli/cost_model.h"
@@ -84,9 +86,55 @@ absl::StatusOr<Scenario> ScenarioOf(const PlanSettings& settings) {
   return job;
 }
 
+// The density is the one that the lead shard would settle on, unless the settings give another.
+absl::Status ForecastOwnPace(PlanSettings settings) {
+  if (!settings.compute_ms || settings.delay) {
+    return Invalid("--speeds needs --compute-ms, and cannot have --delay");
+  }
+  const double fastest = std::ranges::max(settings.speeds);
+  const double total = std::reduce(settings.speeds.begin(), settings.speeds.end());
+  *settings.compute_ms /= fastest;
+  settings.workers = static_cast<uint32_t>(settings.speeds.size());
+  settings.send = "updates";
+  settings.delay = settings.every.value_or(ReplicaOptions().every);
+  settings.shards = std::max(1U, settings.shards);
+  const bool is_auto = !settings.compression && !settings.density;
+  THRESHER_ASSIGN_OR_RETURN(Scenario job, ScenarioOf(settings));
+  if (is_auto) job = WithSteeredDensity(job, settings.shards);
+  const double round_steps = RoundSteps(job, settings.shards);
+  const double job_speed = 1 / StepSecondsAtOwnPace(job, settings.shards);
+  nlohmann::ordered_json ranks;
+  std::string lines;
+  for (const double speed : settings.speeds) {
+    const double own = job_speed * speed / fastest;
+    absl::StrAppendFormat(&lines, "rank %-3d              %.3g steps/s, %.0f%% of the work\n",
+                          ranks.size(), own, 100 * speed / total);
+    ranks.push_back({{"steps_per_second", own}, {"share", speed / total}});
+  }
+  const double megabits = 8e-6 * ExchangeBytes(job) / 2 * job_speed / round_steps;
+  const double speed_up = job_speed * job.compute_seconds * total / fastest;
+  if (settings.json) {
+    const nlohmann::ordered_json all = {{"density", job.density},
+                                        {"round_steps", round_steps},
+                                        {"megabits", megabits},
+                                        {"speed_up", speed_up},
+                                        {"ranks", ranks}};
+    absl::PrintF("%s\n", all.dump());
+    return absl::OkStatus();
+  }
+  absl::PrintF(
+      "setting               density %.3g, grain %d, %s\n"
+      "a round               %.0f of the fastest worker's steps\n"
+      "traffic               about %.3g Mbit/s each way, on the fastest worker's link\n"
+      "samples in a second   %.2f times those of the fastest worker alone\n%s",
+      job.density, job.grain, NameOf(job.wire), round_steps, megabits, speed_up, lines);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Forecast(const PlanSettings& settings) {
+  if (!settings.speeds.empty()) return ForecastOwnPace(settings);
   THRESHER_ASSIGN_OR_RETURN(const Scenario job, ScenarioOf(settings));
   const double exchange_ms = 1e3 * ExchangeSeconds(job, settings.shards);
   const double hidden = 1e3 * HiddenSeconds(job, settings.shards) / exchange_ms;

@@ -26,6 +26,7 @@ void Join(const wire::ShardStatus::Job& part, wire::ShardStatus::Job& job) {
   job.set_transferred_bytes(job.transferred_bytes() + part.transferred_bytes());
   job.set_world_size(std::max(job.world_size(), part.world_size()));
   if (part.has_membership() && !job.has_membership()) *job.mutable_membership() = part.membership();
+  if (job.members().empty()) *job.mutable_members() = part.members();
   job.mutable_loads()->MergeFrom(part.loads());
   wire::Waiting& waiting = *job.mutable_waiting();
   Unite(part.waiting().absent(), *waiting.mutable_absent());

@@ -73,6 +73,18 @@ std::string DescribeMembership(const wire::ShardStatus::Job& job) {
       1e-6 * static_cast<double>(job.transferred_bytes()));
 }
 
+Json MembersOf(const wire::ShardStatus::Job& job) {
+  const auto or_null = [](float figure) { return figure > 0 ? Json(figure) : Json(); };
+  Json all = Json::array();
+  for (const wire::MemberFigures& member : job.members()) {
+    all.push_back({{"host", CleanReason(member.host())},
+                   {"share", member.share()},
+                   {"steps_per_second", or_null(member.steps_per_second())},
+                   {"megabits", or_null(member.megabits())}});
+  }
+  return all;
+}
+
 Json ToJson(const wire::ShardStatus::Job& job) {
   const auto list = [](const auto& all) { return std::vector(all.begin(), all.end()); };
   const wire::Waiting& waiting = job.waiting();
@@ -88,6 +100,7 @@ Json ToJson(const wire::ShardStatus::Job& job) {
           {"received_bytes", job.received_bytes()},
           {"sent_bytes", job.sent_bytes()},
           {"loads", list(job.loads())},
+          {"ranks", MembersOf(job)},
           {"not_joined", list(waiting.absent())},
           {"late", list(waiting.late())},
           {"disconnected", list(waiting.disconnected())},
@@ -128,6 +141,7 @@ void PrintTable(const std::string& address, const absl::StatusOr<wire::ShardStat
                  job.started() ? absl::StrFormat("%.3g%%", 100 * job.density()) : "-",
                  awaited.empty() ? "-" : awaited);
     if (job.has_membership()) absl::PrintF("    %s\n", DescribeMembership(job));
+    absl::PrintF("%s", DrawMembers(job, "    "));
   }
 }
 

@@ -55,6 +55,20 @@ std::string DrawRates(const Job& before, const Job& now, double seconds) {
 
 }  // namespace
 
+std::string DrawMembers(const Job& job, absl::string_view indent) {
+  std::string text;
+  for (int rank = 0; const wire::MemberFigures& member : job.members()) {
+    absl::StrAppendFormat(&text, "%srank %-3d %-20s %3.0f%% of the work", indent, rank++,
+                          CleanReason(member.host()), 100 * member.share());
+    if (member.steps_per_second() > 0) {
+      absl::StrAppendFormat(&text, ", %.3g steps/s", member.steps_per_second());
+    }
+    if (member.megabits() > 0) absl::StrAppendFormat(&text, ", %.0f Mbit/s", member.megabits());
+    text += '\n';
+  }
+  return text;
+}
+
 std::string DrawJobs(const JobList& before, const JobList& now, absl::Duration elapsed) {
   std::string text = now.jobs().empty() ? "\nno jobs\n" : "";
   for (const auto& [key, job] : now.jobs()) {
@@ -70,6 +84,7 @@ std::string DrawJobs(const JobList& before, const JobList& now, absl::Duration e
       text += DrawRates(old->second, job, absl::ToDoubleSeconds(elapsed));
     }
     if (!job.loads().empty()) text += DrawLoads(job);
+    text += DrawMembers(job, "  ");
     if (const std::string awaited = DescribeAwaited(job.waiting()); !awaited.empty()) {
       absl::StrAppend(&text, "  awaits   ", awaited, "\n");
     }

@@ -193,6 +193,29 @@ replicas = [
     ).no_value("not replicas"),
 ]
 
+HOSTS = JOB.by("rank", "host")
+MEMBER = "{{rank}} on {{host}}"
+paces = [
+    graph(
+        "Speed of each replica",
+        "short",
+        "The steps that it takes itself in a second. The job's steps are the fastest one's.",
+        {MEMBER: HOSTS.gauge("member_steps_per_second")},
+    ).no_value("in lockstep"),
+    graph(
+        "Share of the work",
+        "percentunit",
+        "By each replica's steps, and the samples in them.",
+        {MEMBER: HOSTS.gauge("member_share_ratio")},
+    ).no_value("not replicas"),
+    graph(
+        "Link of each replica",
+        "Bps",
+        "As the rounds have shown it. With compression auto, the slowest sets the density.",
+        {MEMBER: HOSTS.gauge("member_link_bytes_per_second")},
+    ).no_value("in lockstep"),
+]
+
 members = [
     graph(
         "Members",
@@ -292,6 +315,7 @@ DASHBOARD = board(
         "At a glance": [glance],
         "Density and traffic": [traffic],
         "Who is holding the job up": [stragglers, time],
+        "Unequal machines": [paces],
         "Elastic jobs": [members],
         "Training and selection": [training, replicas, partitions, [size]],
         "Shards": [shards],

@@ -39,6 +39,7 @@ struct Update {
   const void* means = nullptr;  // In the wire type, and valid.
   // Optional: for each value, what goes back into the residual.
   const float* refunds = nullptr;
+  bool copied = false;  // `sent` is only a copy of that `out`, so its address says nothing.
 };
 
 // Owns the residual e, which starts at zero. Gradients, the residual and the candidates are in the

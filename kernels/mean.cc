@@ -49,18 +49,26 @@ bool VectorMean(std::span<const void* const> inputs, uint64_t count, W* out) {
   return ScalarMean(inputs, {whole, count}, out);
 }
 
-// Works on whole vectors. The `first` input overwrites the sums.
-void AddSquares(const float* values, uint64_t size, bool first, float* sums) {
+// These two work on whole vectors. The `first` input overwrites the sums.
+void AddScaled(const float* values, uint64_t size, float factor, bool first, float* sums) {
   for (uint64_t i = 0; i < size; i += hn::Lanes(Floats())) {
-    const FloatVec square = hn::Mul(LoadFloats(values + i), LoadFloats(values + i));
-    StoreRounded(first ? square : hn::Add(LoadFloats(sums + i), square), sums + i);
+    const FloatVec term = hn::Mul(LoadFloats(values + i), Splat(factor));
+    StoreRounded(first ? term : hn::Add(LoadFloats(sums + i), term), sums + i);
   }
 }
 
-// Scales each block of `means`, given the sums of the inputs' squares.
-void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, float most_gain) {
+void AddSquares(const float* values, uint64_t size, float factor, bool first, float* sums) {
+  for (uint64_t i = 0; i < size; i += hn::Lanes(Floats())) {
+    const FloatVec value = LoadFloats(values + i);
+    const FloatVec term = hn::Mul(hn::Mul(value, value), Splat(factor));
+    StoreRounded(first ? term : hn::Add(LoadFloats(sums + i), term), sums + i);
+  }
+}
+
+// Scales each block of `means`, given the inputs' mean squares. For independent inputs, those are
+// `most` times the means' squares.
+void Lengthen(std::span<float> means, const float* squares, float most, float most_gain) {
   constexpr size_t kBlock = 32;
-  const auto most = static_cast<float>(num_inputs);
   const float slope = (most_gain - 1) / (std::sqrt(most) - 1);
   for (size_t begin = 0; begin < means.size(); begin += kBlock) {
     const std::span<float> block = means.subspan(begin, std::min(kBlock, means.size() - begin));
@@ -71,20 +79,27 @@ void Lengthen(std::span<float> means, const float* squares, size_t num_inputs, f
       of_means += block[i] * block[i];
     }
     // It is NaN for zeros, and if the squares overflow.
-    const float ratio = of_inputs / (most * of_means);
+    const float ratio = of_inputs / of_means;
     const float gain = ratio > 1 ? 1 + slope * (std::sqrt(std::min(ratio, most)) - 1) : 1;
     for (float& mean : block) mean *= gain;
   }
 }
 
-// For any wire type, by way of fp32. With a `most_gain` of 0 it does not lengthen the means.
-bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
-                 float most_gain, void* out) {
+// How many inputs that count alike would be as independent.
+float EffectiveCount(size_t num_inputs, std::span<const Term> terms) {
+  float sum = 0;
+  for (const Term& term : terms) sum += term.portion * term.portion;
+  return terms.empty() ? static_cast<float>(num_inputs) : 1 / sum;
+}
+
+// For any wire type, by way of fp32.
+bool DecodedMean(std::span<const void* const> inputs, std::span<const Term> terms, uint64_t count,
+                 WireType wire, float most_gain, void* out) {
   constexpr uint64_t kBatch = 2048;
-  const size_t lanes = hn::Lanes(Floats());
-  const FloatVec divisor = Splat(static_cast<float>(inputs.size()));
+  const float most = EffectiveCount(inputs.size(), terms);
+  const FloatVec divisor = Splat(terms.empty() ? most : 1);
   const float limit = TwoLevelCodec::Limit(kLargest<float>);  // Of every narrow type.
-  const bool lengthens = most_gain > 0 && inputs.size() > 1;
+  const bool lengthens = most_gain > 0 && most > 1.001F;
   const uint64_t padded = SizeOf(wire, count) / BlockBytes(wire) * BlockValues(wire);
   HWY_ALIGN float sums[kBatch] = {};
   HWY_ALIGN float values[kBatch] = {};
@@ -95,19 +110,16 @@ bool DecodedMean(std::span<const void* const> inputs, uint64_t count, WireType w
     for (size_t rank = 0; rank < inputs.size(); ++rank) {
       const uint8_t* blocks = static_cast<const uint8_t*>(inputs[rank]) + offset;
       if (!AreValid(wire, blocks, size)) return false;
-      float* const own = rank == 0 ? sums : values;
-      DecodeValues(wire, blocks, size, own);
-      if (lengthens) AddSquares(own, size, /*first=*/rank == 0, squares);
-      for (uint64_t i = 0; i < size && rank > 0; i += lanes) {
-        StoreRounded(hn::Add(LoadFloats(sums + i), LoadFloats(values + i)), sums + i);
-      }
+      DecodeValues(wire, blocks, size, values);
+      const auto [weight, portion] = terms.empty() ? Term{1, most} : terms[rank];
+      AddScaled(values, size, weight, rank == 0, sums);
+      if (lengthens) AddSquares(values, size, weight * weight / portion, rank == 0, squares);
     }
-    for (uint64_t i = 0; i < size; i += lanes) {
+    for (uint64_t i = 0; i < size; i += hn::Lanes(Floats())) {
       StoreRounded(Saturated(hn::Div(LoadFloats(sums + i), divisor), limit), sums + i);
     }
     // Means that are near the limit have squares that overflow, and so stay as they are.
-    if (lengthens)
-      Lengthen({sums, std::min(size, count - begin)}, squares, inputs.size(), most_gain);
+    if (lengthens) Lengthen({sums, std::min(size, count - begin)}, squares, most, most_gain);
     EncodeValues(wire, sums, size, static_cast<uint8_t*>(out) + offset);
   }
   return true;
@@ -119,7 +131,7 @@ bool MeanOfWire(std::span<const void* const> inputs, uint64_t count, WireType wi
     case WireType::kFloat32: return VectorMean(inputs, count, static_cast<float*>(out));
     case WireType::kInt8:
     case WireType::kInt4:
-    case WireType::kInt2: return DecodedMean(inputs, count, wire, /*most_gain=*/0, out);
+    case WireType::kInt2: return DecodedMean(inputs, {}, count, wire, /*most_gain=*/0, out);
   }
   __builtin_unreachable();
 }
@@ -137,9 +149,10 @@ bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, vo
   return HWY_DYNAMIC_DISPATCH(MeanOfWire)(inputs, count, wire, out);
 }
 
-bool LengthenedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
-                    float most_gain, void* out) {
-  return HWY_DYNAMIC_DISPATCH(DecodedMean)(inputs, count, wire, most_gain, out);
+bool WeightedMean(std::span<const void* const> inputs, std::span<const Term> terms, uint64_t count,
+                  WireType wire, float most_gain, void* out) {
+  if (terms.empty() && most_gain == 0) return Mean(inputs, count, wire, out);
+  return HWY_DYNAMIC_DISPATCH(DecodedMean)(inputs, terms, count, wire, most_gain, out);
 }
 
 }  // namespace thresher

@@ -15,11 +15,18 @@ namespace thresher {
 // that is not valid. A narrow type is summed in whole blocks.
 bool Mean(std::span<const void* const> inputs, uint64_t count, WireType wire, void* out);
 
-// Like Mean, but lengthens each 32 of the means by how much the inputs differ there. The factor is
-// 1 where they are equal. It grows with the ratio of their root mean square to the means', and
-// reaches `most_gain` where they are independent. Overflows saturate.
-bool LengthenedMean(std::span<const void* const> inputs, uint64_t count, WireType wire,
-                    float most_gain, void* out);
+// How an input counts in a WeightedMean.
+struct Term {
+  float weight;   // What it is multiplied by.
+  float portion;  // Of the result, where the inputs agree. The portions add up to 1.
+};
+
+// Like Mean, with a term for each input, or none if they count alike. Unless `most_gain` is 0, it
+// lengthens each 32 of the means by how much the inputs differ there. The factor is 1 where they
+// agree. It grows with the ratio of their root mean square to the means', and reaches `most_gain`
+// where they are independent. Overflows saturate.
+bool WeightedMean(std::span<const void* const> inputs, std::span<const Term> terms, uint64_t count,
+                  WireType wire, float most_gain, void* out);
 
 // Mean in a wide type for the positions in `range`, without vector instructions.
 template <typename W>

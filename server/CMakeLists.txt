@@ -7,8 +7,8 @@ thresher_library(server
   io/server.cc io/shard_loop.cc
   membership/applicant.cc membership/departures.cc membership/lobby.cc membership/membership.cc
   metrics/job_metrics.cc metrics/metrics.cc metrics/phase_tracker.cc
-  round/chunks.cc round/replicas.cc round/round.cc round/round_table.cc round/selection.cc
-  round/sums.cc)
+  round/chunks.cc round/pacing.cc round/replicas.cc round/round.cc round/round_table.cc
+  round/selection.cc round/senders.cc round/sums.cc)
 target_link_libraries(thresher_server
   PUBLIC thresher::common
   PRIVATE thresher::kernels thresher::prometheus Threads::Threads)

@@ -11,7 +11,10 @@ FixedJob::FixedJob(const JobId& id, const Roster& roster, Budget budget, ShardEv
       events_(events),
       members_(roster.spec(), *events.outbox),
       rounds_(id, roster, std::move(budget), events, members_) {
-  for (const Applicant& applicant : roster.members) members_.Connect(applicant);
+  for (const Applicant& applicant : roster.members) {
+    members_.Connect(applicant);
+    dealer_.NoteDealt(applicant.rows_dealt);
+  }
   for (const Applicant& applicant : roster.members) rounds_.Admit(applicant);
 }
 
@@ -31,6 +34,8 @@ bool FixedJob::Handle(const PeerId& peer, const Message& message, absl::Time now
     const uint32_t rank = rounds_.RankOf(*worker);
     members_.Remove(*worker);
     rounds_.Lose(rank, DepartureError(rank, message.header.bye()));
+  } else if (message.header.has_rows()) {
+    members_.Send(*worker, dealer_.Deal(*worker, message.header.rows()));
   } else if (!message.header.has_ping()) {
     rounds_.Handle(peer, message, now);
   }

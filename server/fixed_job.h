@@ -1,6 +1,7 @@
 // A job that is not elastic, at one shard: one roster, which fails when it loses a member.
 #pragma once
 
+#include "server/dealer.h"
 #include "server/job.h"
 
 namespace thresher {
@@ -29,6 +30,7 @@ class FixedJob {
   const absl::Duration silence_limit_;
   const ShardEvents events_;
   Membership members_;
+  Dealer dealer_;
   Job rounds_;
 };
 

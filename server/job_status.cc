@@ -17,6 +17,9 @@ JobStatus::JobStatus(JobId id, const JobContext& job, const Roster& roster, Shar
       phase_tracker_(roster.members.size(), roster.WasUnderWay()) {
   elastic_ ? observer_.OnRosterStarted(id_, job.shape)
            : observer_.OnJobStarted(id_, job.shape, job.leads(), roster.WasUnderWay());
+  for (const Applicant& member : roster.members) {
+    if (hosts_.size() < kMaxShownRanks) hosts_.push_back(member.host);
+  }
   status_.set_started(true);
   status_.set_world_size(job.shape.world_size());
   status_.set_num_slices(job.shape.num_slices());
@@ -41,15 +44,21 @@ void JobStatus::NoteRound(uint64_t number, RoundSummary summary) {
   // Updates are sent after their steps, and gradients within one.
   const uint64_t step = every_ > 0 ? summary.training_step
                                    : (has_replicas_ ? summary.training_step : summary.step) + 1;
-  if (every_ > 0)
-    summary.num_steps = std::min<uint64_t>(every_, step - std::min(step, status_.step()));
+  if (every_ > 0) {
+    const uint64_t most = job_.shape.own_pace() && status_.step() > 0 ? kMaxStepsAhead : every_;
+    summary.num_steps = std::min(most, step - std::min(step, status_.step()));
+  }
+  for (size_t rank = 0; rank < summary.members.size(); ++rank) {
+    summary.members[rank].set_host(hosts_[rank]);
+  }
   observer_.OnRoundCompleted(id_, summary);
   phase_tracker_.NoteRound(number, summary.waits);
   if (summary.skipped) return;
   status_.set_step(step);
+  status_.mutable_members()->Assign(summary.members.begin(), summary.members.end());
   status_.set_density(static_cast<double>(summary.selected) /
                       static_cast<double>(std::max<uint64_t>(1, summary.shard_size)));
-  status_.set_target_density(job_.shape.Density(summary.step));
+  status_.set_target_density(summary.density);
   status_.clear_loads();
   for (const LoadGroup& group : GroupLoads(summary.loads, kMaxShownPartitions)) {
     status_.add_loads(group.load);

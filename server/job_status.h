@@ -39,6 +39,7 @@ class JobStatus {
   const uint32_t every_;  // 0 unless the ranks are replicas that send updates.
   const bool elastic_;
   PhaseTracker phase_tracker_;
+  std::vector<std::string> hosts_;  // Of the ranks that are shown.
   wire::ShardStatus::Job status_;
 };
 

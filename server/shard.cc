@@ -25,6 +25,7 @@ absl::Status CheckHeader(const wire::Header& header) {
   if (header.has_hello() || header.has_picks() || header.has_values() || header.has_query() ||
       header.has_bye() || header.has_ready() || header.has_relay() || header.has_heartbeat() ||
       header.has_inquiry() || header.has_chunk() || header.has_ping() || header.has_collective() ||
+      header.has_rows() ||
       (header.roster() != 0 && (header.has_member_status() || header.has_fetch()))) {
     return absl::OkStatus();
   }
@@ -222,6 +223,7 @@ void Shard::AnswerHeartbeat(const Key& key, const PeerId& peer, const wire::Head
   Message reply;
   wire::Echo& echo = *reply.header.mutable_echo();
   echo.set_stranger(true);
+  echo.set_sent_at(heartbeat.heartbeat().sent_at());
   if (const auto found = names_.find(key); found != names_.end()) {
     for (FixedJob& job : found->second.jobs) job.TakeHeartbeat(heartbeat, now, echo);
     if (found->second.lobby.TakeHeartbeat(heartbeat, now)) echo.set_stranger(false);

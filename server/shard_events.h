@@ -55,6 +55,7 @@ struct RoundSummary {
   uint64_t num_steps = 1;      // Of the optimizer, that this round stands for.
   bool collective = false;     // If so, the round is not a step, and the rest means nothing.
   bool skipped = false;
+  double density = 0;  // That the round aims at.
   uint64_t target = 0;
   uint64_t shard_size = 0;
   uint64_t selected = 0;    // At this shard.
@@ -63,6 +64,7 @@ struct RoundSummary {
   std::vector<Lag> lags;              // For each time that the ranks had to wait for each other.
   std::vector<absl::Duration> waits;  // How long each rank waited for the others.
   std::vector<uint32_t> broken;       // The replicas whose change is dropped.
+  std::vector<wire::MemberFigures> members;  // Of the first few replicas.
   // At the lead shard of a job that picks.
   std::optional<Plan> plan;
   std::vector<uint64_t> loads;

@@ -49,7 +49,8 @@ thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
   SOURCES kernels/cpu_subjects.cc kernels/float8_test.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic
   SOURCES faults/churn_test.cc faults/scenario_test.cc server/lobby_test.cc server/replicas_test.cc
-          server/coordinator_test.cc server/shard_test.cc server/trim_controller_test.cc
+          server/coordinator_test.cc server/pacing_test.cc server/shard_test.cc
+          server/trim_controller_test.cc
           worker/format_test.cc worker/link_test.cc worker/property_test.cc worker/stopwatch_test.cc
           worker/trim_test.cc)
 thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json

@@ -8,12 +8,13 @@ thresher_library(worker
   methods/topk.cc methods/trim.cc methods/working_copy.cc
   options/compression.cc options/config.cc options/defaults.cc options/environment.cc
   options/parse.cc
-  replica/checkpoint.cc replica/collective.cc replica/machine.cc replica/machine_joining.cc
-  replica/machine_merging.cc replica/machine_steps.cc replica/machine_sync.cc
-  replica/note_carrier.cc replica/options.cc replica/replica_state.cc replica/shared_weights.cc
+  replica/backlog.cc replica/checkpoint.cc replica/collective.cc replica/host_weights.cc
+  replica/machine.cc replica/machine_joining.cc replica/machine_merging.cc replica/machine_pace.cc
+  replica/machine_steps.cc replica/machine_sync.cc replica/meter.cc replica/note_carrier.cc
+  replica/options.cc replica/pacer.cc replica/replica_state.cc replica/shared_weights.cc
   replica/staging.cc replica/state_transfer.cc
   round/exchange.cc round/pushed_buffers.cc round/record.cc round/round_engine.cc
-  session/link_monitor.cc session/mailbox.cc session/session.cc
+  session/link_monitor.cc session/mailbox.cc session/row_lease.cc session/session.cc
   state/array_file.cc state/carried_state.cc state/portable_state.cc state/replace_file.cc state/saved_selection.cc
   state/state_file.cc
   step/shard_sum.cc step/shared_selection.cc)

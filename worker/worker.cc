@@ -55,6 +55,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t i
     THRESHER_ASSIGN_OR_RETURN(worker->engine_,
                               RoundEngine::Create(worker->config_, incarnation, worker->outbox_));
   }
+  worker->rows_.emplace(worker->session(), worker->config_.shape.lead_shard());
   return worker;
 }
 
@@ -207,6 +208,13 @@ void Worker::TickClosing(absl::Time now) {
   }
 }
 
+void Worker::Attend(absl::Time now) {
+  if (ended()) return;
+  if (engine_) engine_->NoteTime(now);
+  rows_->Tick(now);
+  if (roster_client_) AttendToRoster(now);
+}
+
 void Worker::Tick(absl::Time now) {
   ticked_ = now;
   if (roster_client_ && !closing_ && !ended()) Check(AttemptInRoster()).IgnoreError();
@@ -244,11 +252,16 @@ absl::StatusOr<StepStats> Worker::Finish(double* residual_norm) {
   THRESHER_ASSERT(stage_ == Stage::kBegun);
   const bool live = engine_ && engine_->in_round();
   if (live) joint_status_ = engine_->joint_status();
+  link_load_ = live ? engine_->link_load() : LinkLoad();
   absl::StatusOr<StepStats> stats =
       live ? engine_->exchange().Commit(carried_.progress()) : CommitRecord();
   THRESHER_RETURN_IF_ERROR(Check(stats.status()));
   stats->gradient_norm = gradient_norm_;
-  if (residual_norm != nullptr && !stats->skipped) {
+  session().NoteRowsDealt(joint_status_.rows_dealt());
+  if (const float next = joint_status_.pacing().density(); next > 0) {
+    carried_.progress().density = next;
+  }
+  if (residual_norm != nullptr && !stats->skipped && !input_.idle) {
     // The step is committed, and must not be lost for the sake of a metric.
     *residual_norm = ResidualNorm(carried_.backend(), input_.gradient).value_or(*residual_norm);
   }
@@ -256,6 +269,7 @@ absl::StatusOr<StepStats> Worker::Finish(double* residual_norm) {
   if (roster_client_) {
     last_roster_ = live ? engine_->roster() : 0;
     roster_client_->Commit(carried_.progress().assignment.threshold, ticked_);
+    if (!unsent_ || !unsent_->deferred) roster_client_->NoteApplied();
     carried_.progress().step = roster_client_->result_log().committed().step;
   }
   THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
@@ -309,6 +323,12 @@ void Worker::SetTrainingStep(uint64_t step) {
   if (roster_client_) roster_client_->SetTrainingStep(step);
 }
 
+void Worker::SetReplicaStatus(wire::ReplicaStatus own, wire::Effort effort) {
+  own.set_rows_dealt(session().rows_dealt());
+  replica_status_ = std::move(own);
+  effort_ = std::move(effort);
+}
+
 absl::Status Worker::SealUnsent(Unsent unsent) {
   THRESHER_RETURN_IF_ERROR(CheckOpen());
   unsent_ = std::move(unsent);
@@ -352,6 +372,7 @@ absl::Status Worker::CheckOpen() const {
 absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& message,
                               absl::Time now) {
   THRESHER_RETURN_IF_ERROR(message.status());
+  if (message->header.has_rows()) return rows_->Take(message->header.rows());
   if (roster_client_) return DispatchElastic(shard, *message, now);
   THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, *message, now));
   if (moved) progressed_ = now;
@@ -405,15 +426,16 @@ absl::Status Worker::Lend(std::span<const Buffer> buffers) {
 absl::Status Worker::Prepare() {
   finite_ = true;
   if (unsent_) {
-    input_ = {{unsent_->change, {}}, {unsent_->weights, {}}, false,
-              unsent_->apply,        replica_status_,        unsent_->idle};
+    input_ = {{unsent_->change, {}}, {unsent_->weights, {}}, false,  unsent_->apply,
+              replica_status_,       unsent_->idle,          effort_};
     if (input_.idle) input_.gradient = Idle(input_.gradient);
     return absl::OkStatus();
   }
   input_ = {.gradient = {*pushed_.Whole(), scaling_},
             .weights = {needs_weights() ? *weights_.Whole() : std::span<const Piece>(), {}},
             .spoilt = !std::isfinite(given_norm_.value_or(0)),
-            .replica_status = replica_status_};
+            .replica_status = replica_status_,
+            .effort = effort_};
   if (!clips()) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(
       gradient_norm_,

@@ -14,6 +14,7 @@
 #include "worker/elastic/roster_client.h"
 #include "worker/round/pushed_buffers.h"
 #include "worker/round/round_engine.h"
+#include "worker/session/row_lease.h"
 #include "worker/state/carried_state.h"
 
 namespace thresher {
@@ -96,9 +97,13 @@ class Worker {
   // Ends the worker if `status` is an error. Returns the failure, if there is one.
   absl::Status Check(const absl::Status& status);
 
-  // For the lead shard, with the open step's values; and what that has said in its last result.
-  void SetReplicaStatus(wire::ReplicaStatus own) { replica_status_ = std::move(own); }
+  // These go with the open step's values.
+  void SetReplicaStatus(wire::ReplicaStatus own, wire::Effort effort);
+  // Of the last round. The load is empty if its results have come from another worker.
   const wire::ReplicaStatus& joint_status() const { return joint_status_; }
+  const LinkLoad& link_load() const { return link_load_; }
+  absl::Duration RoundTrip() const { return session().RoundTrip(); }
+  RowLease& rows() { return *rows_; }
 
   // A step that sends a replica's unsent change, in place of a gradient and a residual. The pieces
   // stay valid until it ends.
@@ -106,7 +111,8 @@ class Worker {
     std::span<const Piece> change;
     std::span<const Piece> weights;
     Step::Apply apply;
-    bool idle = false;  // It sends zeros, which do not count in the mean.
+    bool idle = false;      // It does not count in the mean.
+    bool deferred = false;  // `apply` only keeps the results, and leaves the arrays as they are.
   };
   // In place of the pushes and Seal.
   absl::Status SealUnsent(Unsent unsent);
@@ -120,12 +126,13 @@ class Worker {
   // With this worker's rank and the size of its roster, as they are now.
   const Config& place() const { return engine_ ? engine_->config() : config_; }
 
+  // The part of Tick that is due between steps too. It makes no pass over the vector.
+  void Attend(absl::Time now);
+
   // ---- For an elastic job. worker_rosters.cc has these.
 
   // Null unless it is one.
   RosterClient* roster_client() { return roster_client_ ? &*roster_client_ : nullptr; }
-  // The part of Tick that is due between steps too. It makes no pass over the vector.
-  void Attend(absl::Time now);
   // While it is joining the worker is waiting(), and the timeout runs.
   void SetJoining(bool joining, absl::Time now);
   bool joining() const { return joining_; }
@@ -175,6 +182,7 @@ class Worker {
   std::string Where();
   Session::Delay ExplainDelay(absl::Time now);
 
+  void AttendToRoster(absl::Time now);
   // Makes the engine that of the roster.
   absl::Status FollowRoster();
   absl::Status DispatchElastic(uint32_t shard, const Message& message, absl::Time now);
@@ -196,8 +204,10 @@ class Worker {
   CarriedState carried_;
   std::unique_ptr<RoundEngine> engine_;  // Only an elastic job's may be null.
   std::optional<RosterClient> roster_client_;
+  std::optional<RowLease> rows_;  // Set once there is a session.
   Scaling scaling_;
   wire::ReplicaStatus joint_status_;
+  LinkLoad link_load_;
   std::optional<uint64_t> training_step_;
 
   // ---- The open step.
@@ -206,6 +216,7 @@ class Worker {
   std::optional<double> given_norm_;
   std::optional<Unsent> unsent_;
   std::optional<wire::ReplicaStatus> replica_status_;
+  wire::Effort effort_;
   StepInput input_;
   double gradient_norm_ = 0;
   bool finite_ = true;

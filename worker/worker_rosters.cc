@@ -7,8 +7,7 @@
 
 namespace thresher {
 
-void Worker::Attend(absl::Time now) {
-  if (!roster_client_ || ended()) return;
+void Worker::AttendToRoster(absl::Time now) {
   const absl::Duration reserve =
       std::max(config_.timeout / 10, std::min(config_.timeout / 2, absl::Seconds(4)));
   const bool was_impatient = roster_client_->status().impatient();
@@ -64,7 +63,8 @@ absl::Status Worker::FollowRoster() {
       engine_,
       RoundEngine::Create(
           config_.ForRoster(roster_client_->rank(), static_cast<uint32_t>(roster->members_size())),
-          incarnation_, outbox_, {roster->id(), roster->position().round()}));
+          incarnation_, outbox_,
+          {roster->id(), roster->position().round(), session().rows_dealt()}));
   return absl::OkStatus();
 }
 
@@ -81,6 +81,7 @@ absl::Status Worker::DispatchElastic(uint32_t shard, const Message& message, abs
   if (!engine_ || header.roster() != RosterTag(engine_->roster())) return absl::OkStatus();
   // A restarted lead shard must have a status before it lets a newcomer found the job anew.
   if (header.has_rejoin() && shard == config_.shape.lead_shard()) roster_client_->Amend();
+  engine_->session().NoteRowsDealt(session().rows_dealt());  // Its Hello may be the first to come.
   THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, message, now));
   const ResultLog& result_log = roster_client_->result_log();
   if (moved && !collective_ && engine_->complete() && result_log.next() == nullptr) {
@@ -115,6 +116,7 @@ void Worker::TakeFirstPlan() {
   progress.assignment = engine_->exchange().method().FirstPlan(shape).ForPartition(
       shape.steered() ? shape.OwnedPartition(config.rank, progress.step) : config.rank);
   progress.selection.clear();  // A newcomer has none.
+  progress.share = 0;
   const double threshold = roster_client_->roster()->threshold();
   if (shape.steered() && threshold > 0) progress.assignment.threshold = threshold;
 }
@@ -126,14 +128,15 @@ absl::StatusOr<StepStats> Worker::CommitRecord() {
   joint_status_ = results.header.replica_status();
   const bool counted = std::ranges::count(sent_in_, results.header.roster()) > 0;
   const Gradient nothing = Idle(input_.gradient);
-  Step step = {.shape = config_.shape,
-               .layout = config_.layout,
-               .rank = config_.rank,
-               .chunk_bytes = config_.chunk_bytes,
-               .progress = {results.record.before.step, {}, {}},
-               .backend = &carried_.backend(),
-               .gradient = finite_ ? input_.gradient : nothing,
-               .apply = input_.apply};
+  Step step = {
+      .shape = config_.shape,
+      .layout = config_.layout,
+      .rank = config_.rank,
+      .chunk_bytes = config_.chunk_bytes,
+      .progress = {results.record.before.step, {}, {}, {}, joint_status_.pacing().round_density()},
+      .backend = &carried_.backend(),
+      .gradient = finite_ ? input_.gradient : nothing,
+      .apply = input_.apply};
   return results.Commit(step, counted ? input_.gradient : nothing);
 }
 

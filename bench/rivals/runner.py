@@ -92,12 +92,12 @@ class Runner:
         data = Path(self._data.name) / run.task
         if not data.exists():  # Prepared once, for all workers of all runs to map.
             torch.save(task.load(), data)
-        with _hosts_and_shard(task.workers, own_shard, round_trip_ms) as (made, access):
+        with hosts_and_shard(task.workers, own_shard, round_trip_ms) as (made, access):
             yield made, Place(data, access)
 
 
 @contextlib.contextmanager
-def _hosts_and_shard(
+def hosts_and_shard(
     workers: int, own_shard: bool, round_trip_ms: float = 0
 ) -> Iterator[tuple[list[Host], dict[str, str]]]:
     """The workers' hosts and then any shard's, and the options with which a client reaches that."""

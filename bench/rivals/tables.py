@@ -28,7 +28,7 @@ _RATES = {
     "muon": 0.0156,
 }
 
-Table = Iterator[list[str]]  # Its heads, and then its rows.
+Table = Iterator[Sequence[str]]  # Its heads, and then its rows.
 P = ParamSpec("P")
 
 

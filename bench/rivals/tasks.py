@@ -220,6 +220,7 @@ TASKS: dict[str, Task] = {
     "usual": Text(width=96, depth=2, rate=0.0057, momentum=0.9, steps=1500),
     "apart": Apart(width=96, depth=2, rate=0.0057, steps=1500),
     "muon": Muon(width=96, depth=2, rate=0.011, momentum=0.9, steps=1500),
+    "medium-muon": Muon(width=160, depth=3, rate=0.008, momentum=0.9),
     "lora": Lora(rate=0.002, batch_size=1, steps=300),
     "transformer": Transformer(rate=0.01, steps=1000),
     "cnn": Cnn(rate=0.08, batch_size=16, steps=800),

@@ -67,6 +67,12 @@ absl::Status ValidateScheme(const wire::Scheme& scheme) {
                  scheme.summing());
 }
 
+// Whether the shards sum the values, and the ranks need nothing else of each other.
+bool SumsValues(const wire::JobSpec& spec) {
+  return spec.method() != "spardl" && spec.method() != "deft" &&
+         spec.scheme().summing() == wire::Scheme::SUMMING_VALUES;
+}
+
 absl::Status ValidateElasticity(const wire::JobSpec& spec) {
   for (const auto& [field, count] : {std::pair("min_workers", spec.elasticity().min_workers()),
                                      {"world_size", spec.world_size()}}) {
@@ -76,8 +82,7 @@ absl::Status ValidateElasticity(const wire::JobSpec& spec) {
   }
   // These sum or plan in a way that only the whole of one roster can finish.
   if (spec.mesh()) return Invalid("an elastic job needs topology servers, and topology is mesh");
-  if (spec.method() == "spardl" || spec.method() == "deft" ||
-      spec.scheme().summing() != wire::Scheme::SUMMING_VALUES) {
+  if (!SumsValues(spec)) {
     return Invalid("method %s cannot be elastic; use trim", Quote(spec.method()));
   }
   return absl::OkStatus();
@@ -92,13 +97,14 @@ std::string LayoutLine(const wire::JobSpec& spec, int i) {
   return i < spec.replication().layout_size() ? Quote(spec.replication().layout(i)) : "none";
 }
 
-// An average value waits for 1 / density - 1 exchanges, and decays meanwhile. The automatic step
-// makes up for only part of that, since the values that matter most wait least.
-float StretchOf(const wire::JobSpec& spec) {
-  const wire::Replication& options = spec.replication();
-  if (!options.scales_outer_lr()) return 0;
-  const double lost = options.automatic() ? options.decay() * (1 / spec.density() - 1) : 0;
-  return lost > 0 ? static_cast<float>(std::min(std::sqrt(1 + 2.5 * lost), 2.5)) : 1;
+std::optional<double> DecayOf(const wire::Replication& options) {
+  if (!options.scales_outer_lr()) return std::nullopt;
+  return options.automatic() ? options.decay() : 0;
+}
+
+std::string DescribeCompression(const wire::JobSpec& spec) {
+  if (spec.replication().first_density() > 0) return "auto";
+  return spec.compression() == 0 ? "none" : Shortest(spec.compression());
 }
 
 // Every field but the tensors, as a user would write it.
@@ -115,6 +121,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"min_workers", absl::StrCat(spec.elasticity().min_workers())},
       {"grace", grace == 0 ? "none" : absl::FormatDuration(absl::Milliseconds(grace))},
       {"the layout", LayoutLine(spec, 0)},
+      {"pace", replica.own_pace() ? "own" : "lockstep"},
       {"every", absl::StrCat(replica.every())},
       {"delay", absl::StrCat(replica.delay())},
       {"look_ahead", Shortest(replica.look_ahead())},
@@ -128,7 +135,7 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
       {"method", Quote(spec.method())},
       {"method_options", Quote(absl::StrJoin(options, ",", absl::PairFormatter("=")))},
-      {"compression", spec.compression() == 0 ? "none" : Shortest(spec.compression())},
+      {"compression", DescribeCompression(spec)},
       {"density", Shortest(spec.density())},
       {"grain", absl::StrCat(std::max(1U, spec.grain()))},
       {"wire", NameOf(FromWire(spec.wire()).value())},
@@ -203,6 +210,9 @@ absl::Status Validate(const wire::JobSpec& spec) {
       ValidateHeartbeatTimeout(absl::Milliseconds(spec.heartbeat_timeout_ms())));
   THRESHER_RETURN_IF_ERROR(ValidateScheme(spec.scheme()));
   if (spec.has_elasticity()) THRESHER_RETURN_IF_ERROR(ValidateElasticity(spec));
+  if (spec.replication().own_pace() && (spec.mesh() || !SumsValues(spec))) {
+    return Invalid("pace own needs topology servers, and a method that sums there, such as trim");
+  }
   THRESHER_RETURN_IF_ERROR(ValidateServers(spec));
   return ValidateTensors(spec);
 }
@@ -319,7 +329,9 @@ JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
       summing_(spec.scheme().summing()),
       shuffle_owners_(spec.scheme().shuffle_owners()),
       steered_(spec.scheme().steered()),
-      stretch_(StretchOf(spec)),
+      decay_(DecayOf(spec.replication())),
+      own_pace_(spec.replication().own_pace()),
+      steers_density_(spec.replication().first_density() > 0),
       picks_early_(spec.replication().picks_early()),
       density_(spec.density()),
       warmup_density_(spec.warmup_density()),
@@ -338,7 +350,16 @@ uint32_t JobShape::OwnedPartition(uint32_t rank, uint64_t step) const {
   return static_cast<uint32_t>((step % world_size_ + shift + rank) % world_size_);
 }
 
-double JobShape::Density(uint64_t step) const {
+// An average value waits for 1 / density - 1 exchanges, and decays meanwhile. The automatic step
+// makes up for only part of that, since the values that matter most wait least.
+float JobShape::Stretch(double density) const {
+  if (!decay_) return 0;
+  const double lost = *decay_ * (1 / density - 1);
+  return lost > 0 ? static_cast<float>(std::min(std::sqrt(1 + 2.5 * lost), 2.5)) : 1;
+}
+
+double JobShape::Density(uint64_t step, double steered) const {
+  if (steers_density_ && steered > 0) return std::min(steered, density_);
   if (step >= warmup_steps_ || warmup_density_ <= density_) return density_;
   const double done = static_cast<double>(step) / static_cast<double>(warmup_steps_);
   return warmup_density_ * Power(density_ / warmup_density_, done);
@@ -348,8 +369,9 @@ uint64_t JobShape::CountIn(uint64_t size, uint64_t step) const {
   return CountAt(Density(step), size);
 }
 
-uint64_t JobShape::TargetCount(uint64_t step) const {
-  return dense() ? num_grains() : std::max<uint64_t>(1, CountIn(num_values_, step) / grain_);
+uint64_t JobShape::TargetCount(uint64_t step, double steered) const {
+  if (dense()) return num_grains();
+  return std::max<uint64_t>(1, CountAt(Density(step, steered), num_values_) / grain_);
 }
 
 }  // namespace thresher

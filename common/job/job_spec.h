@@ -71,8 +71,11 @@ class JobShape {
   // Whether the lead shard runs a controller, which sets each step's plan.
   bool steered() const { return steered_; }
   wire::Scheme::Summing summing() const { return summing_; }
-  // Unless it is 0, the shards give the LengthenedMean of the values. It makes up for their decay.
-  float stretch() const { return stretch_; }
+  // Unless it is 0, the shards lengthen the means of a round of that density, to make up for decay.
+  float Stretch(double density) const;
+  bool own_pace() const { return own_pace_; }
+  // Whether the lead shard sets each round's density, up to the spec's.
+  bool steers_density() const { return steers_density_; }
   // Whether a round's picks make the next round's selection, so that values need not wait for one.
   bool picks_early() const { return picks_early_; }
   // Only a sum of values at the shards leaves idle ranks out of its divisor. This factor makes up
@@ -92,12 +95,13 @@ class JobShape {
   // The partition that `rank` owns at `step`. In every n steps from 0 it owns each one once.
   uint32_t OwnedPartition(uint32_t rank, uint64_t step) const;
 
-  // Over the warm-up the density falls geometrically to the job's own.
-  double Density(uint64_t step) const;
+  // Over the warm-up the density falls geometrically to the job's own. If the lead shard sets the
+  // density, `steered` is what it has set.
+  double Density(uint64_t step, double steered = 0) const;
   // How many of `size` values the step's density selects. At least one.
   uint64_t CountIn(uint64_t size, uint64_t step) const;
   // k at `step`, in whole grains. At least one.
-  uint64_t TargetCount(uint64_t step) const;
+  uint64_t TargetCount(uint64_t step, double steered = 0) const;
 
  private:
   uint32_t world_size_;
@@ -111,7 +115,9 @@ class JobShape {
   wire::Scheme::Summing summing_;
   bool shuffle_owners_;
   bool steered_;
-  float stretch_;
+  std::optional<double> decay_;  // That the lengthened means make up for, if they are lengthened.
+  bool own_pace_;
+  bool steers_density_;
   bool picks_early_;
   double density_;
   double warmup_density_;

@@ -94,6 +94,16 @@ inline constexpr uint64_t kFetchOverheadBytes = 512;
 // The elastic jobs that a shard remembers after their workers have gone. Each takes under 1 KiB.
 inline constexpr size_t kMaxRememberedJobs = 1U << 14;
 
+// At its own pace, a worker that has taken this many steps since the last result waits for the
+// next.
+inline constexpr uint64_t kMaxStepsAhead = 128;
+// Below this an automatic density would spoil the model, so the rounds grow longer instead.
+inline constexpr double kMinSteeredDensity = 0.004;
+// Keeps the count of dealt rows far from overflowing.
+inline constexpr uint64_t kMaxRowsAtOnce = uint64_t{1} << 32;
+// A host's name is cut to this, since it is in metric labels.
+inline constexpr size_t kMaxHostBytes = 64;
+
 inline constexpr int kMaxThreads = 256;
 
 }  // namespace thresher

@@ -7,6 +7,7 @@ like, while at least one copy lives:
 """
 
 import argparse
+import itertools
 import os
 import signal
 import sys
@@ -17,15 +18,6 @@ from torch.nn.functional import cross_entropy
 
 import cnn
 import thresher.torch
-
-# The data is dealt to this many members, and what is dealt to absent ones is passed over.
-LANES = 64
-
-
-def rows_for(step: int, member: int, batch_size: int, num_rows: int) -> torch.Tensor:
-    """Within a step, no two members have the same row."""
-    order = torch.randperm(num_rows, generator=torch.Generator().manual_seed(step))
-    return order[member % LANES :: LANES][:batch_size]
 
 
 def main() -> None:
@@ -48,15 +40,19 @@ def main() -> None:
         print(f"member {replica.member} begins at step {replica.step}", flush=True)
         if ready_file := os.environ.get("READY_FILE"):
             Path(ready_file).touch()
-        # Not a range: the step jumps ahead if this worker is dropped and catches up.
+        sampler = thresher.torch.BatchSampler(replica, len(labels), args.batch_size)
+        batches = (rows for _epoch in itertools.count() for rows in sampler)
+        shown = 0
+        # Not a range: on a slower worker, the step jumps to keep up with the fastest.
         while replica.step < args.steps:
-            rows = rows_for(replica.step, replica.member, args.batch_size, len(labels))
+            rows = next(batches)
             loss = cross_entropy(model(images[rows]), labels[rows])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             scheduler.step()
-            if replica.step % 50 == 0:
+            if replica.step // 50 > shown:
+                shown = replica.step // 50
                 line = f"step {replica.step}  loss {loss.item():.3f}  workers {replica.workers}"
                 print(line, flush=True)
         replica.finish()

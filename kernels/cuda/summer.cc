@@ -108,7 +108,7 @@ std::vector<DeviceRuns> Summer::StageKept(std::span<const Update> updates, WireT
   std::vector<DeviceRuns> staged;
   for (const Update& update : updates) {
     if (update.selection->size() == 0) continue;
-    const auto kept = kept_.find(update.sent);
+    const auto kept = update.copied ? kept_.end() : kept_.find(update.sent);
     const uint64_t count = kept == kept_.end() ? 0 : kept->second.count;
     if (count > 0 &&
         device_.workspace().Fits(Workspace::Bytes<DeviceRuns>(updates.size()) +

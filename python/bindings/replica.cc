@@ -94,6 +94,11 @@ void BindOptions(nb::module_& module) {
           "send", [](const ReplicaOptions& o) { return NameOf(o.send); },
           [](ReplicaOptions& o, const std::string& name) { o.send = Unwrap(ParseSend(name)); })
       .def_prop_rw(
+          "pace", [](const ReplicaOptions& o) { return NameOf(*o.pace); },
+          [](ReplicaOptions& o, const std::string& name) { o.pace = Unwrap(ParsePace(name)); })
+      .def_rw("max_megabits", &ReplicaOptions::max_megabits)
+      .def_rw("samples", &ReplicaOptions::samples)
+      .def_prop_rw(
           "delay", [](const ReplicaOptions& o) { return o.delay.value_or(0); },
           [](ReplicaOptions& o, int delay) { o.delay = delay; })
       .def_rw("layout", &ReplicaOptions::layout)
@@ -110,6 +115,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("syncs_edits", &ReplicaOptions::syncs_edits)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);
+  module.attr("AUTO_COMPRESSION") = kAutoCompression;
   BindOption(options, "every", &ReplicaOptions::every);
   BindOption(options, "look_ahead", &ReplicaOptions::look_ahead);
   BindOption(options, "outer_lr", &ReplicaOptions::outer_lr);
@@ -149,6 +155,8 @@ void BindState(nb::module_& module) {
       .def_rw("job", &ReplicaState::job)
       .def_rw("job_id", &ReplicaState::job_id)
       .def_rw("changes", &ReplicaState::changes)
+      .def_rw("rows_dealt", &ReplicaState::rows_dealt)
+      .def_rw("share", &ReplicaState::share)
       .def_rw("advance_rate", &ReplicaState::advance_rate)
       .def_prop_rw(
           "selection",
@@ -209,6 +217,12 @@ void BindReplica(nb::module_& module) {
       .def("rebind", &PyReplica::Rebind)
       .def("before_step", &PyReplica::BeforeStep)
       .def("after_step", Blocking(&Replica::AfterStep))
+      .def("set_samples", Blocking(&Replica::SetSamples))
+      .def("draw_rows",
+           [](PyReplica& self, uint64_t count, uint64_t most_ahead) {
+             const Replica::Rows rows = Blocking(&Replica::DrawRows)(self, count, most_ahead);
+             return std::tuple(rows.first, rows.count);
+           })
       .def("begin_sync",
            [](PyReplica& self, MergeRule merge, bool last, bool asks_to_stop) {
              Blocking (&Replica::BeginSync)(self, {merge, last, asks_to_stop});
@@ -243,13 +257,15 @@ void BindReplica(nb::module_& module) {
            [](PyReplica& self) {
              return self.With([](Replica& r) {
                return std::tuple(r.step(), r.stats(), r.sent_bytes(), r.received_bytes(),
-                                 r.workers(), r.member(), r.stop_requested(), r.left_out());
+                                 r.workers(), r.member(), r.stop_requested(), r.left_out(),
+                                 r.skipped_steps());
              });
            })
       .def("format",
            [](PyReplica& self) {
              return self.With([](Replica& r) {
-               return std::tuple(r.density(), r.grain(), std::string(NameOf(r.wire())));
+               return std::tuple(r.density(), r.grain(), std::string(NameOf(r.wire())),
+                                 std::string(NameOf(r.pace())));
              });
            })
       .def("leave",

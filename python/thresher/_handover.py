@@ -12,15 +12,7 @@ class Handover:
     """The objects in `state=`. The native replica calls the last four methods."""
 
     def __init__(self, objects: Mapping[str, Any] | None) -> None:
-        if not isinstance(objects or {}, Mapping):
-            raise TypeError(f"state is a {type(objects).__name__}; expected a dict of objects")
         self._objects = dict(objects or {})
-        for name, each in self._objects.items():
-            if not all(hasattr(each, method) for method in ("state_dict", "load_state_dict")):
-                raise TypeError(
-                    f"state[{name!r}] is a {type(each).__name__}; expected an object with "
-                    "state_dict() and load_state_dict()"
-                )
 
     def layout(self) -> list[str]:
         """Lines that the workers compare."""

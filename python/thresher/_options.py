@@ -17,8 +17,9 @@ def fill(options: _core.Options, given: Mapping[str, Any]) -> None:
     """Sets the options that are given. None stands for the default, but turns `compression` off."""
     if unknown := sorted(given.keys() - _NAMES):
         raise TypeError(f"there is no option {unknown[0]!r}")
-    if given.get("compression") == 0:  # Which stands for none in C++.
-        raise ValueError("compression is 0; expected 1 or more, or None")
+    # In C++ these two stand for None and "auto".
+    if (compression := given.get("compression")) in (0, _core.AUTO_COMPRESSION):
+        raise ValueError(f"compression is {compression}; expected 1 or more, or None")
     _fields.assign(
         options, {name: _native(name, value) for name, value in only_given(given).items()}
     )
@@ -58,6 +59,8 @@ def _native(name: str, value: Any) -> object:
         return [value]
     if value is None:
         return 0.0
+    if name == "compression" and isinstance(value, str) and value == "auto":
+        return _core.AUTO_COMPRESSION
     if name == "method_options":
         if not isinstance(value, Mapping):
             raise TypeError(f"method_options is {value!r}; expected a dict")

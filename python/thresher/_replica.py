@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import numbers
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state, _state
+from thresher._schedules import Schedules
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,6 +29,7 @@ class _Progress(NamedTuple):
     member: int
     stop_requested: bool
     left_out: bool
+    skipped_steps: int
 
 
 class Notes(Protocol):
@@ -47,7 +50,8 @@ class Replica:
 
     With `elastic=True` it may instead get the weights of a job that is under way. `state` names
     objects with `state_dict` and `load_state_dict` that it then gets too, as they were within step
-    `step`: advance them after `after_step`.
+    `step`: advance them after `after_step`. At this worker's own pace, `step` can jump, and the
+    schedules among those objects jump with it.
 
     Arrays are anything with DLPack, on the CPU or on CUDA. They are touched only within calls.
     """
@@ -57,6 +61,9 @@ class Replica:
         weights: Arrays,
         *,
         send: str = "updates",
+        pace: str | None = None,
+        samples: float | None = None,
+        max_megabits: float | None = None,
         every: int | None = None,
         delay: int | None = None,
         round_trips: int | None = None,
@@ -73,8 +80,8 @@ class Replica:
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if state is not None and not options.get("elastic"):
-            raise ValueError("state is for the newcomers of an elastic job, and elastic is off")
+        check_state(state, elastic=bool(options.get("elastic")), pace=pace)
+        self._schedules = Schedules(state or {})
         handover = None
         if options.get("elastic"):
             from thresher._handover import Handover  # It imports NumPy.
@@ -89,6 +96,9 @@ class Replica:
             "syncs_edits": options.pop("_syncs_edits", True),
             "started": options.pop("_started", None),
             "send": send,
+            "pace": pace,
+            "samples": _positive("samples", samples),
+            "max_megabits": _positive("max_megabits", max_megabits),
             "every": every,
             "delay": delay,
             "round_trips": round_trips,
@@ -110,6 +120,7 @@ class Replica:
         exported = self._export("weights", named, stream)
         _dlpack.free_cached_memory()
         self._native = _core.Replica(native, self._names, exported, handover, notes)
+        self._samples = samples
         self._finished = False
         self._format = self._native.format()
         self._progress = _Progress(*self._native.progress())
@@ -131,6 +142,21 @@ class Replica:
         return self._progress.member
 
     @property
+    def pace(self) -> str:
+        """As given, or as the default has made it."""
+        return self._format[3]
+
+    @property
+    def samples(self) -> float | None:
+        """How many this worker trains on in a step. It weighs the worker against the others."""
+        return self._samples
+
+    @samples.setter
+    def samples(self, samples: float | None) -> None:
+        self._native.set_samples(_positive("samples", samples) or 0)
+        self._samples = samples
+
+    @property
     def stats(self) -> _core.StepStats | None:
         """Of the last exchange that has finished."""
         return self._progress.stats
@@ -146,7 +172,10 @@ class Replica:
 
     @property
     def density(self) -> float:
-        """Of an exchange: as given, or as `compression` has picked it. So are the next two."""
+        """Of an exchange: as given, or as `compression` has picked it. So are the next two.
+
+        With "auto" it is the highest, and `stats` has the present one.
+        """
         return self._format[0]
 
     @property
@@ -163,7 +192,9 @@ class Replica:
         False means that the weights were broken, as by Inf or NaN, and have gone back to the shared
         ones. The optimizer's state may then need mending too.
         """
-        return self._after_step() != _core.Outcome.REVERTED
+        outcome = self._after_step()
+        self._follow_steps(self._schedules)
+        return outcome != _core.Outcome.REVERTED
 
     def before_step(
         self,
@@ -246,6 +277,14 @@ class Replica:
         with self._progressing():
             return self._native.after_step()
 
+    def _follow_steps(self, schedules: Schedules) -> None:
+        if self.pace == "own":
+            schedules.follow(self.step, self._progress.skipped_steps)
+
+    def _draw_rows(self, count: int, most_ahead: int) -> range:
+        first, drawn = self._native.draw_rows(count, most_ahead)
+        return range(first, first + drawn)
+
     def _before_step(
         self, gradients: Arrays, notes: _core.GradientNotes, stream: int | None = None
     ) -> _core.StepStats:
@@ -327,6 +366,28 @@ class Replica:
             plain = array.detach() if getattr(array, "requires_grad", False) else array
             exported.append((what, *_dlpack.export(what, plain, stream)))
         return exported
+
+
+def check_state(state: object, *, elastic: bool, pace: str | None) -> None:
+    if state is not None and not elastic and pace != "own":
+        raise ValueError("state is for elastic jobs and for pace own, and elastic is off")
+    if not isinstance(state or {}, Mapping):
+        raise TypeError(f"state is a {type(state).__name__}; expected a dict of objects")
+    for name, each in state.items() if isinstance(state, Mapping) else ():
+        if not all(hasattr(each, method) for method in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"state[{name!r}] is a {type(each).__name__}; expected an object with "
+                "state_dict() and load_state_dict()"
+            )
+
+
+def _positive(name: str, value: float | None) -> float | None:
+    """In C++, 0 stands for None."""
+    if value is not None and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if value is not None and not value > 0:
+        raise ValueError(f"{name} is {value}; expected a number above 0, or None")
+    return None if value is None else float(value)
 
 
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:

@@ -10,7 +10,7 @@ from thresher import _core, _fields, _state
 _VERSION = 2
 _FIELDS = ("send", "step", "due")
 JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
-_OWN_FIELDS = ("advance_rate", "selection")  # Only some exact states have these.
+_OWN_FIELDS = ("advance_rate", "selection", "share", "rows_dealt")  # Left out where they are empty.
 _CHANGES = ("usual", "unjudged", "broken", "edits")
 
 

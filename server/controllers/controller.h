@@ -18,6 +18,9 @@ struct Loads {
   uint64_t target = 0;                    // k at this step.
   uint64_t next_target = 0;
   uint64_t selected = 0;  // Over all shards, if the method's workers report it.
+  // Whether all owners have picked, for about equal shares. If not, their loads say more about
+  // them than about their partitions.
+  bool even = true;
 };
 
 // Keeps no state between steps, so any shard gives the same plan for the same loads.

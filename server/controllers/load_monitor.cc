@@ -27,8 +27,6 @@ bool IsConsistent(const wire::LoadReport& report, uint64_t partition_size) {
 
 LoadMonitor::LoadMonitor(const JobShape& shape, uint64_t step) : shape_(shape), step_(step) {
   loads_.reports.resize(shape.world_size());
-  loads_.target = shape.TargetCount(step);
-  loads_.next_target = shape.TargetCount(step + 1);
 }
 
 absl::Status LoadMonitor::Add(uint32_t rank, const wire::LoadReport& report) {

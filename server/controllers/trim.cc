@@ -77,10 +77,17 @@ uint64_t PositionOf(const wire::LoadReport& report, uint64_t rank) {
   return report.assignment().begin() + offset;
 }
 
+uint64_t Towards(uint64_t from, uint64_t to) { return (4 * from + to + 2) / 5; }
+
 // Moves each boundary a fifth of the way to the matching quantile of the candidates' positions.
 std::vector<uint64_t> NextBounds(const Loads& loads) {
   std::vector<uint64_t> bounds = loads.plan.bounds;
   const uint32_t parts = loads.plan.num_partitions();
+  if (!loads.even) {
+    const std::vector<uint64_t> even = EvenBounds(bounds.back(), parts);
+    std::ranges::transform(bounds, even, bounds.begin(), Towards);
+    return bounds;
+  }
   uint64_t total = 0;
   for (const wire::LoadReport& report : loads.reports) total += report.nonzero_candidates();
   if (total == 0) return bounds;
@@ -91,7 +98,7 @@ std::vector<uint64_t> NextBounds(const Loads& loads) {
     while (before + loads.reports[owner].nonzero_candidates() <= rank) {
       before += loads.reports[owner++].nonzero_candidates();
     }
-    bounds[p] = (4 * bounds[p] + PositionOf(loads.reports[owner], rank - before) + 2) / 5;
+    bounds[p] = Towards(bounds[p], PositionOf(loads.reports[owner], rank - before));
   }
   return bounds;
 }

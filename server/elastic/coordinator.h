@@ -37,6 +37,7 @@ class Coordinator {
   void Age(absl::Duration elapsed, uint64_t round, std::span<const uint32_t> awaited);
 
   const std::optional<wire::Roster>& running() const { return running_; }
+  bool has_formed_a_roster() const { return last_roster_ != 0; }
   // The workers that are due an update: those that have sent a status, or all after a change.
   std::vector<std::pair<uint64_t, wire::RosterUpdate>> TakeUpdates();
 

@@ -41,6 +41,7 @@ void ElasticJob::Admit(Applicant applicant) {
   const uint64_t worker = applicant.incarnation;
   const bool stranger = !members_.Knows(worker);
   members_.Connect(applicant);
+  dealer_.NoteDealt(applicant.rows_dealt);
   // A welcome makes the worker send its status at once.
   if (stranger || applicant.roster_id == kNoRoster) Welcome(worker);
   if (applicant.roster_id == kNoRoster) return;
@@ -61,6 +62,11 @@ bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time n
     Remove(worker, header.bye().error().empty() ? wire::DROP_LEFT : wire::DROP_FAILED);
   } else if (header.has_fetch()) {
     PassOn(worker, message);
+  } else if (header.has_rows()) {
+    // After a restart, the count of dealt rows is right only once all members have been heard.
+    if (coordinator_ && coordinator_->has_formed_a_roster()) {
+      Send(worker, dealer_.Deal(worker, header.rows()));
+    }
   } else if (header.has_member_status()) {
     if (coordinator_) coordinator_->TakeStatus(worker, header.member_status());
   } else if (header.roster() != kNoRoster) {
@@ -111,6 +117,7 @@ void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
 void ElasticJob::Remove(uint64_t worker, wire::Drop why) {
   members_.Remove(worker);
   rounds_.Remove(worker);
+  dealer_.Forget(worker);
   if (coordinator_) coordinator_->Remove(worker, why);
 }
 

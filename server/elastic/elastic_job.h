@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "server/dealer.h"
 #include "server/elastic/coordinator.h"
 #include "server/elastic/roster_rounds.h"
 
@@ -57,6 +58,7 @@ class ElasticJob {
   const Budget fetch_share_;
   const Budget fetch_limit_;  // So that requests cannot take the room of rounds.
   Membership members_;
+  Dealer dealer_;
   uint64_t transferred_bytes_ = 0;
   const std::shared_ptr<JobMemory> memory_;
   std::optional<Coordinator> coordinator_;  // At the lead shard.

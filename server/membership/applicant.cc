@@ -54,6 +54,8 @@ absl::StatusOr<Applicant> Applicant::FromHello(PeerId peer, const Message& hello
                    .roster_id = header.hello().roster_id(),
                    .round = header.round(),
                    .resending = header.hello().resending(),
+                   .rows_dealt = header.hello().rows_dealt(),
+                   .host = CleanReason(header.hello().host().substr(0, kMaxHostBytes)),
                    .spec = std::move(spec),
                    .arrived = now,
                    .heard_at = now};

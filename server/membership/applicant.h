@@ -27,6 +27,8 @@ struct Applicant {
   uint64_t roster_id = 0;
   uint64_t round = 0;
   uint32_t resending = 0;
+  uint64_t rows_dealt = 0;
+  std::string host = {};
   std::shared_ptr<const wire::JobSpec> spec;
   absl::Time arrived;
   absl::Time heard_at;

@@ -99,6 +99,9 @@ struct Families {
   Counters& rank_phases = NewCounter("job_rank_phase_seconds_total", "One worker's time.");
   Counters& rank_reported =
       NewCounter("job_rank_reported_steps_total", "The steps that one worker's time covers.");
+  Gauges& speed = NewGauge("job_member_steps_per_second", "The steps that a replica takes itself.");
+  Gauges& share = NewGauge("job_member_share_ratio", "A replica's share of the job's work.");
+  Gauges& link = NewGauge("job_member_link_bytes_per_second", "As a replica has measured it.");
 
   // And only that of an elastic job these.
   Gauges& min_workers = NewGauge("job_min_workers", "Below this many members the job waits.");

@@ -74,6 +74,7 @@ void JobMetrics::RecordRound(uint32_t slice, const RoundSummary& summary) {
     own_.In(summary.skipped ? all_.skipped : all_.steps)
         .Increment(static_cast<double>(summary.num_steps));
     own_.In(all_.target).Set(Ratio(summary.target, slice_size_));
+    if (!summary.skipped) RecordMembers(summary.members);
   }
   for (const uint32_t rank : summary.broken) {
     own_.In(all_.broken).Increment();
@@ -86,6 +87,26 @@ void JobMetrics::RecordRound(uint32_t slice, const RoundSummary& summary) {
   slices_[slice].density = Ratio(summary.selected, summary.shard_size);
   own_.In(all_.density).Set(MeanOf(&Slice::density));
   if (summary.plan) RecordPlan(slice, summary);
+}
+
+void JobMetrics::RecordMembers(std::span<const wire::MemberFigures> members) {
+  std::erase_if(members_, [&](const auto& entry) {
+    const auto& [rank, host] = entry.first;
+    return rank >= members.size() || host != members[rank].host();
+  });
+  for (uint32_t rank = 0; rank < members.size(); ++rank) {
+    const wire::MemberFigures& own = members[rank];
+    auto found = members_.find({rank, own.host()});
+    if (found == members_.end()) {
+      prometheus::Labels labels = own_.With("rank", rank);
+      labels["host"] = own.host();
+      found = members_.try_emplace({rank, own.host()}, std::move(labels)).first;
+    }
+    Series& series = found->second;
+    series.In(all_.share).Set(own.share());
+    if (own.steps_per_second() > 0) series.In(all_.speed).Set(own.steps_per_second());
+    if (own.megabits() > 0) series.In(all_.link).Set(125'000.0 * own.megabits());
+  }
 }
 
 void JobMetrics::RecordLags(const RoundSummary& summary) {

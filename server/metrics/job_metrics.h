@@ -57,6 +57,7 @@ class JobMetrics {
     double sum = 0;
   };
 
+  void RecordMembers(std::span<const wire::MemberFigures> members);
   void RecordLags(const RoundSummary& summary);
   void RecordPlan(uint32_t slice, const RoundSummary& summary);
   void ShowWaiting();
@@ -69,6 +70,7 @@ class JobMetrics {
   std::list<Rank> ranks_;  // The one that came last most recently is first.
   std::map<uint64_t, Series> partitions_;
   std::map<uint32_t, Series> awaited_;
+  std::map<std::pair<uint32_t, std::string>, Series> members_;  // By rank and host.
   std::map<uint32_t, Slice> slices_;
   int num_running_ = 0;
   bool leads_ = false;

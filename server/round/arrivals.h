@@ -22,13 +22,14 @@ class Arrivals {
   bool Has(uint32_t rank) const { return times_[rank] != absl::InfiniteFuture(); }
   bool all() const { return count_ == times_.size(); }
 
-  // Once all have arrived: adds who came last, and how long each rank waited.
+  // Once all have arrived.
+  absl::Duration Wait(size_t rank) const { return times_[last_] - times_[rank]; }
+
+  // Likewise: adds who came last, and how long each rank waited.
   void AddTo(RoundSummary& summary) const {
     summary.lags.push_back({last_, times_[last_] - median_});
     summary.waits.resize(times_.size());
-    for (size_t rank = 0; rank < times_.size(); ++rank) {
-      summary.waits[rank] += times_[last_] - times_[rank];
-    }
+    for (size_t rank = 0; rank < times_.size(); ++rank) summary.waits[rank] += Wait(rank);
   }
 
  private:

@@ -25,10 +25,10 @@ class ChunkSums {
     charges_.clear();
   }
 
-  // Takes a rank's next Chunk. Once every rank has sent that one, returns the Chunk of their means.
-  // A repeat is ignored. `senders` covers all ranks by then.
-  absl::StatusOr<std::optional<Message>> Add(uint32_t rank, const Message& chunk,
-                                             const Senders& senders, const Budget& budget);
+  // Takes a rank's next Chunk. A repeat is ignored.
+  absl::Status Add(uint32_t rank, const Message& chunk, const Budget& budget);
+  // The next Chunk of means, once every rank that sends values has sent its part of that.
+  absl::StatusOr<std::optional<Message>> SumNext(const Senders& senders);
 
   // Once every rank has sent its Values: how many of the `selected` values were in no chunk, and so
   // must be in each Values.

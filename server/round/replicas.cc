@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "common/job/outliers.h"
 #include "common/status.h"
 #include "common/values.h"
+#include "server/round/senders.h"
 
 namespace thresher {
 namespace {
@@ -41,6 +43,7 @@ void KeepCommonBits(const std::string& others, std::string& bits) {
 
 // `camps` has the ranks with each fingerprint, ascending.
 void NameStrays(const std::map<uint64_t, std::vector<uint32_t>>& camps, wire::ReplicaStatus& all) {
+  if (camps.size() == 1 && all.has_suspicion()) all.set_fingerprint(camps.begin()->first);
   if (camps.size() < 2) return;
   const auto largest = std::ranges::max_element(camps, {}, [](const auto& camp) {
     return std::pair(camp.second.size(), -int64_t{camp.second[0]});
@@ -59,7 +62,8 @@ void NameStrays(const std::map<uint64_t, std::vector<uint32_t>>& camps, wire::Re
 // It sums in double, so values that are equal keep their bits, and a bound that all keep holds for
 // the mean too.
 template <typename Value>
-Message ExactMean(std::span<const Payload> payloads) {
+Message ExactMean(std::span<const Payload> payloads, std::span<const double> weights) {
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   constexpr size_t kBatch = 2048;
   const size_t count = payloads[0].size() / sizeof(Value);
   std::vector<uint8_t> bytes(payloads[0].size());
@@ -68,13 +72,13 @@ Message ExactMean(std::span<const Payload> payloads) {
     const size_t size = std::min(kBatch, count - begin);
     std::array<double, kBatch> sums;
     sums.fill(-0.0);
-    for (const Payload& payload : payloads) {
+    for (size_t rank = 0; const Payload& payload : payloads) {
+      const double weight = weights[rank++];
       const Value* const values = reinterpret_cast<const Value*>(payload.bytes().data()) + begin;
-      for (size_t i = 0; i < size; ++i) sums[i] += ToFloat(values[i]);
+      for (size_t i = 0; i < size; ++i) sums[i] += weight * ToFloat(values[i]);
     }
     for (size_t i = 0; i < size; ++i) {
-      means[begin + i] =
-          RoundTo<Value>(static_cast<float>(sums[i] / static_cast<double>(payloads.size())));
+      means[begin + i] = RoundTo<Value>(static_cast<float>(sums[i] / total));
     }
   }
   Message result;
@@ -143,7 +147,13 @@ void JoinChanges(std::span<const Message> parts, wire::ReplicaStatus& all) {
   for (const Message& part : parts) {
     const wire::ReplicaStatus& own = *StatusOf(part);
     const float most = std::max(own.usual_change(), own.change());
-    if (most > 0 && IsFinite(most)) usual.push_back(most);
+    // At their own pace, some may have taken their last step early in a warm-up.
+    const bool is_recent = !own.has_suspicion() || 2 * own.suspicion().until() >= all.steps();
+    if (most > 0 && IsFinite(most) && is_recent) usual.push_back(most);
+    if (own.has_suspicion() && own.steps() == all.steps() && IsFinite(own.usual_change())) {
+      wire::Suspicion& joint = *all.mutable_suspicion();
+      joint.set_latest_usual(std::max(joint.latest_usual(), own.usual_change()));
+    }
     if (!own.waiting() && !part.header.idle())
       all_jumped = all_jumped.value_or(true) && own.jumped();
   }
@@ -168,9 +178,12 @@ absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives) 
     return BlameSender(Invalid("rank 0 sent a collective that makes no sense"), 0);
   }
   std::vector<Payload> payloads;
+  std::vector<double> samples;
+  std::vector<double> speeds;
   for (uint32_t rank = 0; rank < collectives.size(); ++rank) {
-    if (const std::string own = Describe(collectives[rank].header.collective()); own != purpose) {
-      return BlameRank(Precondition("rank 0 is %s while rank %d is %s", purpose, rank, own),
+    if (const std::string other = Describe(collectives[rank].header.collective());
+        other != purpose) {
+      return BlameRank(Precondition("rank 0 is %s while rank %d is %s", purpose, rank, other),
                        Cause::kMismatch, rank);
     }
     const bool gives =
@@ -179,11 +192,18 @@ absl::StatusOr<Message> AnswerCollectives(std::span<const Message> collectives) 
     if (const size_t size = collectives[rank].payload.size(); size != due) {
       return BlameSender(Invalid("rank %d sent %d bytes, where %d are due", rank, size, due), rank);
     }
-    if (gives) payloads.push_back(collectives[rank].payload);
+    if (!gives) continue;
+    payloads.push_back(collectives[rank].payload);
+    const wire::Collective& own = collectives[rank].header.collective();
+    samples.push_back(own.samples());
+    speeds.push_back(own.skipped() > 0 && own.skipped() < 1 ? 1 - own.skipped() : 1);
   }
   if (mean && payloads.empty()) return BlameSender(Invalid("no rank sent values to average"), 0);
-  if (mean)
-    return Dispatch(dtype, [&]<typename Value>(Value) { return ExactMean<Value>(payloads); });
+  if (mean) {
+    std::vector<double> weights = RelativeSamples(std::move(samples));
+    std::ranges::transform(weights, speeds, weights.begin(), std::multiplies<>());
+    return Dispatch(dtype, [&]<typename T>(T) { return ExactMean<T>(payloads, weights); });
+  }
   Message result;
   if (copy) result.SetPayload(payloads[0]);
   return result;
@@ -201,6 +221,8 @@ std::optional<wire::ReplicaStatus> JoinStatuses(std::span<const Message> parts) 
       camps[own.fingerprint()].push_back(rank);
     }
     all.set_steps(std::max(all.steps(), own.steps()));
+    all.set_rows_dealt(std::max(all.rows_dealt(), own.rows_dealt()));
+    if (own.has_suspicion()) all.mutable_suspicion();
     if (own.waiting()) continue;
     const bool idle = parts[rank].header.idle();
     // An idle rank's settings may be from long ago.
@@ -222,11 +244,14 @@ std::optional<wire::ReplicaStatus> JoinStatuses(std::span<const Message> parts) 
 }
 
 Judgement JudgeChanges(std::span<const Message> parts, const wire::ReplicaStatus& all) {
-  Judgement judgement = {all.jumped(), {}};
+  // At their own pace, workers hold back a change that has jumped.
+  const bool held_back = all.has_suspicion();
+  Judgement judgement = {all.jumped() && !held_back, {}};
   for (uint32_t rank = 0; rank < parts.size(); ++rank) {
     const wire::ReplicaStatus& own = parts[rank].header.values().replica_status();
     const bool finite = IsFinite(own.change());
     if (finite && !IsOutlier(own, all)) continue;
+    if (held_back && own.jumped() && !all.suspicion().refuted()) continue;
     judgement.skips |= finite && !parts[rank].header.idle();
     // One that has come early to a sync may have made an edit that the others have yet to make.
     if (!own.waiting() || all.waiting()) judgement.broken.push_back(rank);

@@ -5,6 +5,7 @@
 #include "common/faults.h"
 #include "common/invariant.h"
 #include "common/status.h"
+#include "server/round/pacing.h"
 #include "server/round/replicas.h"
 #include "server/round/selection.h"
 #include "server/round/sums.h"
@@ -17,12 +18,12 @@ Round::Round(const JobContext& job, uint64_t step, absl::Time now)
       shard_size_(job.shape.ShardSize(job.shard)),
       selected_(shard_size_),
       parts_(job.shape.world_size()),
+      senders_(job.shape),
       chunks_(job.shape),
       values_(parts_.size()),
       present_(parts_.size()),
       contributed_(parts_.size()) {
   summary_.step = step;
-  summary_.target = job.shape.ValuesIn(job.shape.TargetCount(step));
   summary_.shard_size = job.shape.ValuesIn(shard_size_);
   if (picking()) picks_.resize(parts_.size());
   if (picking() && job.leads()) monitor_.emplace(job.shape, step);
@@ -33,11 +34,14 @@ absl::Status Round::Add(uint32_t rank, const Message& message, absl::Time now) {
   if (complete_) return absl::OkStatus();
   THRESHER_RETURN_IF_ERROR(CheckKind(rank, message));
   Part& part = parts_[rank];
-  if (message.header.idle() && !present_.Has(rank)) NoteIdle(rank);
-  present_.Note(rank, now);
-  senders_.lag = std::max(senders_.lag, message.header.lag());
+  if (!present_.Has(rank)) {
+    present_.Note(rank, now);
+    senders_.Add(rank, message.header);
+    if (present_.all()) NoteTarget();
+  }
   if (message.header.has_relay()) return BlameSender(AddRelay(rank, message), rank);
-  if (message.header.has_chunk()) return AddChunk(rank, message);
+  if (message.header.has_chunk()) THRESHER_RETURN_IF_ERROR(AddChunk(rank, message));
+  THRESHER_RETURN_IF_ERROR(SumChunks());
   if (message.header.has_picks() && picking() && !part.picked) {
     THRESHER_RETURN_IF_ERROR(BadPicks(AddPicks(rank, message), rank));
     part.picked = true;
@@ -66,9 +70,15 @@ std::optional<Message> Round::NextReply(uint32_t rank, Cursor& cursor) const {
   if (cursor.common == common_.size()) return std::nullopt;
   Message reply = common_[cursor.common++];
   if (rank == source_) reply.SetPayload({});
-  if (next_plan_ && reply.header.has_result()) {
+  if (!reply.header.has_result() || !job_.leads() || summary_.collective) return reply;
+  wire::Result& result = *reply.header.mutable_result();
+  if (next_plan_) {
     ToWire(next_plan_->ForPartition(job_.shape.OwnedPartition(rank, step() + 1)),
-           *reply.header.mutable_result()->mutable_next());
+           *result.mutable_next());
+  }
+  if (!senders_.alike()) result.set_share(senders_.Share(rank));
+  if (tells_waits_) {
+    result.set_waited_seconds(static_cast<float>(absl::ToDoubleSeconds(contributed_.Wait(rank))));
   }
   return reply;
 }
@@ -87,10 +97,17 @@ absl::Status Round::CheckKind(uint32_t rank, const Message& message) {
                    Cause::kMismatch, odd);
 }
 
-void Round::NoteIdle(uint32_t rank) {
-  senders_.idle.resize(parts_.size());
-  senders_.idle[rank] = true;
-  if (++num_idle_ == parts_.size()) senders_.idle.clear();
+void Round::NoteTarget() {
+  summary_.density = job_.shape.Density(step(), senders_.density());
+  summary_.target = job_.shape.ValuesIn(job_.shape.TargetCount(step(), senders_.density()));
+}
+
+absl::Status Round::SumChunks() {
+  while (true) {
+    THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means, chunks_.SumNext(senders_));
+    if (!means) return absl::OkStatus();
+    THRESHER_RETURN_IF_ERROR(Keep(common_.emplace_back(*std::move(means))));
+  }
 }
 
 absl::Status Round::AddPicks(uint32_t rank, const Message& message) {
@@ -123,12 +140,11 @@ absl::Status Round::AddRelay(uint32_t rank, const Message& message) {
 
 absl::Status Round::AddChunk(uint32_t rank, const Message& message) {
   const JobShape& shape = job_.shape;
-  if (shape.summing() != wire::Scheme::SUMMING_VALUES || (picking() && !parts_[rank].picked)) {
+  if (shape.summing() != wire::Scheme::SUMMING_VALUES || (picking() && !parts_[rank].picked) ||
+      senders_.SitsOut(rank)) {
     return BlameSender(Invalid("rank %d sent a chunk where no values are due", rank), rank);
   }
-  THRESHER_ASSIGN_OR_RETURN(std::optional<Message> means,
-                            chunks_.Add(rank, message, senders_, job_.budget));
-  return means ? Keep(common_.emplace_back(*std::move(means))) : absl::OkStatus();
+  return chunks_.Add(rank, message, job_.budget);
 }
 
 absl::Status Round::Keep(Message& message) const {
@@ -158,7 +174,8 @@ absl::Status Round::FinishPicking() {
     for (uint64_t& bound : summary_.plan->bounds) bound = job_.shape.ValuesIn(bound);
   }
   const JobShape& shape = job_.shape;
-  const uint64_t share = shape.stripes().Share(job_.shard, shape.TargetCount(step()), step());
+  const uint64_t target = shape.TargetCount(step(), senders_.density());
+  const uint64_t share = shape.stripes().Share(job_.shard, target, step());
   THRESHER_ASSIGN_OR_RETURN(const CodedList selection, shape.partitioned()
                                                            ? Select(picks_, share, shard_size_)
                                                            : Unite(picks_, shard_size_));
@@ -173,12 +190,16 @@ absl::Status Round::FinishSumming() {
   THRESHER_ASSERT(!complete_ && !picking() && contributed_.all());
   Message result;
   std::optional<wire::ReplicaStatus> joint = JoinStatuses(values_);
+  if (joint) JoinPacing(job_.shape, values_, senders_, *joint);
+  if (joint) summary_.members = FiguresOf(values_, senders_);
+  tells_waits_ = joint && joint->has_pacing();
   Judgement judgement = joint ? JudgeChanges(values_, *joint) : Judgement();
   summary_.broken = std::move(judgement.broken);
   const wire::EarlySelection early = values_[0].header.values().early();
   // Ranks that have loaded different kinds of state can hold different selections. After a skipped
   // round they all drop theirs.
-  summary_.skipped = judgement.skips || std::ranges::any_of(values_, [&](const Message& part) {
+  summary_.skipped = judgement.skips || senders_.num_with_values() == 0 ||
+                     std::ranges::any_of(values_, [&](const Message& part) {
                        const wire::Values& own = part.header.values();
                        return own.non_finite() || own.early().hash() != early.hash();
                      });
@@ -186,11 +207,14 @@ absl::Status Round::FinishSumming() {
   if (!summary_.skipped) {
     THRESHER_ASSIGN_OR_RETURN(result, Sum());
     loads_.selected = values_[0].header.values().selected();
+    loads_.target = job_.shape.TargetCount(step(), senders_.density());
+    loads_.next_target = job_.shape.TargetCount(step() + 1, joint ? joint->pacing().density() : 0);
+    loads_.even = senders_.even();
     if (job_.leads() && job_.controller) next_plan_ = job_.controller->NextPlan(loads_);
   }
   summary_.selected = job_.shape.ValuesIn(selected_);
   result.header.mutable_result()->set_skipped(summary_.skipped);
-  result.header.mutable_result()->set_num_idle(num_idle_);
+  result.header.mutable_result()->set_num_idle(senders_.num_idle());
   return Complete(std::move(result), std::move(joint));
 }
 

@@ -79,7 +79,9 @@ class Round {
   }
   // The first message says whether the round is a collective.
   absl::Status CheckKind(uint32_t rank, const Message& message);
-  void NoteIdle(uint32_t rank);
+  // Once all ranks have begun the round.
+  void NoteTarget();
+  absl::Status SumChunks();
   absl::Status AddPicks(uint32_t rank, const Message& message);
   absl::Status AddRelay(uint32_t rank, const Message& message);
   absl::Status AddChunk(uint32_t rank, const Message& message);
@@ -96,8 +98,7 @@ class Round {
   uint64_t shard_size_;  // In grains, as is the next.
   uint64_t selected_;
   std::vector<Part> parts_;
-  Senders senders_;  // If all ranks are idle, none counts as idle here: their mean is then zero.
-  uint32_t num_idle_ = 0;
+  Senders senders_;
   std::vector<CodedList> picks_;
   std::vector<Charge> pick_charges_;
   std::vector<Charge> relay_charges_;  // For their headers.
@@ -114,6 +115,7 @@ class Round {
   std::optional<uint32_t> first_rank_;
   std::optional<uint32_t> source_;  // Of a copy.
   bool complete_ = false;
+  bool tells_waits_ = false;  // The ranks measure their links, and must leave their waits out.
   RoundSummary summary_;
 };
 

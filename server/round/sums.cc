@@ -1,7 +1,5 @@
 #include "server/round/sums.h"
 
-#include <cmath>
-
 #include "common/faults.h"
 #include "common/status.h"
 #include "common/wire/codec.h"
@@ -12,15 +10,6 @@
 #include "server/round/fold.h"
 
 namespace thresher {
-namespace {
-
-// The mean of independent changes is shorter than each by the square root of their number. Changes
-// that lag get less of that back, since a longer step would make training swing.
-float MostGain(float stretch, size_t workers, float lag) {
-  return stretch * (1 + (std::sqrt(static_cast<float>(workers)) - 1) / (1 + lag * lag));
-}
-
-}  // namespace
 
 absl::StatusOr<Message> SumPairs(const JobShape& shape, uint64_t step, uint64_t shard_size,
                                  std::span<const Message> values) {
@@ -50,18 +39,16 @@ absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload
   const uint64_t size_bytes = SizeOf(wire, count);
   std::vector<const void*> inputs;
   for (size_t rank = 0; rank < values.size(); ++rank) {
+    if (senders.SitsOut(rank)) continue;
     if (values[rank].size() != size_bytes) {
       return BlameSender(Invalid("rank %d sent %d bytes of values, where the selection takes %d",
                                  rank, values[rank].size(), size_bytes),
                          rank);
     }
-    if (senders.idle.empty() || !senders.idle[rank]) inputs.push_back(values[rank].bytes().data());
+    if (senders.Counts(rank)) inputs.push_back(values[rank].bytes().data());
   }
   const std::shared_ptr<uint8_t> means = AllocateBytes(size_bytes);
-  const float most_gain = MostGain(shape.stretch(), inputs.size(), senders.lag);
-  const bool finite = most_gain > 0 ? LengthenedMean(inputs, count, wire, most_gain, means.get())
-                                    : Mean(inputs, count, wire, means.get());
-  if (!finite) {
+  if (!WeightedMean(inputs, senders.terms(), count, wire, senders.most_gain(), means.get())) {
     return Invalid("a rank sent Inf or NaN without saying so");
   }
   Message result;

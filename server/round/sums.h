@@ -3,19 +3,13 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/job/job_spec.h"
 #include "common/wire/message.h"
+#include "server/round/senders.h"
 
 namespace thresher {
-
-// What the ranks' headers have said about their values in a round.
-struct Senders {
-  std::vector<bool> idle;  // Empty, or whether each rank is left out. At least one is not.
-  float lag = 0;           // The largest.
-};
 
 // A message whose payload is the means of `count` values from each rank.
 absl::StatusOr<Message> SumValues(const JobShape& shape, std::span<const Payload> values,

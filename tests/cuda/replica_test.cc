@@ -105,5 +105,38 @@ TEST(DeviceReplica, JoinsAnElasticJob) {
   EXPECT_TRUE(ends[0] == ends[1]);
 }
 
+// The second worker's pause outlasts the results that a backlog keeps, so it gets them as a copy.
+TEST(DeviceReplica, FollowsTheJobThroughAPauseAtItsOwnPace) {
+  if (int count = 0; cudaGetDeviceCount(&count) != cudaSuccess) GTEST_SKIP() << "no GPU";
+  const Cluster cluster(2, 2);
+  ReplicaOptions options = ReplicaOptionsFor(cluster);
+  options.pace = Pace::kOwn;
+  options.delay.reset();
+  std::promise<void> far_ahead;
+  std::atomic<uint64_t> last = UINT64_MAX;
+  const auto ends = OnRanks(2, [&](int rank) {
+    std::vector<float> weights = Noise(kSize, 0);
+    DeviceRank device(kSize, 0);
+    Replica replica = JoinAs(rank, options, device.Write(weights));
+    for (bool fine = true; fine && replica.step() < last;) {
+      if (rank == 1 && replica.step() == 3) far_ahead.get_future().wait();
+      std::ranges::copy(device.Read(), weights.begin());
+      AddChange(replica, weights);
+      device.Write(weights);
+      fine = replica.AfterStep().ok();
+      if (rank == 1 || last != UINT64_MAX ||
+          (fine && replica.stats().value_or(StepStats()).step < 40))
+        continue;
+      last = replica.step() + 30;
+      far_ahead.set_value();
+    }
+    EXPECT_OK(replica.ShowSharedWeights());
+    EXPECT_OK(replica.ShowOwnWeights());
+    EXPECT_OK(replica.Finish());  // It fails if their shared weights have come to differ.
+    return Bits(device.Read());
+  });
+  EXPECT_TRUE(ends[0] == ends[1]);
+}
+
 }  // namespace
 }  // namespace thresher::test

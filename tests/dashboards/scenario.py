@@ -71,7 +71,7 @@ def neighbours(*jobs):
         random = np.random.default_rng(0)
         weights, given = np.ones(20_000, np.float32), options | {"density": NEIGHBOUR_DENSITY}
         if options is jobs[0]:
-            with thresher.Replica(weights, every=1, elastic=True, **given) as replica:
+            with thresher.Replica(weights, every=1, pace="own", elastic=True, **given) as replica:
                 while not stop.wait(0.1):
                     weights += 0.01 * random.standard_normal(len(weights), np.float32)
                     replica.after_step()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import socket
 import subprocess
 from statistics import mean, median, mode
 
@@ -23,6 +24,7 @@ HOUR = 3600
 DISTANCE = "Distance from the shared weights"
 # These need an elastic replica.
 OF_NEIGHBOUR = {DISTANCE, "Members", "Joins and drops", "Transfers"}
+OF_NEIGHBOUR |= {"Speed of each replica", "Share of the work", "Link of each replica"}
 
 
 def counted(run, name):
@@ -207,6 +209,14 @@ def test_only_an_elastic_job_shows_its_members(run):
     assert run.read("job", "Members", *window) == {}
     shown = run.read("job", "Members", *window, job="neighbour")
     assert shown == {"members": 1, "joining": 0, "min_workers": 1}
+
+
+def test_a_replica_shows_its_host_speed_and_share(run):
+    window = run.stages["healthy"].start, run.stages["healthy"].end
+    legend = f"0 on {socket.gethostname()}"
+    assert run.read("job", "Share of the work", *window, job="neighbour") == {legend: 1}
+    speeds = run.read("job", "Speed of each replica", *window, job="neighbour")
+    assert speeds == {legend: pytest.approx(10, rel=0.2)}
 
 
 def test_phases_add_up_to_the_step(run):

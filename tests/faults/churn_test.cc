@@ -20,6 +20,13 @@ TEST(Churn, WholeReplicasKeepEveryInvariant) {
   }
 }
 
+// `simulate SEED 1 paces` shows what happens in one.
+TEST(Churn, ReplicasAtTheirOwnPaceKeepEveryInvariant) {
+  for (uint64_t seed = 0; seed < 500; ++seed) {
+    EXPECT_EQ(RunReplicaChurn(seed, Pace::kOwn), absl::OkStatus()) << "seed " << seed;
+  }
+}
+
 TEST(Churn, SitesThatAreEachAheadInOneSliceAgreeOnOneState) {
   EXPECT_EQ(RunReplicaChurn(42861), absl::OkStatus());
 }

@@ -62,12 +62,28 @@ TEST_P(MeanTest, IsLengthenedOnlyInTheBlocksWhereTheInputsDiffer) {
   }
   const auto lengthened = [](std::span<const void* const> inputs, uint64_t count, WireType wire,
                              void* out) {
-    return LengthenedMean(inputs, count, wire, /*most_gain=*/3, out);
+    return WeightedMean(inputs, {}, count, wire, /*most_gain=*/3, out);
   };
   EXPECT_EQ(MeanBy<float>(lengthened, ranks), expected);
   EXPECT_EQ(MeanBy<BFloat16>(lengthened, ranks), expected);
   ranks[2][40] = NAN;
   EXPECT_TRUE(MeanBy<float>(lengthened, ranks).empty());
+}
+
+TEST_P(MeanTest, WeighsEachInputAndLengthensOnlyWhereTheyDiffer) {
+  // In the first 32 values, the first input is that of three times the steps and so agrees.
+  Vectors ranks(2, std::vector(64, 4.0F));
+  std::fill_n(ranks[0].begin(), 32, 12.0F);
+  std::fill_n(ranks[1].begin() + 32, 32, -2.0F);
+  const auto weighted = [](std::span<const void* const> inputs, uint64_t count, WireType wire,
+                           void* out) {
+    constexpr std::array<Term, 2> kTerms = {{{0.5F, 0.75F}, {0.5F, 0.25F}}};
+    return WeightedMean(inputs, kTerms, count, wire, /*most_gain=*/3, out);
+  };
+  const std::vector<float> means = MeanBy<float>(weighted, ranks);
+  ASSERT_EQ(means.size(), 64U);
+  EXPECT_FLOAT_EQ(means[0], 8);
+  EXPECT_FLOAT_EQ(means[63], 3);
 }
 
 TEST_P(MeanTest, NarrowMatchesReferenceAndRefusesABadScale) {

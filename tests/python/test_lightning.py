@@ -1,6 +1,7 @@
 """The callback for Lightning."""
 
 import shutil
+import time
 
 import pytest
 import torch
@@ -216,6 +217,34 @@ def test_sites_end_with_the_same_weights(tmp_path, elastic):
     with thresher.Server(metrics_listen=None) as shard:
         first, second = in_threads(run, 2)
     assert first == second != weights(Net())
+
+
+def unequal_site(rank, path, number, options):
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+    others = [
+        ModelCheckpoint(path / "steps", "{step}", every_n_train_steps=40, save_top_k=-1),
+        LambdaCallback(on_train_batch_start=lambda *_: time.sleep(0.15 if number else 0.01)),
+    ]
+    data = torch.utils.data.DataLoader(rows(400), 4, shuffle=True)
+    settings = {"max_steps": 150, "val_check_interval": 50, "num_sanity_val_steps": 0}
+    trainer = fit(path, options, others=others, data=data, **settings)
+    saved = sorted(each.name for each in (path / "steps").glob("*.ckpt"))
+    module = trainer.lightning_module
+    return weights(module), module.seen, len(module.scores), saved, trainer.global_step
+
+
+def test_a_slow_site_skips_steps_but_no_save_validation_or_end(tmp_path):
+    def run(number):
+        options = {"servers": shard.address, "elastic": True, "job": "test", "world_size": 2}
+        return ranks.run(unequal_site, 1, tmp_path / str(number), number, options)[0]
+
+    with thresher.Server(metrics_listen=None) as shard:
+        fast, slow = in_threads(run, 2)
+    assert fast[0] == slow[0]
+    assert len(slow[1]) < len(fast[1]) / 2
+    assert not set(fast[1][:200]) & set(slow[1][:8])
+    assert fast[2:] == slow[2:] == (3, ["step=120.ckpt", "step=40.ckpt", "step=80.ckpt"], 150)
 
 
 def reads_data(rank, site, options, path):

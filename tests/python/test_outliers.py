@@ -20,7 +20,7 @@ TEACHER = torch.randn(32, 6, generator=DRAW)
 MODEL = nn.Sequential(nn.Linear(32, 96), nn.ReLU(), nn.Linear(96, 6))
 for each in MODEL.parameters():
     each.data.uniform_(-0.15, 0.15, generator=DRAW)
-TIMINGS = [{}, {"delay": 0}, {"every": 2, "delay": 2}, {"elastic": True}]
+TIMINGS = [{}, {"delay": 0}, {"every": 2, "delay": 2}, {"elastic": True, "pace": "lockstep"}]
 
 
 @pytest.fixture

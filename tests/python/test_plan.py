@@ -133,3 +133,15 @@ def test_a_delay_hides_updates_as_far_as_it_reaches():
     assert 200 <= 8e8 / none["bytes_per_worker"] < 240
     assert "need --send updates" in plan("--parameters", "1M", "--delay", "1").stderr
     assert "delay is 9" in plan("--parameters", "1M", "--send", "updates", "--delay", "9").stderr
+
+
+def test_a_mixed_fleet_gets_the_density_that_its_links_afford():
+    fleet = {"parameters": 1e8, "compute_ms": 1000, "speeds": "1,0.5,0.25,0.25"}
+    fleet |= {"shard_megabits": 10_000, "round_trip_ms": 50}
+    slow, faster, fastest = (forecast(**fleet, megabits=each) for each in (10, 20, 1000))
+    assert faster["density"] == pytest.approx(2 * slow["density"], rel=0.2)
+    assert fastest["density"] == 0.25
+    assert [each["share"] for each in slow["ranks"]] == [0.5, 0.25, 0.125, 0.125]
+    assert slow["round_steps"] == 2
+    assert slow["megabits"] < 10
+    assert 1.8 < slow["speed_up"] < 2

@@ -34,7 +34,7 @@ def test_sync_and_finish_give_the_exact_mean_with_progress(job, capfd, dtype, el
     def work(rank):
         arrays = {"w": torch.zeros(50_001, dtype=dtype), "b": torch.zeros(7)}
         random, seen = torch.Generator().manual_seed(rank), []
-        replica = thresher.Replica(arrays, **job, **place(rank, 3, elastic))
+        replica = thresher.Replica(arrays, pace="lockstep", **job, **place(rank, 3, elastic))
         for until, merge in ((6, replica.sync), (13, replica.sync), (20, replica.finish)):
             while replica.step < until:
                 for each in arrays.values():

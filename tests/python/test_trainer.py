@@ -258,6 +258,50 @@ def test_sites_end_with_the_same_weights(tmp_path, elastic):
     assert first[2] == second[2] == [0, 0]
 
 
+def unequal_site(rank, path, number, options):
+    def note(event):
+        return lambda state, _: done[event].append(state.global_step)
+
+    def step(state, _):
+        time.sleep(0.15 if number else 0.01)
+
+    done = {"on_save": [], "on_evaluate": [], "on_epoch_end": [], "on_step_end": []}
+    events = {name: note(name) for name in done} | {"on_step_begin": step}
+    settings = {"max_steps": 150, "save_steps": 50, "eval_strategy": "steps", "eval_steps": 60}
+    settings |= {"per_device_train_batch_size": 4 - 2 * number, "save_total_limit": None}
+    trainer = make(path / str(number), options, events=events, **settings)
+    trainer.train_dataset = rows(360)
+    labels = []
+    trainer.model.register_forward_pre_hook(
+        lambda model, _, given: labels.extend(given["labels"].tolist() * model.training),
+        with_kwargs=True,
+    )
+    end = trained(trainer)
+    samples = next(
+        c for c in trainer.callback_handler.callbacks if hasattr(c, "exchange")
+    ).exchange.samples
+    return end, done, labels, samples, trainer.lr_scheduler.get_last_lr()
+
+
+def test_a_slow_site_skips_steps_but_no_save_evaluation_or_end(tmp_path):
+    def run(number):
+        options = {"servers": shard.address, "elastic": True, "job": "test", "world_size": 2}
+        return ranks.run(unequal_site, 1, tmp_path, number, options)[0]
+
+    with thresher.Server(metrics_listen=None) as shard:
+        fast, slow = in_threads(run, 2)
+    assert fast[0] == slow[0]
+    assert len(slow[1]["on_step_end"]) < 75
+    for _, done, _, _, rates in (fast, slow):
+        assert [step // 50 for step in done["on_save"]] == [1, 2, 3]
+        assert [step // 60 for step in done["on_evaluate"]] == [1, 2, 2]
+        assert done["on_step_end"][-1] == 150
+        assert rates == [0, 0]
+    assert len(slow[1]["on_epoch_end"]) == 2  # An epoch of its own has 90 steps.
+    assert (fast[3], slow[3]) == (8, 4)
+    assert not set(fast[2][:200]) & set(slow[2][:8])
+
+
 def resume_site(rank, path, number, options):
     def state(name, resume=None, **settings):
         trainer = make(

@@ -45,6 +45,19 @@ Script ScriptFor(std::mt19937_64& random) {
   return script;
 }
 
+void SetOwnPace(Script& script, std::mt19937_64& random) {
+  ReplicaOptions& options = script.options;
+  options.pace = Pace::kOwn;
+  options.send = Send::kUpdates;
+  options.num_slices = 1;
+  options.delay.reset();
+  script.steps *= 1 + random() % 3;
+  script.draws_rows = true;
+  if (random() % 2 == 0) return;
+  options.density = ReplicaOptions().density;
+  options.wire = ReplicaOptions().wire;
+}
+
 // The processes of one worker, and what has been done to them.
 struct Site {
   bool over() const {
@@ -54,6 +67,7 @@ struct Site {
 
   std::deque<ReplicaProgram> slices;
   bool founder = false;                // It is one of the first workers, and has entered the job.
+  bool entered_after_restart = false;  // Of the lead shard, where it may have met another job.
   bool afflicted = false;              // The job has had a reason to drop it.
   bool has_fallen_behind = false;      // As when another has brought a further checkpoint.
   std::vector<absl::Time> busy_until;  // For each slice. So are the next two.
@@ -61,6 +75,7 @@ struct Site {
   std::vector<std::vector<ProgramCheckpoint>> saved;  // After each step.
   std::optional<float> origin;                        // Of the weights that it has trained.
   std::optional<absl::Time> frozen_until;
+  int64_t step_ticks = 0;  // At the workers' own pace: what each step takes at least.
 };
 
 class ReplicaChurn : Schedule {
@@ -87,19 +102,21 @@ class ReplicaChurn : Schedule {
       if (network_.now() > absl::UnixEpoch() + kLongestRun) return Broken("the job does not end");
       THRESHER_RETURN_IF_ERROR(TakeEvent());
     }
-    return absl::OkStatus();
+    return CheckRows();
   }
 
   // By slice.
   const std::map<size_t, std::vector<uint32_t>>& last_weights() const { return last_weights_; }
   SiteCheckpoint CheckpointOf(size_t site, size_t number) const {
     SiteCheckpoint all;
-    for (const auto& saved : sites_[site].saved) all.push_back(saved.at(number));
+    for (const auto& saved : sites_[site].saved)
+      all.push_back(saved.at(std::min(number, saved.size() - 1)));
     return all;
   }
 
  private:
   bool elastic() const { return script_.options.elastic; }
+  bool own_pace() const { return script_.options.pace == Pace::kOwn; }
   uint32_t lead() { return network_.worker(0).config().shape.lead_shard(); }
 
   void Start(bool founder, const SiteCheckpoint& checkpoint) {
@@ -113,6 +130,10 @@ class ReplicaChurn : Schedule {
     if (elastic() && Below(6) == 0) script.steps -= Below(3);
     script.sync_at = std::min(script.sync_at, script.steps - 1);
     Site& site = sites_.emplace_back();
+    if (own_pace()) {
+      site.step_ticks = static_cast<int64_t>(Below(2) * Below(5));
+      script.options.samples = static_cast<double>(Below(3) * 8);
+    }
     for (size_t slice = 0; std::cmp_less(slice, script.options.num_slices); ++slice) {
       script.options.slice = static_cast<int>(slice);
       if (!checkpoint.empty()) script.checkpoint = checkpoint[slice];
@@ -148,19 +169,28 @@ class ReplicaChurn : Schedule {
     }
     const std::vector<Path> paths = network_.Pending();
     ready_.clear();
+    pacing_.clear();
     for (size_t site = 0; site < sites_.size(); ++site) {
       if (sites_[site].frozen_until) continue;
       CountVotes(sites_[site]);
       for (size_t slice = 0; slice < sites_[site].slices.size(); ++slice) {
+        if (sites_[site].slices[slice].CanKeepPace())
+          pacing_.push_back(&sites_[site].slices[slice]);
         const bool busy = sites_[site].busy_until[slice] > network_.now();
         if (!busy && sites_[site].slices[slice].CanGoOn()) ready_.emplace_back(site, slice);
       }
     }
-    if (paths.empty() && ready_.empty()) {
+    // At their own pace, workers need not wait for messages, and so time can pass while those
+    // travel.
+    if ((paths.empty() && ready_.empty() && pacing_.empty()) || (own_pace() && Below(100) == 0)) {
       Tick();
       return absl::OkStatus();
     }
-    const uint64_t choice = Below(paths.size() + ready_.size());
+    const uint64_t choice = Below(paths.size() + ready_.size() + pacing_.size());
+    if (choice >= paths.size() + ready_.size()) {
+      pacing_[choice - paths.size() - ready_.size()]->KeepPace();
+      return absl::OkStatus();
+    }
     if (choice >= paths.size()) {
       const auto [site, slice] = ready_[choice - paths.size()];
       return GoOn(site, slice);
@@ -238,7 +268,7 @@ class ReplicaChurn : Schedule {
       for (Site& each : sites_) Freeze(each, InTicks(40));
     } else if (kind == 5 && !program.machine().busy()) {
       Note("w", program.number(), " is stuck");
-      has_stuck_worker_ = true;
+      ++num_stuck_;
       stuck_at_ = std::max(stuck_at_, program.machine().step());
       site.busy_until[slice] =
           network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
@@ -272,8 +302,15 @@ class ReplicaChurn : Schedule {
     if (program.stage() == stage) return absl::OkStatus();
     if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
     if (program.stage() != Stage::kComputing) return absl::OkStatus();
+    if (!site.founder) site.entered_after_restart = lead_restarted_;
     site.founder = std::cmp_less(number, script_.options.world_size);
     if (Below(2) == 0) site.busy_until[slice] = std::max(site.busy_until[slice], InTicks(2));
+    if (own_pace()) {
+      const bool pauses = Below(50) == 0;
+      const int64_t ticks = pauses ? 40 : site.step_ticks;
+      site.busy_until[slice] =
+          std::max(site.busy_until[slice], network_.now() + ticks * Network::kTick);
+    }
     if (stage != Stage::kAfterStep) return absl::OkStatus();
     if (site.saved[slice].size() < 8) site.saved[slice].push_back(program.Save());
     return CheckStep(site, slice);
@@ -283,15 +320,17 @@ class ReplicaChurn : Schedule {
     ReplicaProgram& program = site.slices[slice];
     const size_t number = program.number();
     const RosterClient* rosters = program.worker().roster_client();
-    const uint64_t exchanges = program.worker().carried().progress().step;
+    uint64_t exchanges = program.worker().carried().progress().step;
+    if (own_pace())
+      exchanges = program.machine().pacer()->backlog().first_step().value_or(exchanges);
     // A sync moves a fixed job's shared weights between two exchanges.
-    const Position position = rosters != nullptr ? rosters->result_log().committed()
+    const Position position = rosters != nullptr ? rosters->result_log().applied()
                                                  : Position{0, exchanges, program.num_syncs()};
     const std::vector<uint32_t> bits = Bits(program.shared_weights());
     if (shared_.try_emplace({slice, position.step, position.history}, bits).first->second != bits) {
       return Broken("worker %d has other shared weights after %d exchanges", number, exchanges);
     }
-    if (elastic() && program.schedule() != program.machine().step()) {
+    if ((elastic() || own_pace()) && program.schedule() != program.machine().step()) {
       return Broken("the schedule of worker %d is at another step", number);
     }
     const Position before = std::exchange(site.reached[slice], position);
@@ -305,6 +344,26 @@ class ReplicaChurn : Schedule {
       return Broken("worker %d has weights that another job has trained", number);
     }
     site.origin = program.shared_weights()[0];
+    return absl::OkStatus();
+  }
+
+  // The count of dealt rows is lost only if the lead shard and a worker that knows it are both
+  // away.
+  absl::Status CheckRows() const {
+    const bool all_stayed = std::ranges::none_of(sites_, &Site::afflicted) &&
+                            std::cmp_equal(sites_.size(), script_.options.world_size);
+    if (lead_restarted_ ? !all_stayed || script_.options.grace != absl::InfiniteDuration()
+                        : !anchored_ && elastic()) {
+      return absl::OkStatus();
+    }
+    std::set<uint64_t> read;
+    for (const ReplicaProgram* program : programs_) {
+      for (const auto& [begin, end] : program->rows()) {
+        for (uint64_t row = begin; row < end; ++row) {
+          if (!read.insert(row).second) return Broken("row %d has been read twice", row);
+        }
+      }
+    }
     return absl::OkStatus();
   }
 
@@ -348,14 +407,17 @@ class ReplicaChurn : Schedule {
       // One that has finished does not drop a stuck worker that has trained further.
       const uint64_t step = program.machine().step();
       if (step >= program.script().steps && step < stuck_at_) return true;
+      // Nor does it drop a stuck majority. Only at its own pace can it have finished without that.
+      if (step >= program.script().steps && own_pace() && num_stuck_ > 1) return true;
       // A founder that was left out can find the job gone, and wait in vain for the other founders.
-      return stranger && (has_stuck_worker_ || absl::StrContains(failure.message(), "world_size"));
+      return stranger && (num_stuck_ > 0 || absl::StrContains(failure.message(), "world_size"));
     }
     switch (CauseOf(failure).cause) {
       case Cause::kJobFinished:
         return (stranger || site.has_fallen_behind) && (is_ending_ || lead_restarted_);
       case Cause::kMismatch:
-        return stranger && has_rivals && absl::StrContains(failure.message(), "another run");
+        return (stranger || (own_pace() && site.entered_after_restart)) && has_rivals &&
+               absl::StrContains(failure.message(), "another run");
       case Cause::kRankFailed: return site.slices.size() > 1;  // The other slice is judged itself.
       case Cause::kRankLost:  // With gradients, only the workers that took the last steps have
                               // them.
@@ -370,6 +432,7 @@ class ReplicaChurn : Schedule {
   bool anchored_;                          // The first worker is spared.
   absl::Time newcomer_at_ = absl::InfiniteFuture();
   std::vector<std::pair<size_t, size_t>> ready_;
+  std::vector<ReplicaProgram*> pacing_;
 
   std::map<std::tuple<size_t, uint64_t, uint64_t>, std::vector<uint32_t>> shared_;
   std::set<std::pair<size_t, uint64_t>> jobs_;
@@ -378,7 +441,7 @@ class ReplicaChurn : Schedule {
   bool ended_ = false;
   bool end_forgotten_ = false;
   bool lead_restarted_ = false;
-  bool has_stuck_worker_ = false;
+  int num_stuck_ = 0;
   uint64_t stuck_at_ = 0;  // The latest step at which one has been.
   bool has_foreign_checkpoint_ = false;
 };
@@ -396,23 +459,26 @@ absl::Status RunFixed(const Script& script, std::mt19937_64& random, std::ostrea
   }
   ReplicaChurn stormy(script, random(), /*has_faults=*/true, trace);
   THRESHER_RETURN_IF_ERROR(stormy.Run(checkpoints));
-  if (apart || stormy.last_weights() == calm.last_weights()) return absl::OkStatus();
+  if (apart || script.options.pace == Pace::kOwn || stormy.last_weights() == calm.last_weights())
+    return absl::OkStatus();
   return Broken("a fixed job ends with other bits than it does undisturbed");
 }
 
 }  // namespace
 
-absl::Status RunReplicaChurn(uint64_t seed, std::ostream* trace) {
+absl::Status RunReplicaChurn(uint64_t seed, Pace pace, std::ostream* trace) {
   std::mt19937_64 random(seed);
   Script script = ScriptFor(random);
+  if (pace == Pace::kOwn) SetOwnPace(script, random);
   if (seed % 10 == 2 && script.options.num_slices == 1)
     script.edit_at = 1 + seed / 10 % script.steps;
   if (seed % 10 == 5 && script.options.world_size > 1)
     script.flip_at = 1 + seed / 10 % script.steps;
   if (trace != nullptr) {
-    *trace << NameOf(script.options.send) << ", every " << *script.options.every << ", delay "
-           << script.options.delay.value_or(0) << ", " << script.options.num_slices << " slices, "
-           << script.steps << " steps, sync at " << script.sync_at << '\n';
+    *trace << NameOf(script.options.send) << ", " << NameOf(*script.options.pace) << ", every "
+           << *script.options.every << ", delay " << script.options.delay.value_or(0) << ", "
+           << script.options.num_slices << " slices, " << script.steps << " steps, sync at "
+           << script.sync_at << '\n';
   }
   if (!script.options.elastic) return RunFixed(script, random, trace);
   return ReplicaChurn(script, random(), /*has_faults=*/true, trace).Run();

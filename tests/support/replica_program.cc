@@ -62,8 +62,29 @@ void ReplicaProgram::GoOn() {
   if (work == kSave) machine_->Save();
   if (work == kVote) vote_ = machine_->vote();
   if (work == kNone) worker().Begin(now);  // In the background.
+  pacer_blocked_ = false;
   blocked_ = work == kWait;
   if (blocked_) worker().Tick(now);
+}
+
+bool ReplicaProgram::CanKeepPace() {
+  const Pacer* pacer = machine_->pacer();
+  return pacer != nullptr && pacer->running() && stage_ < Stage::kClosing && !machine_->busy() &&
+         !pacer_blocked_;
+}
+
+void ReplicaProgram::KeepPace() {
+  const absl::Time now = network_.now();
+  Pacer& pacer = *machine_->pacer();
+  pacer.Tick(now);
+  worker().Begin(now);
+  worker().Tick(now);
+  // Time stands still in this network while anything can be done, so rounds must not follow each
+  // other for ever.
+  pacer_blocked_ = true;
+  if (!pacer.has_result()) return;
+  const absl::StatusOr<StepStats> stats = worker().Finish();
+  if (stats.ok()) pacer.TakeCommit(*stats, now);
 }
 
 void ReplicaProgram::TakeVotes(absl::StatusOr<std::vector<Vote>> votes) {
@@ -111,7 +132,7 @@ void ReplicaProgram::BeginNextCall() {
       return machine_->AfterStep(worker().roster_client() != nullptr &&
                                  worker().roster_client()->donor().NextWanted() != 0);
     case Stage::kAfterStep:
-      ++schedule_;
+      schedule_ += 1 + machine_->skipped_steps();
       buffer_ += static_cast<float>(script_.data_seed % 5);
       stage_ = Stage::kComputing;
       syncs_an_edit_ = machine_->outcome() == Replica::Outcome::kEdited;
@@ -131,6 +152,10 @@ void ReplicaProgram::BeginStepOrSync() {
   synced_ |= step > script_.sync_at;  // It has jumped past the others' sync.
   if (syncs_an_edit_ || step >= script_.steps || (!synced_ && step == script_.sync_at))
     return BeginSync();
+  if (script_.draws_rows) {
+    const Range drawn = worker().rows().Draw(/*count=*/3, /*most_ahead=*/12);
+    if (!drawn.empty()) rows_.push_back(drawn);
+  }
   stage_ = Stage::kBeforeStep;
   gradient_ = Change();
   if (script_.options.send == Send::kGradients) {

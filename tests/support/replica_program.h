@@ -31,6 +31,7 @@ struct Script {
   uint64_t sync_at = 0;  // 0 for never.
   uint64_t edit_at = 0;  // Likewise: the step in which it adds to some weights.
   uint64_t flip_at = 0;  // And the one in which a weight becomes kFlipped.
+  bool draws_rows = false;
   MergeRule merge = MergeRule::kMean;
   std::optional<ProgramCheckpoint> checkpoint = std::nullopt;
 };
@@ -67,14 +68,19 @@ class ReplicaProgram {
   // Stands for a scheduler, which counts the steps.
   uint64_t schedule() const { return schedule_; }
   uint64_t num_syncs() const { return num_syncs_; }
+  // The job's rows that its steps have had, if the script draws any.
+  const std::vector<Range>& rows() const { return rows_; }
   const absl::Status& failure() const { return failure_; }
   bool finished() const { return machine_->state() == ReplicaMachine::State::kFinished; }
 
   // Whether GoOn would do anything.
   bool CanGoOn();
   void GoOn();
+  // What the background does at the worker's own pace, also while the program is busy.
+  bool CanKeepPace();
+  void KeepPace();
   // After a message or a tick.
-  void Wake() { blocked_ = false; }
+  void Wake() { blocked_ = pacer_blocked_ = false; }
   // Its vote, while it waits for those of the other slices.
   const std::optional<Vote>& vote() const { return vote_; }
   void TakeVotes(absl::StatusOr<std::vector<Vote>> votes);
@@ -98,12 +104,14 @@ class ReplicaProgram {
   float buffer_ = 0;
   uint64_t schedule_ = 0;
   uint64_t num_syncs_ = 0;
+  std::vector<Range> rows_;
   size_t number_ = 0;
   std::unique_ptr<ReplicaMachine> machine_;
   Stage stage_ = Stage::kEntering;
   bool synced_ = false;
   bool syncs_an_edit_ = false;
   bool blocked_ = false;
+  bool pacer_blocked_ = false;
   std::optional<Vote> vote_;
   absl::Status failure_;
 };

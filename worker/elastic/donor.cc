@@ -72,7 +72,7 @@ const Donor::Want* Donor::FindWant(uint64_t key) const {
   const auto found = snapshots_.find(key);
   if (found == snapshots_.end()) return nullptr;
   const std::optional<Want>& want = found->second.want;
-  return want && want->least_step <= result_log_.committed().step ? &*want : nullptr;
+  return want && want->least_step <= result_log_.applied().step ? &*want : nullptr;
 }
 
 void Donor::Offer(uint64_t key, std::optional<Payload> bytes) {
@@ -116,7 +116,7 @@ absl::StatusOr<Verdict> Donor::GiveArrays(Message& answer) const {
   if (arrays_.empty()) return wire::Fetch::VERDICT_GONE;
   const uint64_t num_values = backend_->num_grains() * backend_->grain();
   if (request.key() > (num_values - 1) / kPartValues) return wire::Fetch::VERDICT_GONE;
-  if (request.position().step() > result_log_.committed().step) return wire::Fetch::VERDICT_NOT_YET;
+  if (request.position().step() > result_log_.applied().step) return wire::Fetch::VERDICT_NOT_YET;
   const Range values = ValuesOfPart(request.key(), num_values);
   std::vector<uint8_t> bytes;
   bytes.reserve(kFetchBytes);
@@ -126,7 +126,7 @@ absl::StatusOr<Verdict> Donor::GiveArrays(Message& answer) const {
     THRESHER_RETURN_IF_ERROR(backend_->Download(
         array.At(values.begin), std::as_writable_bytes(std::span(bytes).last(size_bytes))));
   }
-  *request.mutable_position() = ToWire(result_log_.committed());
+  *request.mutable_position() = ToWire(result_log_.applied());
   answer.SetPayload(Payload(std::move(bytes)));
   return wire::Fetch::VERDICT_GIVEN;
 }

@@ -28,7 +28,7 @@ class Donor {
   // `result_log` outlives this.
   explicit Donor(const ResultLog& result_log) : result_log_(result_log) {}
 
-  // Arrays of the back end that hold what the log has committed. They outlive every call.
+  // Arrays of the back end that hold the log's applied position. They outlive every call.
   void Lend(Backend& backend, std::vector<VectorArray> arrays);
 
   // Nothing if the question has no answer. Fails only if the back end does.

@@ -12,6 +12,9 @@ namespace thresher {
 class ResultLog {
  public:
   const Position& committed() const { return committed_; }
+  // That of the arrays. At a replica's own pace, they lag until the end of its step.
+  const Position& applied() const { return applied_; }
+  void NoteApplied() { applied_ = committed_; }
   const Position& head() const { return records_.empty() ? committed_ : records_.back().after; }
 
   // Null unless it has the record of that round.
@@ -47,13 +50,14 @@ class ResultLog {
   void Reset(const Position& position) {
     records_.clear();
     size_bytes_ = 0;
-    committed_ = position;
+    applied_ = committed_ = position;
   }
 
  private:
   static constexpr uint64_t kOverheadBytes = 200;
 
   Position committed_;
+  Position applied_;
   std::deque<Record> records_;
   uint64_t size_bytes_ = 0;
 };

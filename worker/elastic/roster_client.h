@@ -76,6 +76,7 @@ class RosterClient {
 
   void Append(Record record) { result_log_.Append(std::move(record)); }
   void Commit(double threshold, absl::Time now);
+  void NoteApplied() { result_log_.NoteApplied(); }
   // Forgets its records, and stands by.
   void Reposition(const Position& position);
   void MovePastSync();

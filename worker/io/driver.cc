@@ -1,5 +1,8 @@
 #include "worker/io/driver.h"
 
+#include <unistd.h>
+
+#include <array>
 #include <random>
 
 #include "common/job/limits.h"
@@ -22,6 +25,9 @@ constexpr absl::Duration kElasticWatchInterval = absl::Milliseconds(20);
 absl::StatusOr<std::unique_ptr<Worker>> Driver::MakeWorker(Config config, Log log,
                                                            std::optional<uint64_t> incarnation) {
   config.interrupted = Background::Shield(std::move(config.interrupted));
+  std::array<char, kMaxHostBytes + 1> host = {};
+  gethostname(host.data(), kMaxHostBytes);
+  config.host = host.data();
   std::random_device device;
   if (!incarnation) incarnation = std::uniform_int_distribution<uint64_t>(1)(device);
   return Worker::Create(std::move(config), *incarnation, std::move(log));
@@ -61,6 +67,7 @@ void Driver::Close() {
   RecallExchange();
   {
     const MutexLock lock(mutex_);
+    pacer_ = nullptr;
     while (Receive()) continue;
     worker_->Close(MonotonicNow());
     Flush();
@@ -81,6 +88,7 @@ absl::StatusOr<StepStats> Driver::Wait() {
   Charge(Stopwatch::kSelect);
   THRESHER_RETURN_IF_ERROR(started);
   RunWhileWaiting();
+  total_traffic_ = transport_.traffic();
   return Finish();
 }
 
@@ -92,6 +100,7 @@ ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
   const MutexLock lock(mutex_);
   absl::Time now = Charge(Stopwatch::kCompute);
   stopwatch_.Expose(now - called);
+  pacer_ = machine.pacer();
   Work work = Work::kGoOn;
   for (bool quiet = false; work != Work::kNone && work != Work::kVote && work != Work::kSave;) {
     const ReplicaMachine::State state = machine.state();
@@ -104,12 +113,33 @@ ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
       heartbeat_.Tell(worker_->round(), phase_totals_);
     }
     if (work == Work::kCommit) machine.TakeCommit(Finish());
+    if (work == Work::kSleep && !Receive()) Nap(absl::Milliseconds(1));
     if (work == Work::kWait && quiet) Nap(machine.next_tick() - now);
     quiet = work == Work::kWait && Turn().has_value();
   }
   total_traffic_ = transport_.traffic();
-  if (worker_->sealed() && (work == Work::kNone || worker_->waiting())) RunInBackground();
+  if (pacing() || (worker_->sealed() && (work == Work::kNone || worker_->waiting()))) {
+    RunInBackground();
+  }
   return work;
+}
+
+absl::StatusOr<Range> Driver::DrawRows(uint64_t count, uint64_t most_held) {
+  RecallExchange();
+  const MutexLock lock(mutex_);
+  const absl::Time deadline = Charge(Stopwatch::kCompute) + worker_->config().timeout;
+  RowLease& rows = worker_->rows();
+  Range drawn;
+  while (!worker_->ended() && (drawn = rows.Draw(count, most_held)).empty()) {
+    if (MonotonicNow() >= deadline) worker_->End(rows.TimedOut(worker_->config().timeout));
+    const absl::Duration nap = Serve();
+    if (rows.empty()) Nap(nap);
+  }
+  worker_->Attend(Charge(Stopwatch::kBlocked));
+  Flush();
+  if (worker_->sealed() || pacing()) RunInBackground();
+  THRESHER_RETURN_IF_ERROR(worker_->failure());
+  return drawn;
 }
 
 absl::StatusOr<StepStats> Driver::Finish() {
@@ -123,10 +153,9 @@ absl::StatusOr<StepStats> Driver::Finish() {
   // The norm takes a pass, and so comes seldom enough to cost under 0.5% of the time.
   if (measure) next_norm_ = end + std::max(absl::Seconds(1), 200 * (end - start));
   THRESHER_RETURN_IF_ERROR(stats.status());
-  total_traffic_ = transport_.traffic();
-  const Traffic before = std::exchange(traffic_in_stats_, total_traffic_);
-  stats->sent_bytes = total_traffic_.sent_bytes - before.sent_bytes;
-  stats->received_bytes = total_traffic_.received_bytes - before.received_bytes;
+  const Traffic before = std::exchange(traffic_in_stats_, transport_.traffic());
+  stats->sent_bytes = traffic_in_stats_.sent_bytes - before.sent_bytes;
+  stats->received_bytes = traffic_in_stats_.received_bytes - before.received_bytes;
   stopwatch_.EndStep(*stats, phase_totals_);
   phase_totals_.set_distance(stats->distance);
   heartbeat_.Tell(worker_->round(), phase_totals_);
@@ -155,17 +184,33 @@ void Driver::KeepWatch() {
 void Driver::RunInBackground() {
   background_.Run([this] {
     const MutexLock lock(mutex_);
-    const absl::Time now = Charge(Stopwatch::kCompute);
+    Charge(Stopwatch::kCompute);
     stopwatch_.SetInBackground(true);
-    worker_->Begin(now);
-    Flush();
-    Charge(Stopwatch::kSelect);
-    while (worker_->waiting() && !background_.recalled()) {
-      if (const auto nap = Turn()) transport_.Await(*nap, background_.Item());
+    // One turn is taken even if the caller is back at once, or very short steps would starve it.
+    for (absl::Duration nap = Serve(); (worker_->waiting() || pacing()) && !background_.recalled();
+         nap = Serve()) {
+      if (nap > absl::ZeroDuration()) transport_.Await(nap, background_.Item());
       Charge(Stopwatch::kCompute);
     }
     stopwatch_.SetInBackground(false);
   });
+}
+
+absl::Duration Driver::Serve() {
+  if (pacing()) pacer_->Tick(MonotonicNow());
+  worker_->Begin(MonotonicNow());
+  worker_->Attend(Charge(Stopwatch::kSelect));
+  Flush();
+  const bool was_waiting = worker_->waiting();
+  const std::optional<absl::Duration> nap = Turn();
+  if (pacing() && pacer_->has_result()) {
+    const absl::StatusOr<StepStats> stats = Finish();
+    if (stats.ok()) pacer_->TakeCommit(*stats, MonotonicNow());
+    return absl::ZeroDuration();
+  }
+  if (was_waiting) return nap.value_or(absl::ZeroDuration());
+  const absl::Time next = pacing() ? pacer_->next_tick() : absl::InfiniteFuture();
+  return std::min(next - MonotonicNow(), kElasticWatchInterval);
 }
 
 void Driver::RecallExchange() {

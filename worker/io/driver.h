@@ -49,7 +49,7 @@ class Driver {
     auto result = call(*worker_);
     worker_->Attend(Charge(phase));
     Flush();
-    if (worker_->sealed()) RunInBackground();
+    if (worker_->sealed() || pacing()) RunInBackground();
     return result;
   }
 
@@ -57,6 +57,8 @@ class Driver {
   // Advances the machine, whose worker is this one, until its call is over or it has work that
   // needs no lock. The bytes of its collectives count for the next step, and their time for none.
   ReplicaMachine::Work Run(ReplicaMachine& machine);
+  // See Replica::DrawRows.
+  absl::StatusOr<Range> DrawRows(uint64_t count, uint64_t most_held);
   // Whether another worker is waiting for this one's snapshot. Takes no lock.
   bool snapshot_wanted() const { return snapshot_wanted_; }
   // Up to the end of the last step or collective.
@@ -67,6 +69,11 @@ class Driver {
   void KeepWatch();
 
   void RunInBackground();
+  bool pacing() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return pacer_ != nullptr && pacer_->running();
+  }
+  // Does what is due in the rounds while the program is elsewhere. Returns how long to sleep.
+  absl::Duration Serve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Takes the exchange back from the background, if it is there.
   void RecallExchange() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -87,11 +94,11 @@ class Driver {
   Transport transport_ ABSL_GUARDED_BY(mutex_);
   HeartbeatSender heartbeat_;
   Stopwatch stopwatch_ ABSL_GUARDED_BY(mutex_){MonotonicNow()};
-  // These four are for the caller's thread only.
-  wire::PhaseTotals phase_totals_;
-  Traffic total_traffic_;
-  Traffic traffic_in_stats_;
-  absl::Time next_norm_ = absl::InfinitePast();
+  Pacer* pacer_ ABSL_GUARDED_BY(mutex_) = nullptr;  // The machine's, until Close.
+  wire::PhaseTotals phase_totals_ ABSL_GUARDED_BY(mutex_);
+  Traffic traffic_in_stats_ ABSL_GUARDED_BY(mutex_);
+  absl::Time next_norm_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  Traffic total_traffic_;  // For the caller's thread only.
 
   std::atomic<bool> ended_ = false;
   std::atomic<bool> snapshot_wanted_ = false;

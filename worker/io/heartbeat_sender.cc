@@ -32,6 +32,8 @@ void HeartbeatSender::Beat(absl::Time now) {
   for (size_t shard = 0; shard < lines_.size(); ++shard) Listen(shard);
   if (now < next_beat()) return;
   const absl::Duration elapsed = now - std::exchange(last_beat_, now);
+  heartbeat_.header.mutable_heartbeat()->set_sent_at(
+      static_cast<uint64_t>(absl::ToUnixMicros(now)));
   for (size_t shard = 0; shard < lines_.size(); ++shard) {
     monitors_[shard].Age(elapsed);
     Mend(shard);
@@ -65,7 +67,11 @@ void HeartbeatSender::Listen(size_t shard) {
   monitors_[shard].NoteStage(link.stage());
   for (std::vector<zmq::message_t> frames; TryReceive(link.socket(), frames);) {
     const absl::StatusOr<Message> reply = FromFrames(frames, /*max_bytes=*/0);
-    if (reply.ok()) monitors_[shard].NoteEcho(reply->header.echo());
+    if (!reply.ok()) continue;
+    const wire::Echo& echo = reply->header.echo();
+    monitors_[shard].NoteEcho(echo);
+    const absl::Time sent = absl::FromUnixMicros(static_cast<int64_t>(echo.sent_at()));
+    if (echo.sent_at() != 0) monitors_[shard].NoteRoundTrip(MonotonicNow() - sent);
   }
 }
 

@@ -125,6 +125,24 @@ absl::StatusOr<Replica::Outcome> Replica::AfterStep() {
   return Outcome::kMoved;
 }
 
+uint64_t Replica::skipped_steps() const { return impl_->machine().skipped_steps(); }
+
+absl::Status Replica::SetSamples(double samples) {
+  THRESHER_RETURN_IF_ERROR(CheckSamples(samples));
+  impl_->machine().SetSamples(static_cast<float>(samples));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Replica::Rows> Replica::DrawRows(uint64_t count, uint64_t most_ahead) {
+  if (count < 1 || std::max(count, most_ahead) > kMaxRowsAtOnce) {
+    return Invalid("cannot draw %d rows and %d in advance; expected 1 to %d", count, most_ahead,
+                   kMaxRowsAtOnce);
+  }
+  THRESHER_ASSIGN_OR_RETURN(Driver* const driver, impl_->driver());
+  THRESHER_ASSIGN_OR_RETURN(const Range drawn, driver->DrawRows(count, most_ahead));
+  return Rows{drawn.begin, drawn.size()};
+}
+
 absl::StatusOr<StepStats> Replica::BeforeStep(std::span<const Buffer> gradients,
                                               GradientNotes* notes) {
   GradientNotes none;
@@ -218,6 +236,9 @@ int Replica::member() const { return impl_->machine().member(); }
 const std::optional<StepStats>& Replica::stats() const { return impl_->machine().stats(); }
 uint64_t Replica::sent_bytes() const { return impl_->view().total_traffic().sent_bytes; }
 uint64_t Replica::received_bytes() const { return impl_->view().total_traffic().received_bytes; }
+Pace Replica::pace() const {
+  return impl_->config().shape.own_pace() ? Pace::kOwn : Pace::kLockstep;
+}
 double Replica::density() const { return impl_->config().spec.density(); }
 int Replica::grain() const { return static_cast<int>(std::max(1U, impl_->config().spec.grain())); }
 WireType Replica::wire() const { return impl_->config().shape.wire(); }

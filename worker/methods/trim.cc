@@ -12,8 +12,11 @@
 namespace thresher {
 namespace trim {
 
-Quota::Quota(const JobShape& shape, uint64_t k) {
-  const uint64_t n = shape.world_size();
+Quota::Quota(const JobShape& shape, uint64_t k, float share) {
+  const auto part_of = [&](uint64_t total) {
+    if (share == 0) return (total + shape.world_size() - 1) / shape.world_size();
+    return static_cast<uint64_t>(std::ceil(share * static_cast<double>(total)));
+  };
   const uint64_t shards = shape.num_shards();
   uint64_t spare = (k + 3) / 4;
   if (shards > 1) {
@@ -22,13 +25,13 @@ Quota::Quota(const JobShape& shape, uint64_t k) {
     const auto deviation = static_cast<uint64_t>(std::sqrt(static_cast<double>(k * shards)));
     spare = std::max(spare, 4 * deviation + 8 * shards);
   }
-  least = (k + spare + n - 1) / n;
+  least = part_of(k + spare);
   // A lone worker reports as many as one of two, which is what a GPU's scratch memory is sized for.
-  reported = std::max({k, 4 * k / std::max<uint64_t>(n, 2), least});
+  reported = std::max({k, std::min(2 * k, part_of(4 * k)), least});
   // Beside grains or narrow values, picks would be much of the traffic. So there are fewer, which
   // also bounds a step's bytes, and their magnitudes are 4% apart.
   const bool lean = shape.grain() > 1 || IsNarrow(shape.wire());
-  sent = lean ? std::max({least, 3 * k / (2 * n), k / 4}) : reported;
+  sent = lean ? std::max({least, part_of(3 * k) / 2, share == 0 ? k / 4 : 0}) : reported;
   key_shift = lean ? 4 : 0;
 }
 
@@ -47,13 +50,13 @@ class Trim final : public Picker {
     const auto threshold = static_cast<float>(assignment.threshold);
     // Everything passes a threshold of 0, so there is no need to look.
     return {threshold > 0 ? assignment.partition : Range{}, threshold,
-            2 * Quota(step.shape, step.target()).reported};
+            2 * Quota(step.shape, step.target(), step.progress.share).reported};
   }
 
   Picks Pick(Step& step, wire::LoadReport& report) override {
     Backend& backend = *step.backend;
     const Range partition = step.progress.assignment.partition;
-    const Quota quota(step.shape, step.target());
+    const Quota quota(step.shape, step.target(), step.progress.share);
     const uint64_t load = Rule(step).threshold > 0 ? step.scan.count : partition.size();
     const uint64_t count =
         std::clamp(load, std::min(quota.least, partition.size()), quota.reported);

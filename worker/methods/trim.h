@@ -8,8 +8,9 @@
 namespace thresher::trim {
 
 struct Quota {
-  // For a step that selects `k`.
-  Quota(const JobShape& shape, uint64_t k);
+  // For a step that selects `k`, and an owner with that share of the job's work, or 0 if all have
+  // the same.
+  Quota(const JobShape& shape, uint64_t k, float share = 0);
 
   uint64_t least;
   uint64_t reported;   // The most that its report describes.

@@ -29,6 +29,7 @@ constexpr std::array kDense = {WireType::kBFloat16, WireType::kInt8, WireType::k
 constexpr uint64_t kHeaderBytes = 56;
 constexpr uint64_t kReportBytes = 280;
 constexpr uint64_t kReplicaStatusBytes = 20;
+constexpr uint64_t kPacingBytes = 48;
 constexpr uint64_t kEarlySelectionBytes =
     8;  // Half of them, since only every other message has one.
 constexpr uint64_t kRosterBytes = 12;
@@ -72,6 +73,7 @@ wire::JobSpec Outline(const wire::JobSpec& spec) {
   // The fewer the workers, the more each picks.
   outline.set_world_size(spec.has_elasticity() ? std::max(2U, spec.elasticity().min_workers())
                                                : spec.world_size());
+  if (spec.replication().own_pace()) outline.set_world_size(1);  // One may do nearly all the work.
   *outline.mutable_servers() = spec.servers();
   wire::Tensor& joined = *outline.add_tensors();
   for (const wire::Tensor& tensor : spec.tensors()) {
@@ -89,6 +91,7 @@ bool MeetCompression(wire::JobSpec& spec, size_t name_bytes) {
   if (spec.has_replication())
     name_bytes = std::max(name_bytes, kUsualNameBytes) + kReplicaStatusBytes + kEarlySelectionBytes;
   if (spec.has_elasticity()) name_bytes = std::max(name_bytes, kUsualNameBytes) + kRosterBytes;
+  if (spec.replication().own_pace()) name_bytes += kPacingBytes;
   wire::JobSpec trial = Outline(spec);
   const auto fits = [&](double density, bool with_headers) {
     trial.set_density(density);
@@ -125,6 +128,13 @@ bool MeetCompression(wire::JobSpec& spec, size_t name_bytes) {
   const bool met = fits(density, /*with_headers=*/true) && density >= bare_density / 10;
   spec.set_density(met ? density : bare_density);
   return met;
+}
+
+void SetSteeredFormat(ClientOptions& options) {
+  options.compression = 0;
+  options.density = kHighestSteeredDensity;
+  options.grain = static_cast<int>(kSparse.back().grain);
+  options.wire = kSparse.back().wire;
 }
 
 wire::JobSpec SpecFor(uint64_t num_values, uint32_t world_size, uint32_t num_shards,

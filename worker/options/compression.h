@@ -17,6 +17,13 @@ inline constexpr double kDenseBytesPerValue = 8;
 // as they do for a tiny model: values and indices alone then meet it.
 bool MeetCompression(wire::JobSpec& spec, size_t name_bytes);
 
+// With an automatic compression: the density of the first round, and that above which more bytes do
+// not help a model.
+inline constexpr double kFirstSteeredDensity = 0.0625;
+inline constexpr double kHighestSteeredDensity = 0.25;
+// Replaces an automatic compression by its format, with the highest density.
+void SetSteeredFormat(ClientOptions& options);
+
 // The spec that `compression` gives a model of one tensor.
 wire::JobSpec SpecFor(uint64_t num_values, uint32_t world_size, uint32_t num_shards,
                       double compression);

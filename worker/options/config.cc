@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "common/job/limits.h"
 #include "common/status.h"
+#include "thresher/replica_options.h"
 #include "worker/methods/method.h"
 #include "worker/options/compression.h"
 
@@ -42,9 +43,13 @@ absl::Status ValidateOwnFields(const ClientOptions& options) {
   return ValidateHeartbeatTimeout(options.heartbeat_timeout);
 }
 
-absl::Status ValidateCompression(const ClientOptions& options) {
+absl::Status ValidateCompression(const ClientOptions& options, bool steers_density) {
   if (options.compression == 0) return absl::OkStatus();
-  if (!(options.compression >= 1 && options.compression <= kMaxCompression)) {
+  if (options.compression == kAutoCompression) {
+    if (!steers_density) return Invalid("compression auto is for a replica that sends updates");
+    if (options.warmup_steps > 0)
+      return Invalid("compression auto leaves no room for warmup_steps");
+  } else if (!(options.compression >= 1 && options.compression <= kMaxCompression)) {
     return Invalid("compression is %s; expected 1 to %g", Shortest(*options.compression),
                    kMaxCompression);
   }
@@ -101,7 +106,9 @@ absl::StatusOr<Config> Config::Create(ClientOptions options, std::vector<Tensor>
   absl::StripAsciiWhitespace(&options.job);
   absl::StripAsciiWhitespace(&options.run);
   THRESHER_RETURN_IF_ERROR(ValidateOwnFields(options));
-  THRESHER_RETURN_IF_ERROR(ValidateCompression(options));
+  const bool steers_density = replication != nullptr && replication->first_density() > 0;
+  THRESHER_RETURN_IF_ERROR(ValidateCompression(options, steers_density));
+  if (steers_density) SetSteeredFormat(options);
   THRESHER_ASSIGN_OR_RETURN(
       std::vector<Endpoint> servers,
       Endpoint::FromOptions(options.servers, options.key, options.server_keys));

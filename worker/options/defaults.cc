@@ -56,7 +56,14 @@ bool HasAutomaticStep(const ReplicaOptions& options) {
 
 ReplicaOptions WithDefaults(ReplicaOptions options) {
   const bool updates = options.send == Send::kUpdates;
+  const bool timed = options.every.given() || options.delay;
+  if (options.elastic && updates && !timed && options.num_slices == 1) {
+    options.pace.SetDefault(Pace::kOwn);
+  }
   SettleFormat(options, ReplicaOptions().compression, updates ? *options.every : 1);
+  if (options.pace == Pace::kOwn && options.compression != 0 && options.warmup_steps == 0) {
+    options.compression.SetDefault(kAutoCompression);
+  }
   if (HasAutomaticStep(options)) {
     options.scale_outer_lr.SetDefault(true);
     options.trend.SetDefault(0.7);

@@ -21,9 +21,14 @@ class ChangeWatch {
   // Whether this worker was last found broken. While it is, its change is not sent.
   bool suspect() const { return changes_.broken; }
 
+  // At a worker's own pace: the next change is that of so many times the usual steps. It may be
+  // that much larger, or only by the square root, and so is judged by the one and learnt from by
+  // the other.
+  void SetLength(float length) { length_ = std::max(1.0F, length); }
+
   // Call it when a change has gone into the residual.
   void Note(float largest) {
-    changes_.unjudged = IsFinite(largest) ? std::max(changes_.unjudged, largest) : 0;
+    changes_.unjudged = IsFinite(largest) ? std::max(changes_.unjudged, largest / length_) : 0;
     dropped_ = !IsFinite(largest);
   }
   // Call it when a sync or a state transfer has taken that change out of the residual.
@@ -37,7 +42,7 @@ class ChangeWatch {
     own.set_usual_change(changes_.usual);
   }
   // A block of weights with a change beyond this may have been edited.
-  float most_usual() const { return Saturate(2 * changes_.usual, kLargest<float>); }
+  float most_usual() const { return Saturate(2 * length_ * changes_.usual, kLargest<float>); }
   // Whether HasJumped needs the size of the weights, for want of earlier changes.
   bool lacks_a_past() const { return changes_.usual == 0 && changes_.unjudged > 0; }
   // The third jump in a row is a higher rate, and becomes the usual change.
@@ -60,7 +65,7 @@ class ChangeWatch {
     if (changes_.broken) return Verdict::kBroken;
     // A worker that diverges by degrees must not raise its own past beyond reach of the rule.
     const float most = kFarAboveOthers / kFarAboveOwnPast * all.usual_change();
-    changes_.usual = std::max(changes_.usual, std::min(change, most));
+    changes_.usual = std::max(changes_.usual, std::min(change * std::sqrt(length_), most));
     return Verdict::kHealthy;
   }
 
@@ -69,6 +74,7 @@ class ChangeWatch {
   static constexpr float kJump = 8;
 
   ReplicaState::Changes changes_;
+  float length_ = 1;
   bool dropped_ = false;  // The change held Inf or NaN, and has been reverted.
 };
 

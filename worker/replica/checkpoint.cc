@@ -186,10 +186,16 @@ absl::StatusOr<ReplicaState> Checkpoint::Save(Kind kind) const {
   ReplicaState state;
   state.send = SendOf(config);
   state.exchange = carried.SaveProgress();
-  if (kind == Kind::kPortable) state.exchange = WithoutOwner(std::move(state.exchange));
+  // At the workers' own pace, the plan may be from a later round than the arrays.
+  if (kind == Kind::kPortable || config.shape.own_pace()) {
+    state.exchange = WithoutOwner(std::move(state.exchange));
+  }
+  if (config.shape.own_pace()) state.exchange.method.clear();
   if (kind != Kind::kPortable) state.advance_rate = weights.sharing().advance_rate;
-  if (!state.portable())
+  if (!state.portable()) {
     state.selection = SaveSelection(carried.progress().selection, config.shape);
+    state.share = carried.progress().share;
+  }
   for (const Tensor& tensor : config.layout.tensors()) {
     const Place place = {*this, state.tensors.size()};
     Arrays& arrays = state.tensors.emplace_back(Arrays{tensor.name});
@@ -227,6 +233,7 @@ absl::Status Checkpoint::Check(const ReplicaState& state) const {
   if (!(state.advance_rate >= 0 && state.advance_rate <= kMostAdvanceRate)) {
     return Invalid("it has an advance_rate of %g", state.advance_rate);
   }
+  if (!(state.share >= 0 && state.share <= 1)) return Invalid("it has a share of %g", state.share);
   THRESHER_RETURN_IF_ERROR(LoadSelection(state.selection, config.shape).status());
   return carried.Check(state.exchange, [&] { return CheckTensors(config.layout, state); });
 }
@@ -238,6 +245,7 @@ absl::Status Checkpoint::Load(const ReplicaState& state) const {
   weights.NoteLoaded();
   weights.SetAdvanceRate(state.advance_rate);
   carried.LoadProgress(state.exchange);
+  carried.progress().share = state.share;
   THRESHER_ASSIGN_OR_RETURN(carried.progress().selection,
                             LoadSelection(state.selection, config.shape));
   return absl::OkStatus();

@@ -50,10 +50,13 @@ Collective Collective::Copy(uint32_t source, ByteStream bytes) {
   return made;
 }
 
-Collective Collective::Mean(DType dtype, bool abstains, ByteStream bytes) {
+Collective Collective::Mean(DType dtype, bool abstains, ByteStream bytes, float samples,
+                            float skipped) {
   Collective made(kMean, std::move(bytes));
   made.header_.set_dtype(static_cast<uint32_t>(dtype));
   made.header_.set_abstains(abstains);
+  made.header_.set_samples(samples);
+  made.header_.set_skipped(skipped);
   return made;
 }
 

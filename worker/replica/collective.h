@@ -29,8 +29,10 @@ class Collective {
   static Collective Compare(const wire::ReplicaStatus& own);
   // Reads at `source`, and writes at all the others.
   static Collective Copy(uint32_t source, ByteStream bytes);
-  // Writes the mean of what the ranks read. One that abstains reads nothing.
-  static Collective Mean(DType dtype, bool abstains, ByteStream bytes);
+  // Writes the mean of what the ranks read. One that abstains reads nothing. `samples` and
+  // `skipped` weigh this rank, as in the message.
+  static Collective Mean(DType dtype, bool abstains, ByteStream bytes, float samples = 0,
+                         float skipped = 0);
 
   // Takes the results of a round that is complete, and starts the next. Returns whether all is
   // done. In an elastic job it fails with Aborted, and does not end the worker, if the roster

@@ -28,12 +28,17 @@ ReplicaMachine::ReplicaMachine(Worker& worker, std::unique_ptr<SharedWeights> we
       starts_later_(options.starts_later),
       num_voters_(config_.elastic() ? config_.shape.num_slices() : 1),
       notes_(options.notes, config_, *weights_, log_),
+      meter_(worker, options.max_megabits),
+      samples_(static_cast<float>(options.samples)),
       workers_(static_cast<int>(config_.shape.world_size())),
-      member_(static_cast<int>(config_.rank)) {}
+      member_(static_cast<int>(config_.rank)) {
+  if (config_.shape.own_pace()) pacer_.emplace(worker_, *weights_, meter_);
+}
 
 ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
   if (!busy()) return Work::kNone;
   now_ = now;
+  meter_.SetSamples(samples_);
   Work work = Work::kGoOn;
   if (serving_ != 0) {
     if (!has_saved_) return Work::kSave;
@@ -44,6 +49,7 @@ ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
     EndCall(failure_).IgnoreError();
   } else if (IsAtRest(state_)) {
     Fail((this->*call_)());
+    if (std::exchange(sleeps_, false)) work = Work::kSleep;
   } else if (state_ == State::kApplying) {
     work = Work::kCommit;
   } else {
@@ -52,6 +58,8 @@ ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
     if (!done.value_or(true) && worker_.waiting()) work = Work::kWait;
   }
   worker_.SetTrainingStep(step_);
+  if (pacer_) pacer_->SetRunning(PacerMayRun());
+  if (!busy()) meter_.NoteReturn(now);
   return busy() ? work : Work::kNone;
 }
 
@@ -73,6 +81,8 @@ void ReplicaMachine::TakeCommit(const absl::StatusOr<StepStats>& stats) {
 absl::StatusOr<ReplicaState> ReplicaMachine::SaveState(Checkpoint::Kind kind) {
   THRESHER_ASSIGN_OR_RETURN(ReplicaState state, checkpoint().Save(kind));
   state.step = step_;
+  state.rows_dealt = worker_.rows().dealt();
+  if (pacer_) state.exchange.step = pacer_->backlog().first_step().value_or(state.exchange.step);
   state.due = kind == Checkpoint::Kind::kPortable ? 0 : due_;
   if (kind != Checkpoint::Kind::kPortable) state.changes = watch_.changes();
   state.job_id = rosters_ != nullptr ? rosters_->result_log().committed().job : 0;

@@ -15,6 +15,7 @@
 #include "worker/replica/checkpoint.h"
 #include "worker/replica/collective.h"
 #include "worker/replica/note_carrier.h"
+#include "worker/replica/pacer.h"
 #include "worker/replica/state_transfer.h"
 
 namespace thresher {
@@ -53,6 +54,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
     kNone,    // The call is over, and result() says how it went.
     kGoOn,    // Call Advance again.
     kWait,    // For a message, or until next_tick().
+    kSleep,   // For a moment, though the worker awaits nothing.
     kVote,    // Give vote() to the other slices, and pass all of theirs to TakeVotes.
     kCommit,  // Call Worker::Finish, and pass what that returns to TakeCommit.
     kSave,    // Call Save, which can take long. It does not touch the worker.
@@ -74,6 +76,8 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   void LoadState(const ReplicaState& state);
   void Broadcast(std::span<std::byte> bytes);
   void Average(std::span<float> values);
+  // Takes effect with the next call.
+  void SetSamples(float samples) { samples_ = samples; }
 
   // ---- The loop.
 
@@ -87,6 +91,8 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   void TakeCommit(const absl::StatusOr<StepStats>& stats);
   // Has the program save its state for another worker.
   void Save();
+  // Null in lockstep. Between calls, and during Save, the owner advances it in the machine's place.
+  Pacer* pacer() { return pacer_ ? &*pacer_ : nullptr; }
 
   // ---- Between calls.
 
@@ -101,6 +107,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   Checkpoint checkpoint() { return {config_, worker_.carried(), *weights_}; }
 
   uint64_t step() const { return step_; }
+  uint64_t skipped_steps() const { return skipped_steps_; }
   int workers() const { return workers_; }
   int member() const { return member_; }
   const std::optional<StepStats>& stats() const { return stats_; }
@@ -177,11 +184,32 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status StartExchange(wire::ReplicaStatus own, bool idle);
   absl::Status AwaitExchange();
   absl::Status Applied(const StepStats& stats);
+  // What follows from any result that has been applied, but for Judge.
+  absl::Status NoteResult(const wire::ReplicaStatus& joint, const StepStats& stats);
   // Acts on what the round has shown about the workers' changes.
   absl::Status Judge();
   void WarnOfBrokenChange() const;
   // After a round's results, or after the job's state has come in their place.
   absl::Status EndExchange(bool jumped);
+
+  // ---- machine_pace.cc
+
+  absl::Status RunStepAtOwnPace();
+  // Applies the results that have come since the last call.
+  absl::Status ApplyBacklog();
+  absl::Status JudgeAtOwnPace(const Backlog::Round& round);
+  absl::Status OfferChange();
+  absl::Status AbsorbForSyncAtOwnPace();
+  // As in Suspicion.
+  absl::StatusOr<bool> IsWild();
+  // What the worker says of itself in every round.
+  wire::ReplicaStatus Standing() const;
+  void KeepUpWithJob();
+  // After a sync, a load or a state transfer, nothing of the earlier steps is left to send.
+  void RestartPace();
+  bool PacerMayRun() const;
+  // Of the job's steps since RestartPace.
+  float ShareSkipped() const;
 
   // ---- machine_joining.cc
 
@@ -218,6 +246,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   // ---- machine_sync.cc
 
   absl::Status RunBeginSync();
+  absl::Status AbsorbForSync();
   absl::Status StartRoundOfSync();
   absl::Status AwaitExchangeOfSync();
   absl::Status DecideCount(const Tally& tally);
@@ -254,6 +283,9 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   const size_t num_voters_;
   NoteCarrier notes_;
   ChangeWatch watch_;
+  Meter meter_;
+  std::optional<Pacer> pacer_;
+  float samples_;
 
   State state_ = State::kNew;
   State resting_ = State::kNew;  // To which the others return.
@@ -287,6 +319,18 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   bool stop_requested_ = false;
   int workers_;
   int member_;
+
+  // ---- At its own pace.
+  uint64_t new_steps_ = 0;          // That it has taken itself, since its change was last absorbed.
+  uint64_t steps_ahead_ = 0;        // Likewise, since the last result.
+  uint64_t skipped_steps_ = 0;      // In the last AfterStep.
+  uint64_t steps_since_state_ = 0;  // Since a load or a state transfer.
+  uint64_t all_taken_ = 0;          // These two count from RestartPace.
+  uint64_t all_skipped_ = 0;
+  bool sleeps_ = false;  // It has run ahead as far as it may, and `max_megabits` allows no round.
+  wire::Suspicion suspicion_;
+  bool holds_jump_ = false;   // Its change has jumped, and the others have yet to show why.
+  bool missed_edit_ = false;  // The sync that is due is for an edit that its weights lack.
 
   // ---- Joining.
   Change change_ = Change::kCreated;

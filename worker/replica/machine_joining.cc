@@ -54,8 +54,9 @@ absl::Status ReplicaMachine::RunLoad() {
     return EndCall();
   }
   if (started_) return AwaitExchange();
+  if (pacer_ && pacer_->in_round()) THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
   // Without a delay, what was under way goes with the next exchange.
-  const bool under_way = state.due != 0 && options().delay() > 0;
+  const bool under_way = state.due != 0 && options().delay() > 0 && !pacer_;
   THRESHER_RETURN_IF_ERROR(checkpoint().Load(state));
   absorbed_ = under_way;
   step_ = state.step;
@@ -65,6 +66,9 @@ absl::Status ReplicaMachine::RunLoad() {
   unchecked_steps_ = 0;
   jumped_ = sent_ = false;
   change_ = Change::kLoaded;
+  RestartPace();
+  steps_since_state_ = 0;
+  worker_.rows().Resume(state.rows_dealt);
   if (rosters_ == nullptr) return EndCall();
   fetched_.reset();
   loaded_job_ = IdOf(state);
@@ -81,6 +85,9 @@ absl::StatusOr<bool> ReplicaMachine::IsSuperseded(const ReplicaState& state) con
   if (rosters_ != nullptr && resting_ != State::kNew) {
     return Precondition(
         "an elastic job never goes back, so a state is loaded before the first step");
+  }
+  if (pacer_ && resting_ != State::kNew) {
+    return Precondition("at the workers' own pace, a state is loaded before the first step");
   }
   if (!fetched_) return false;
   const uint64_t running = fetched_->step.header.position().job();
@@ -211,6 +218,10 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
   step_ = mark_.step;
   due_ = mark_.due;
   absorbed_ = false;
+  RestartPace();
+  steps_since_state_ = 0;
+  worker_.rows().NoteDealt(header.rows_dealt());
+  if (header.density() > 0) worker_.carried().progress().density = header.density();
   THRESHER_RETURN_IF_ERROR(Enter(State::kJoining));
   THRESHER_RETURN_IF_ERROR(Restore());
   rosters_->Amend().set_fetching(false);
@@ -301,12 +312,14 @@ absl::Status ReplicaMachine::OfferSnapshot() {
 
 absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const std::string& program) {
   wire::SnapshotHeader header;
-  *header.mutable_position() = ToWire(rosters_->result_log().committed());
+  *header.mutable_position() = ToWire(rosters_->result_log().applied());
   header.set_step(mark_.step);
   header.set_due(mark_.due);
   THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
   header.set_fingerprint(fingerprint);
   header.set_weights_bytes(sends_gradients() ? weights_->size_bytes() : 0);
+  header.set_density(static_cast<float>(worker_.carried().progress().density));
+  header.set_rows_dealt(worker_.rows().dealt());
   header.set_is_final(state_ == State::kEnding);
   return Snapshot::Make(header, *weights_, program);
 }

@@ -125,7 +125,8 @@ absl::Status ReplicaMachine::MergeWeights() {
         Collective::Copy(compared_.first(), StreamOf(*weights_, {0, weights_->size_bytes()})));
   } else {
     for (const auto& [dtype, bytes] : weights_->RunsOfOneType()) {
-      collectives_.push_back(Collective::Mean(dtype, stale_, StreamOf(*weights_, bytes)));
+      collectives_.push_back(
+          Collective::Mean(dtype, stale_, StreamOf(*weights_, bytes), samples_, ShareSkipped()));
     }
   }
   LogProgress(what, weights_->size_bytes());
@@ -182,7 +183,7 @@ absl::Status ReplicaMachine::Merged() {
   fresh.method.clear();
   carried.LoadProgress(fresh);
   if (!behind) return absl::OkStatus();
-  step_ = compared_.steps();
+  if (!pacer_) step_ = compared_.steps();  // Otherwise it skips there, and its schedule with it.
   watch_.changes() = {.usual = compared_.usual_change()};
   due_ = 0;
   outcome_ = Replica::Outcome::kMoved;

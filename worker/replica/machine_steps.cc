@@ -104,7 +104,7 @@ absl::Status ReplicaMachine::SealGradients() {
   for (size_t i = 0; worker_.needs_weights() && i < config_.layout.tensors().size(); ++i) {
     if (status.ok()) status = worker_.PushWeights({&i, 1}, weights_->buffer(i));
   }
-  worker_.SetReplicaStatus(std::move(own));
+  worker_.SetReplicaStatus(std::move(own), meter_.effort());
   if (status.ok()) status = worker_.Seal();
   if (!status.ok()) worker_.CancelStep().IgnoreError();
   return status;
@@ -118,7 +118,8 @@ void ReplicaMachine::AfterStep(bool snapshot_wanted) {
   if (!Admits(obstacle)) return;
   outcome_ = kNothing;
   sent_ = counted_ = false;
-  if (change_ == Change::kNone) {
+  skipped_steps_ = 0;
+  if (change_ == Change::kNone && !pacer_) {
     CountStep();
     // Most steps need nothing of the worker, and so must not wait for its background.
     if (sends_gradients()) return;
@@ -131,7 +132,9 @@ void ReplicaMachine::AfterStep(bool snapshot_wanted) {
 absl::Status ReplicaMachine::RunAfterStep() {
   // The step may have begun from stale weights, and is then dropped.
   if (change_ != Change::kNone) return Announce();
+  if (pacer_) return RunStepAtOwnPace();
   if (!counted_) CountStep();
+  meter_.NoteCall(now_);
   // Slices serve only after a vote. Once a result has been applied, the mark is out of date.
   if (rosters_ != nullptr && num_voters_ == 1 && outcome_ == kNothing) {
     Serve(FindWant());
@@ -155,6 +158,7 @@ void ReplicaMachine::CountStep() {
   mark_ = {step_++, due_};
   jumped_ = false;
   counted_ = true;
+  meter_.CountStep();
 }
 
 void ReplicaMachine::BeginTraining() {
@@ -194,8 +198,8 @@ absl::StatusOr<bool> ReplicaMachine::Absorb() {
 }
 
 absl::StatusOr<bool> ReplicaMachine::HasJumped() {
-  // A job's first change has nothing to be compared with.
-  if (worker_.carried().progress().step == 0) return false;
+  // A job's first change has no earlier one to be compared with. In lockstep it has the others'.
+  if (worker_.carried().progress().step == 0) return pacer_ ? IsWild() : false;
   THRESHER_ASSIGN_OR_RETURN(const float size,
                             watch_.lacks_a_past() ? weights_->LargestShared() : 0.0F);
   return watch_.HasJumped(size);
@@ -214,11 +218,15 @@ absl::Status ReplicaMachine::StartExchange(wire::ReplicaStatus own, bool idle) {
   if (!sends_gradients()) {
     THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
     own.set_fingerprint(fingerprint);
-    own.set_lag(weights_->sharing().advance_rate);
   }
-  watch_.Describe(own);
+  // A worker that lacks an edit is no measure for those that have it.
+  if (!missed_edit_) watch_.Describe(own);
+  if (pacer_) *own.mutable_suspicion() = suspicion_;
   started_ = true;
-  worker_.SetReplicaStatus(std::move(own));
+  wire::Effort effort = meter_.BeginRound(now_, own);
+  effort.set_lag(weights_->sharing().advance_rate);
+  if (pacer_) effort.set_steps(static_cast<uint32_t>(std::exchange(new_steps_, 0)));
+  worker_.SetReplicaStatus(std::move(own), std::move(effort));
   Worker::Unsent unsent = weights_->unsent(worker_.joint_status());
   unsent.idle = idle || watch_.suspect();
   return worker_.SealUnsent(std::move(unsent));
@@ -229,14 +237,24 @@ absl::Status ReplicaMachine::AwaitExchange() { return Enter(State::kExchanging);
 absl::Status ReplicaMachine::Applied(const StepStats& stats) {
   started_ = false;
   due_ = 0;
-  joint_ = worker_.joint_status();
+  if (pacer_ && pacer_->in_round()) {
+    pacer_->TakeCommit(stats, now_);
+    THRESHER_RETURN_IF_ERROR(ApplyBacklog());
+  } else {
+    meter_.EndRound(stats);
+    THRESHER_RETURN_IF_ERROR(NoteResult(worker_.joint_status(), stats));
+    if (!sends_gradients()) THRESHER_RETURN_IF_ERROR(Judge());
+  }
+  return EndExchange(/*jumped=*/false);
+}
+
+absl::Status ReplicaMachine::NoteResult(const wire::ReplicaStatus& joint, const StepStats& stats) {
+  joint_ = joint;
   stop_requested_ |= joint_.asks_to_stop();
   // A round in which no rank sends anything says nothing about training.
   if (stats.workers > 0 || !stats_) stats_ = stats;
   THRESHER_RETURN_IF_ERROR(CheckEqual(joint_, sends_gradients()));
-  if (call_ == &ReplicaMachine::RunAfterStep) THRESHER_RETURN_IF_ERROR(notes_.Read(joint_));
-  if (!sends_gradients()) THRESHER_RETURN_IF_ERROR(Judge());
-  return EndExchange(/*jumped=*/false);
+  return call_ == &ReplicaMachine::RunAfterStep ? notes_.Read(joint_) : absl::OkStatus();
 }
 
 // The lead shard has judged alike, and has skipped the round unless its means are sound.
@@ -248,6 +266,7 @@ absl::Status ReplicaMachine::Judge() {
   if (verdict == kBroken) {
     if (!was_suspect) WarnOfBrokenChange();
     broken_at_ = step_;
+    meter_.DiscountSteps();
     outcome_ = std::max(outcome_, kReverted);
     THRESHER_RETURN_IF_ERROR(weights_->Revert());
   } else if (verdict == kEdited) {

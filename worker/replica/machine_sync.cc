@@ -3,6 +3,7 @@
 
 #include "common/status.h"
 #include "worker/replica/machine.h"
+#include "worker/replica/options.h"
 
 namespace thresher {
 namespace {
@@ -31,11 +32,10 @@ absl::Status ReplicaMachine::RunBeginSync() {
     sync.stage = kDraining;
   }
   if (sync.stage == kDraining && !sync.missed) {
-    THRESHER_RETURN_IF_ERROR(ResumeExchange());
-    if (due_ != 0) return AwaitExchangeOfSync();
-    THRESHER_ASSIGN_OR_RETURN(sync.finite, sends_gradients() ? true : Absorb());
-    sync.has_new_steps =
-        !sends_gradients() && step_ % options().every() != 0 && step_ != synced_at_;
+    THRESHER_RETURN_IF_ERROR(pacer_ ? ApplyBacklog() : ResumeExchange());
+    if (pacer_) started_ = pacer_->in_round();
+    if (pacer_ ? started_ : due_ != 0) return AwaitExchangeOfSync();
+    THRESHER_RETURN_IF_ERROR(pacer_ ? AbsorbForSyncAtOwnPace() : AbsorbForSync());
     sync.sparse_rounds = 0;
     sync.stage = kGathering;
   }
@@ -54,6 +54,13 @@ absl::Status ReplicaMachine::RunBeginSync() {
   }
   resting_ = State::kMerged;
   return EndCall();
+}
+
+absl::Status ReplicaMachine::AbsorbForSync() {
+  if (sends_gradients()) return absl::OkStatus();
+  THRESHER_ASSIGN_OR_RETURN(sync_->finite, Absorb());
+  sync_->has_new_steps = step_ % options().every() != 0 && step_ != synced_at_;
+  return absl::OkStatus();
 }
 
 // The steps since the last exchange go out once. From then on this worker sends zeros, which do not
@@ -102,10 +109,10 @@ absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
 // them out costs less once they lag by more than the time that an average value waits to be sent.
 bool ReplicaMachine::IsStale() const {
   if (sends_gradients()) return sync_->rounds_waited > 0;
-  if (!sync_->finite || jumped_ || watch_.suspect()) return true;
-  const uint64_t lag =
-      std::min(sync_->rounds_waited * options().every(), std::max(joint_.steps(), step_) - step_);
-  const double waiting_steps = options().every() / config_.spec.density();
+  if (!sync_->finite || jumped_ || watch_.suspect() || missed_edit_) return true;
+  uint64_t lag = std::max(joint_.steps(), step_) - step_;
+  if (!pacer_) lag = std::min(lag, sync_->rounds_waited * options().every());
+  const double waiting_steps = StepsBetweenSends(config_, joint_);
   const auto is_long = [&](uint64_t steps) {
     return static_cast<double>(steps) > waiting_steps || 10 * steps > step_ - synced_at_ + lag;
   };
@@ -177,6 +184,7 @@ absl::Status ReplicaMachine::RepeatSync() {
 absl::Status ReplicaMachine::CloseSync(bool last) {
   unchecked_steps_ = 0;
   synced_at_ = step_;
+  RestartPace();
   sync_->rounds_waited = 0;
   // One that has finished stays for the later syncs of those who have not.
   if (last || !sync_->options.last) sync_.reset();

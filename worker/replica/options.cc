@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "worker/options/compression.h"
 #include "worker/options/defaults.h"
 
 namespace thresher {
@@ -28,13 +29,34 @@ absl::Status CheckForGradients(const ReplicaOptions& options) {
   if (options.scale_outer_lr) given = "scale_outer_lr";
   if (options.look_ahead.given() && options.look_ahead != 0) given = "look_ahead";
   if (options.every.given() && options.every != 1) given = "every";
+  if (options.pace == Pace::kOwn) given = "pace own";
   if (given == nullptr) return absl::OkStatus();
   return Invalid("%s is for updates, and send is gradients", given);
 }
 
+absl::Status CheckPace(const ReplicaOptions& options) {
+  THRESHER_RETURN_IF_ERROR(CheckSamples(options.samples));
+  if (!(options.max_megabits >= 0 && std::isfinite(options.max_megabits))) {
+    return Invalid("max_megabits is %g; expected a rate above 0", options.max_megabits);
+  }
+  if (options.pace != Pace::kOwn) {
+    if (options.max_megabits == 0 || options.compression == kAutoCompression)
+      return absl::OkStatus();
+    return Invalid("max_megabits needs pace own or compression auto, or nothing can yield to it");
+  }
+  if (options.delay) return Invalid("delay is for pace lockstep, and pace is own");
+  if (options.num_slices > 1) return Invalid("a worker of several slices needs pace lockstep");
+  if (std::cmp_greater(*options.every, kMaxStepsAhead / 2)) {
+    return Invalid("every is %d; at pace own the limit is %d", *options.every, kMaxStepsAhead / 2);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& out) {
   if (options.every < 1) return Invalid("every is %d; expected 1 or more steps", *options.every);
-  const int delay = options.delay.value_or(options.every - options.every / 2);
+  const bool own_pace = options.pace == Pace::kOwn;
+  const int delay =
+      own_pace ? *options.every : options.delay.value_or(options.every - options.every / 2);
   if (delay < 0 || delay > options.every) {
     return Invalid("delay is %d; expected 0 to %d, which is `every`", delay, *options.every);
   }
@@ -69,6 +91,8 @@ absl::Status DescribeUpdates(const ReplicaOptions& options, wire::Replication& o
   out.set_trend(options.trend);
   out.set_decay(options.decay);
   out.set_automatic(HasAutomaticStep(options));
+  out.set_own_pace(own_pace);
+  if (options.compression == kAutoCompression) out.set_first_density(kFirstSteeredDensity);
   return absl::OkStatus();
 }
 
@@ -103,7 +127,22 @@ absl::StatusOr<Send> ParseSend(const std::string& name) {
 
 const char* NameOf(Send send) { return send == Send::kUpdates ? "updates" : "gradients"; }
 
+absl::StatusOr<Pace> ParsePace(const std::string& name) {
+  for (const Pace pace : {Pace::kOwn, Pace::kLockstep}) {
+    if (name == NameOf(pace)) return pace;
+  }
+  return Invalid("pace is %s; expected own or lockstep", Quote(name));
+}
+
+const char* NameOf(Pace pace) { return pace == Pace::kOwn ? "own" : "lockstep"; }
+
+absl::Status CheckSamples(double samples) {
+  if (samples >= 0 && std::isfinite(static_cast<float>(samples))) return absl::OkStatus();
+  return Invalid("samples is %g; expected a number above 0", samples);
+}
+
 absl::StatusOr<wire::Replication> ReplicationOf(const ReplicaOptions& options) {
+  THRESHER_RETURN_IF_ERROR(CheckPace(options));
   wire::Replication replication;
   replication.set_sends_gradients(options.send == Send::kGradients);
   THRESHER_RETURN_IF_ERROR(replication.sends_gradients() ? CheckForGradients(options)
@@ -151,6 +190,13 @@ float AdvanceRate(uint64_t num_steady, uint64_t num_turned) {
       std::clamp<double>(0.07 * (1 / (q * q) - 4), kLeastAdvanceRate, kMostAdvanceRate));
 }
 
+double StepsBetweenSends(const Config& config, const wire::ReplicaStatus& all) {
+  const wire::Pacing& pacing = all.pacing();
+  const double density =
+      pacing.round_density() > 0 ? pacing.round_density() : config.spec.density();
+  return std::max(config.spec.replication().every(), pacing.round_steps()) / density;
+}
+
 Sharing ForResult(Sharing arrays, const Config& config, int workers,
                   const wire::ReplicaStatus& all) {
   const wire::Replication& options = config.spec.replication();
@@ -162,7 +208,7 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
   } else if (const double trend = options.trend(); trend > 0) {
     // An average value is selected once in `span` times kTrendSteps. Over all the later times, m
     // adds up to 1 / span times a result.
-    const double span = options.every() / config.spec.density() / kTrendSteps;
+    const double span = StepsBetweenSends(config, all) / kTrendSteps;
     // If that wait is long, this share of the trend would come too late. The automatic step drops
     // it, since a longer step makes training swing where workers agree. Others give it at once.
     const double late = span * span / ((1 + span) * (1 + span));

@@ -10,6 +10,8 @@
 
 namespace thresher {
 
+absl::Status CheckSamples(double samples);
+
 // All but the layout.
 absl::StatusOr<wire::Replication> ReplicationOf(const ReplicaOptions& options);
 
@@ -49,6 +51,9 @@ inline constexpr float kMostAdvanceRate = 2;
 // An optimizer's momentum makes its changes lag. The automatic step measures how much, by how few
 // of them have turned since the last exchange, and makes up for part of that by an advance.
 float AdvanceRate(uint64_t num_steady, uint64_t num_turned);
+
+// How long an average value waits to be sent, if the rounds are like the one that `all` is from.
+double StepsBetweenSends(const Config& config, const wire::ReplicaStatus& all);
 
 // `arrays`, with the outer step for a result that is the mean over that many workers. `all` is how
 // the ranks stand in that round: once all wait for a sync, the momentum rests.

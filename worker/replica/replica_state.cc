@@ -67,7 +67,9 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
       header.job_id(),
       {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()},
       header.advance_rate(),
-      header.selection()};
+      header.selection(),
+      header.rows_dealt(),
+      header.share()};
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -93,6 +95,8 @@ absl::Status ReplicaState::WriteFile(const std::string& path) const {
   header.set_edits(changes.edits);
   header.set_advance_rate(advance_rate);
   header.set_selection(selection);
+  header.set_rows_dealt(rows_dealt);
+  header.set_share(share);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();
@@ -119,6 +123,7 @@ absl::StatusOr<ReplicaState> ReplicaState::Portable(std::span<const ReplicaState
                      furthest.exchange.rank, state.exchange.rank);
     }
     merged.step = std::max(merged.step, state.step);
+    merged.rows_dealt = std::max(merged.rows_dealt, state.rows_dealt);
   }
   for (size_t i = 0; const Arrays& tensor : furthest.tensors) {
     merged.tensors.push_back(

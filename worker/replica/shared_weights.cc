@@ -254,6 +254,47 @@ absl::Status SharedWeights::Replace(std::span<const VectorArray> copies) {
   return absl::OkStatus();
 }
 
+absl::Status SharedWeights::MoveShared(std::span<const VectorArray> copies) {
+  if (held()) THRESHER_RETURN_IF_ERROR(TakeChange(/*limit=*/0));
+  for (size_t tensor = 0; tensor < buffers_.size() && !held(); ++tensor) {
+    THRESHER_RETURN_IF_ERROR(Follow(tensor, static_cast<const float*>(copies[0].data)));
+  }
+  const float largest_change = largest_change_;
+  THRESHER_RETURN_IF_ERROR(Replace(copies));
+  largest_change_ = largest_change;
+  detached_ = held();
+  return absl::OkStatus();
+}
+
+// It works on the host, whatever the back end, since it is needed only after a long pause.
+absl::Status SharedWeights::Follow(size_t tensor, const float* moved) {
+  constexpr uint64_t kValuesAtOnce = uint64_t{1} << 18;
+  const Range range = config_.layout.RangeOf(tensor);
+  const auto follow = [&]<typename W, typename E>(W, E) {
+    for (uint64_t begin = range.begin; begin < range.end; begin += kValuesAtOnce) {
+      const uint64_t count = std::min(kValuesAtOnce, range.end - begin);
+      const uint64_t offset = offsets_[tensor] + (begin - range.begin) * sizeof(W);
+      std::vector<float> shared(count);
+      std::vector<E> unsent(count);
+      std::vector<W> own(count);
+      const auto bytes = [](auto& values) { return std::as_writable_bytes(std::span(values)); };
+      THRESHER_RETURN_IF_ERROR(backend_.Download(sharing_.shared + begin, bytes(shared)));
+      THRESHER_RETURN_IF_ERROR(backend_.Download(sharing_.unsent_array().At(begin), bytes(unsent)));
+      THRESHER_RETURN_IF_ERROR(Read(offset, bytes(own)));
+      for (uint64_t i = 0; i < count; ++i) {
+        ReplicaValue<W, E> value = {shared[i], ToFloat(unsent[i]), ToFloat(own[i])};
+        value.Share(sharing_.look_ahead, moved[begin + i], /*taken=*/0);
+        own[i] = Stored<W>(value.weight);
+      }
+      THRESHER_RETURN_IF_ERROR(Write(offset, bytes(own)));
+    }
+    return absl::OkStatus();
+  };
+  return Dispatch(buffers_[tensor].dtype, [&](auto weight) {
+    return VisitUnsentType(sharing_.dtype, [&](auto unsent) { return follow(weight, unsent); });
+  });
+}
+
 void SharedWeights::NoteLoaded() {
   fingerprint_.reset();
   largest_change_ = 0;

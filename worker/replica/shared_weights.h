@@ -56,6 +56,9 @@ class SharedWeights {
   // For a step that sends the unsent change and applies the result. Without arrays it sends
   // nothing. `all` is read when the result is applied, and is as in ForResult.
   Worker::Unsent unsent(const wire::ReplicaStatus& all);
+  // What that step does with its result.
+  absl::Status Apply(std::span<const Update> updates, WireType wire, const wire::ReplicaStatus& all,
+                     StepStats& stats);
 
   absl::Status Show();
   absl::Status Hide();
@@ -76,6 +79,8 @@ class SharedWeights {
   // reverted.
   absl::Status CopyTo(std::span<const VectorArray> copies);
   absl::Status Replace(std::span<const VectorArray> copies);
+  // Like Replace, but the weights move along and keep their change, as they do with a result.
+  absl::Status MoveShared(std::span<const VectorArray> copies);
 
   // Call it after the arrays and the weights have been written in place.
   void NoteLoaded();
@@ -93,8 +98,8 @@ class SharedWeights {
   absl::StatusOr<Survey> Run(Sweep sweep, const Sharing& sharing);
   absl::Status TakeChange(float limit);
   void NotePeaks();
-  absl::Status Apply(std::span<const Update> updates, WireType wire, const wire::ReplicaStatus& all,
-                     StepStats& stats);
+  // For one tensor of MoveShared.
+  absl::Status Follow(size_t tensor, const float* moved);
   // Whether tensors with small changes are boosted. The other methods choose by rules of their own.
   bool boosts() const { return config_.spec.method() == "trim" && !config_.shape.dense(); }
   // Returns work(), which is ordered with the buffers' streams.

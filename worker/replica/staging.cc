@@ -4,24 +4,12 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/cpu_sum.h"
-#include "kernels/cpu_sweep.h"
 #include "worker/elastic/donor.h"
-#include "worker/replica/options.h"
 
 namespace thresher {
 
 Staging::Staging(const Config& config)
-    : config_(config), num_values_(config.shape.num_grains() * config.shape.grain()) {
-  const bool has_momentum = HasMomentum(config.spec.replication());
-  bytes_.resize(num_values_ * (sizeof(float) + (has_momentum ? SizeOf(MomentumType(config)) : 0)));
-  arrays_.push_back({bytes_.data(), ArrayType::kFloat32});
-  if (has_momentum) arrays_.push_back({arrays_[0].At(num_values_), MomentumType(config)});
-  rounds_.resize((num_values_ + kPartValues - 1) / kPartValues);
-  for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
-    const Range values = config.layout.RangeOf(tensor);
-    if (!values.empty()) shared_.push_back({values, arrays_[0].At(values.begin)});
-  }
+    : config_(config), weights_(config), rounds_((num_values_ + kPartValues - 1) / kPartValues) {
   Restart();
 }
 
@@ -66,8 +54,7 @@ bool Staging::BringTo(const Position& target, uint64_t fingerprint) {
     if (!Apply(record)) return false;
     reached = record.after;
   }
-  return reached == target &&
-         SweepRange(Sweep::kSurvey, {}, shared_, {0, num_values_}).fingerprint == fingerprint;
+  return reached == target && weights_.Fingerprint() == fingerprint;
 }
 
 void Staging::Restart() {
@@ -90,7 +77,7 @@ void Staging::TakePart(const Request& request) {
   if (!feed_) feed_.emplace(start_ = position);
   rounds_[part] = position.round;
   latest_step_ = std::max(latest_step_, position.step);
-  for (const uint8_t* next = request.bytes.bytes().data(); const VectorArray& array : arrays_) {
+  for (const uint8_t* next = request.bytes.bytes().data(); const VectorArray& array : arrays()) {
     const uint64_t size_bytes = values.size() * SizeOf(array.type);
     std::memcpy(array.At(values.begin), next, size_bytes);
     next += size_bytes;
@@ -100,17 +87,11 @@ void Staging::TakePart(const Request& request) {
 bool Staging::Apply(const Record& record) {
   const absl::StatusOr<Results> results = Results::Open(record.bytes, config_.shape);
   if (!results.ok() || results->header.skipped()) return results.ok();
-  const Sharing arrays = {.shared = static_cast<float*>(arrays_[0].data),
-                          .momentum = arrays_.size() > 1 ? arrays_[1] : VectorArray(),
-                          .holds_weights = true};
-  const Sharing sharing = ForResult(arrays, config_, static_cast<int>(results->header.workers()),
-                                    results->header.replica_status());
   const std::vector<Update> updates = results->Updates();
-  const Gradient weights = {shared_, {}};
-  const CpuSum sum = {passes_, weights, nullptr, config_.shape.grain(), config_.shape.wire()};
   for (uint64_t part = 0; part < rounds_.size(); ++part) {
     if (rounds_[part] > record.before.round) continue;
-    sum.Share(sharing, updates, ValuesOfPart(part, num_values_));
+    weights_.Apply(updates, static_cast<int>(results->header.workers()),
+                   results->header.replica_status(), ValuesOfPart(part, num_values_));
   }
   return true;
 }

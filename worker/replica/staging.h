@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/simd_passes.h"
 #include "worker/elastic/download.h"
+#include "worker/replica/host_weights.h"
 
 namespace thresher {
 
@@ -18,13 +18,13 @@ namespace thresher {
 // nothing if the donors die. Does no I/O and reads no clock.
 class Staging {
  public:
-  // `config` outlives this. It has the shared weights and, if the job has it, their momentum.
+  // `config` outlives this.
   explicit Staging(const Config& config);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
   // As SharedWeights::arrays.
-  std::span<const VectorArray> arrays() const { return arrays_; }
+  std::span<const VectorArray> arrays() const { return weights_.arrays(); }
   // For arrays that the caller has filled as of `position`. Parts are then fetched only if no donor
   // has the records since.
   void StartFrom(const Position& position);
@@ -32,10 +32,14 @@ class Staging {
   // Takes no part from before `least_step`.
   void Advance(Fetcher& fetcher, uint64_t least_step);
   bool whole() const { return missing_.empty() && asked_.empty(); }
-  uint64_t size_bytes() const { return bytes_.size(); }
+  uint64_t size_bytes() const { return weights_.size_bytes(); }
   uint64_t done_bytes() const;
   // No part is from a later step.
   uint64_t latest_step() const { return latest_step_; }
+  // Whether a part is from after that position. Skipped rounds move that, and not its step.
+  bool IsPast(const Position& target) const {
+    return latest_step_ > target.step || start_.round > target.round;
+  }
   bool HasRecordsUpTo(const Position& target) const;
 
   // Applies the records, once. Returns false unless that gives the position and the fingerprint.
@@ -48,11 +52,8 @@ class Staging {
   uint64_t BytesFor(uint64_t count) const { return size_bytes() / num_values_ * count; }
 
   const Config& config_;
-  const SimdPasses passes_ = SimdPasses::Best();
-  const uint64_t num_values_;
-  std::vector<std::byte> bytes_;  // The arrays, end to end.
-  std::vector<VectorArray> arrays_;
-  std::vector<Piece> shared_;     // The first array, tensor by tensor.
+  HostWeights weights_;
+  const uint64_t num_values_ = weights_.num_values();
   std::vector<uint64_t> rounds_;  // For each part, the first whose results it lacks.
   std::deque<uint64_t> missing_;
   std::list<std::shared_ptr<const Request>> asked_;

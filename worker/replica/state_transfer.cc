@@ -64,7 +64,7 @@ void StateTransfer::Observe(Vote& vote, absl::Time now) {
     case State::kFetchingSnapshot: ObserveDownload(vote, now); break;
     case State::kFetchingWeights: vote.pending = !staging_->whole(); break;
     case State::kFetchingResults:
-      vote.failed = !staging_->whole() || staging_->latest_step() > target.step;
+      vote.failed = !staging_->whole() || staging_->IsPast(target);
       vote.pending = !staging_->HasRecordsUpTo(target);
       break;
     default: vote.garbled = !staging_->BringTo(target, snapshots_.step.header.fingerprint());

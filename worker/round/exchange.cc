@@ -15,12 +15,12 @@ ScanRule Exchange::Open(const Progress& progress) {
   return method_->Rule(step_);
 }
 
-absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
-                             bool spoilt, Step::Apply apply) {
+absl::Status Exchange::Start(Backend& backend, const StepInput& input) {
   step_.backend = &backend;
-  step_.gradient = gradient;
-  step_.weights = weights;
-  step_.apply = std::move(apply);
+  step_.gradient = input.gradient;
+  step_.weights = input.weights;
+  step_.apply = input.apply;
+  step_.sits_out = input.idle && step_.shape.own_pace();
   step_.next_selection.assign(step_.shape.picks_early() ? step_.shape.num_shards() : 0, {});
   step_.stats = {};
   step_.stats.workers = static_cast<int>(step_.shape.world_size());
@@ -30,7 +30,7 @@ absl::Status Exchange::Start(Backend& backend, const Gradient& gradient, const G
   num_results_ = 0;
   next_ = step_.progress.assignment;
   THRESHER_ASSIGN_OR_RETURN(step_.scan, backend.FinishScan());
-  step_.scan.finite &= !spoilt;
+  step_.scan.finite &= !input.spoilt;
   THRESHER_RETURN_IF_ERROR(method_->Start(step_));
   THRESHER_RETURN_IF_ERROR(method_->Advance(step_));
   step_.mail.OpenTheRest();
@@ -53,8 +53,12 @@ absl::StatusOr<StepStats> Exchange::Commit(Progress& progress) {
                             step_.Conclude([&] { return method_->Commit(step_); }));
   progress.selection.clear();
   if (!stats.skipped) {
-    progress = {step_.number() + 1, next_, step_.progress.method_state,
-                std::move(step_.next_selection)};
+    progress = {step_.number() + 1,
+                next_,
+                step_.progress.method_state,
+                std::move(step_.next_selection),
+                progress.density,
+                next_share_};
   }
   return stats;
 }
@@ -69,6 +73,9 @@ absl::Status Exchange::TakeResult(uint32_t shard, const Message& reply) {
     step_.stats.skipped = true;
   } else {
     if (!step_.finite()) return Invalid("the result ignores this rank's Inf or NaN");
+    if (shard == step_.shape.lead_shard()) {
+      next_share_ = result.share() > 0 ? std::min(result.share(), 1.0F) : 0;
+    }
     if (step_.shape.steered() && shard == step_.shape.lead_shard()) {
       if (!result.has_next()) return Invalid("the result has no plan for the next step");
       next_ = FromWire(result.next());

@@ -13,6 +13,18 @@
 
 namespace thresher {
 
+// What a worker brings to a step. The pieces stay valid until the step ends.
+struct StepInput {
+  Gradient gradient;
+  Gradient weights;
+  bool spoilt = false;  // Counts as an Inf or NaN in the gradient.
+  Step::Apply apply = nullptr;
+  std::optional<wire::ReplicaStatus> replica_status = std::nullopt;  // A replica's.
+  // These two are as in the header.
+  bool idle = false;
+  wire::Effort effort = {};
+};
+
 // Does no I/O and reads no clock. Changes neither the gradient nor the residual before Commit.
 class Exchange {
  public:
@@ -26,9 +38,8 @@ class Exchange {
   ScanRule Open(const Progress& progress);
 
   // Ends the scan, and posts each shard's first message. `backend` and the pieces stay valid until
-  // Commit. `spoilt` counts as an Inf or NaN in the gradient.
-  absl::Status Start(Backend& backend, const Gradient& gradient, const Gradient& weights,
-                     bool spoilt, Step::Apply apply = nullptr);
+  // Commit.
+  absl::Status Start(Backend& backend, const StepInput& input);
 
   // Takes a Selection, a Relay, a Chunk or a Result of this round. A repeat is ignored.
   absl::Status Handle(uint32_t shard, const Message& reply);
@@ -49,6 +60,7 @@ class Exchange {
   std::vector<bool> has_result_;
   size_t num_results_ = 0;
   Assignment next_;
+  float next_share_ = 0;
 };
 
 }  // namespace thresher

@@ -12,6 +12,11 @@ namespace {
 
 constexpr size_t kShardsExplained = 8;
 
+// Roughly: the job's names, framing, encryption and TCP's headers add to it.
+uint64_t SizeOnLink(const Message& message) {
+  return 200 + message.header.ByteSizeLong() + message.payload.size() * 21 / 20;
+}
+
 // Orders causes, so that a timeout reports the gravest: ranks look late to some shards while they
 // wait for another. A cause that is not listed is why a rank has left, and is the gravest of all.
 int Gravity(Cause cause) {
@@ -40,11 +45,14 @@ RoundEngine::RoundEngine(Config config, std::unique_ptr<Method> method, uint64_t
 
 absl::Status RoundEngine::StartStep(Backend& backend, const StepInput& input, uint64_t step) {
   session_.BeginRound(step);
-  THRESHER_RETURN_IF_ERROR(
-      exchange_.Start(backend, input.gradient, input.weights, input.spoilt, input.apply));
+  THRESHER_RETURN_IF_ERROR(exchange_.Start(backend, input));
   in_round_ = true;
   idle_ = input.idle;
   replica_status_ = input.replica_status;
+  effort_ = input.effort;
+  effort_.set_density(static_cast<float>(exchange_.progress().density));
+  link_load_ = {};
+  sent_at_.reset();
   if (roster_ != 0) recorder_.emplace(config_.shape.num_shards(), exchange_.progress().selection);
   SendPending();
   return absl::OkStatus();
@@ -66,6 +74,10 @@ bool RoundEngine::HasSentAll() {
   return true;
 }
 
+void RoundEngine::NoteTime(absl::Time now) {
+  if (!sent_at_ && HasSentAll()) sent_at_ = now;
+}
+
 absl::StatusOr<bool> RoundEngine::Handle(uint32_t shard, const Message& message, absl::Time now) {
   THRESHER_ASSIGN_OR_RETURN(const bool of_round, session_.Handle(shard, message, now));
   if (!of_round || !in_round_) return false;
@@ -77,6 +89,11 @@ absl::StatusOr<bool> RoundEngine::Handle(uint32_t shard, const Message& message,
     if (!message.header.result().has_replica_status())
       return Invalid("the result does not say how the ranks stand");
     joint_status_ = message.header.result().replica_status();
+    waited_ = absl::Seconds(message.header.result().waited_seconds());
+  }
+  if (!complete()) {
+    link_load_.received_bytes += SizeOnLink(message);
+    link_load_.time = std::max(now - sent_at_.value_or(now) - waited_, absl::ZeroDuration());
   }
   THRESHER_RETURN_IF_ERROR(exchange_.Handle(shard, message));
   if (recorder_) recorder_->Note(shard, message);
@@ -124,11 +141,12 @@ void RoundEngine::SendPending() {
     header.set_idle(idle_);
     if (replica_status_) {
       header.set_training_step(replica_status_->steps());
-      header.set_lag(replica_status_->lag());
+      if (effort_.ByteSizeLong() > 0) *header.mutable_effort() = effort_;
     }
     if (replica_status_ && header.has_values() && outgoing.shard == config_.shape.lead_shard()) {
       *header.mutable_values()->mutable_replica_status() = *replica_status_;
     }
+    link_load_.sent_bytes += SizeOnLink(outgoing.message);
     session_.Send(std::move(outgoing));
   }
   pending.clear();

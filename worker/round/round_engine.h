@@ -14,14 +14,12 @@
 
 namespace thresher {
 
-// What a worker brings to a step. The pieces stay valid until the step ends.
-struct StepInput {
-  Gradient gradient;
-  Gradient weights;
-  bool spoilt = false;  // Counts as an Inf or NaN in the gradient.
-  Step::Apply apply = nullptr;
-  std::optional<wire::ReplicaStatus> replica_status = std::nullopt;  // A replica's.
-  bool idle = false;                                                 // As in the header.
+// What the last round has asked of a worker's link.
+struct LinkLoad {
+  uint64_t sent_bytes = 0;
+  uint64_t received_bytes = 0;
+  // From sending the values to having all results, less the wait for other ranks.
+  absl::Duration time;
 };
 
 // An elastic worker makes one for each roster, and any other has one for its whole life. Does no
@@ -47,12 +45,15 @@ class RoundEngine {
   bool complete() const { return collective_ ? collective_->complete() : exchange_.complete(); }
   // Whether the shards may have all that they need of this worker for its step.
   bool HasSentAll();
+  // Call it after the work of each other call, so that this is not taken for the link's time.
+  void NoteTime(absl::Time now);
   // Returns whether the message has moved the round on.
   absl::StatusOr<bool> Handle(uint32_t shard, const Message& message, absl::Time now);
 
   // ---- Once the round is complete.
 
   const wire::ReplicaStatus& joint_status() const { return joint_status_; }
+  const LinkLoad& link_load() const { return link_load_; }
   Record MakeRecord(const Position& before, uint64_t job) const;
   std::vector<Message> TakeCollectiveResults() { return collective_->TakeResults(); }
   void EndRound();
@@ -75,7 +76,11 @@ class RoundEngine {
   std::optional<CollectiveRound> collective_;
   std::optional<Recorder> recorder_;  // In a roster.
   std::optional<wire::ReplicaStatus> replica_status_;
+  wire::Effort effort_;
   wire::ReplicaStatus joint_status_;
+  LinkLoad link_load_;
+  std::optional<absl::Time> sent_at_;
+  absl::Duration waited_;  // For other ranks, at the lead shard.
 };
 
 }  // namespace thresher

@@ -30,6 +30,12 @@ void LinkMonitor::NoteEcho(const wire::Echo& echo) {
   news_.must_ping = !unanswered_ && quiet_ > redial_after_;
 }
 
+// Queues only ever add to a round trip, so a longer one is believed by degrees.
+void LinkMonitor::NoteRoundTrip(absl::Duration time) {
+  const bool first = news_.round_trip == absl::ZeroDuration();
+  news_.round_trip = first ? time : std::min(time, 1.01 * news_.round_trip);
+}
+
 void LinkMonitor::NoteRedial(const Endpoint& endpoint) {
   news_.reconnect_to = endpoint;
   news_.must_reconnect = true;

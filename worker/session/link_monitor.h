@@ -19,6 +19,8 @@ class LinkMonitor {
 
   void NoteStage(LinkStage stage) { news_.stage = stage; }
   void NoteEcho(const wire::Echo& echo);
+  // From a heartbeat to its echo.
+  void NoteRoundTrip(absl::Duration time);
   // Both connections are being made again, to `endpoint`.
   void NoteRedial(const Endpoint& endpoint);
   // Counts silence. Call it at each heartbeat, with the time since the one before.

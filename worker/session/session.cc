@@ -38,6 +38,7 @@ Session::Session(const Config& config, uint64_t incarnation, std::vector<Outgoin
       roster_id_(origin.roster),
       round_(origin.round),
       all_finished_(origin.round),
+      rows_dealt_(origin.rows_dealt),
       spec_(Serialise(config.spec)),
       links_(config.servers.size()),
       outbox_(outbox) {
@@ -68,6 +69,12 @@ void Session::Post(uint32_t shard, Message message) {
 bool Session::IsUp(uint32_t shard) const {
   const absl::Duration patience = std::max(absl::Seconds(1), 4 * HeartbeatInterval(config_));
   return links_[shard].welcomed && links_[shard].news.since_last_echo <= patience;
+}
+
+absl::Duration Session::RoundTrip() const {
+  absl::Duration longest;
+  for (const Link& link : links_) longest = std::max(longest, link.news.round_trip);
+  return longest;
 }
 
 absl::StatusOr<bool> Session::Handle(uint32_t shard, const Message& message, absl::Time now) {
@@ -213,6 +220,8 @@ void Session::SayHello(uint32_t shard) {
   hello.set_incarnation(incarnation_);
   hello.set_roster_id(roster_id_);
   hello.set_shard(shard);
+  hello.set_rows_dealt(rows_dealt_);
+  if (config_.spec.has_replication()) hello.set_host(config_.host);
   if (roster_id_ != 0 && link.attempt > 0)
     hello.set_resending(static_cast<uint32_t>(link.kept.size()));
   message.SetPayload(spec_);

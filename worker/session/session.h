@@ -22,6 +22,7 @@ struct LinkNews {
   bool must_ping = false;               // The shard has had no message from it for a while.
   bool must_reconnect = false;          // The connections may be dead without knowing it.
   Endpoint reconnect_to = {};
+  absl::Duration round_trip = {};  // Without queues. Zero until the first echo.
 };
 
 // Delivers each message of a round until the round is over, whatever happens to connections and
@@ -32,6 +33,7 @@ class Session {
   struct Origin {
     uint64_t roster = 0;
     uint64_t round = 0;
+    uint64_t rows_dealt = 0;
   };
   // Says Hello to every shard. What is to be sent goes into `outbox`, in order. That and `config`
   // outlive this. `incarnation` is random.
@@ -51,6 +53,12 @@ class Session {
   bool ever_welcomed(uint32_t shard) const { return links_[shard].ever_welcomed; }
   // Whether it knows this worker, and has answered of late.
   bool IsUp(uint32_t shard) const;
+
+  // Of the farthest shard.
+  absl::Duration RoundTrip() const;
+  // As in Rows.
+  uint64_t rows_dealt() const { return rows_dealt_; }
+  void NoteRowsDealt(uint64_t dealt) { rows_dealt_ = std::max(rows_dealt_, dealt); }
 
   // Returns whether `message` is a Selection, a Relay, a Chunk or a Result of the current round.
   absl::StatusOr<bool> Handle(uint32_t shard, const Message& message, absl::Time now);
@@ -107,6 +115,7 @@ class Session {
   uint64_t round_;
   uint64_t step_ = 0;
   uint64_t all_finished_;
+  uint64_t rows_dealt_;
   absl::Time needed_at_ = absl::InfinitePast();
   Payload spec_;
   std::vector<Link> links_;

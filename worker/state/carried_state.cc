@@ -101,6 +101,7 @@ std::string DescribeDevice(std::optional<int> device) {
 CarriedState::CarriedState(const Config& config, std::unique_ptr<Backend> backend, Plan first_plan)
     : config_(config), first_plan_(std::move(first_plan)), backend_(std::move(backend)) {
   progress_.assignment = first_plan_.ForPartition(config.rank);
+  progress_.density = config.spec.replication().first_density();
 }
 
 absl::Status CarriedState::MoveTo(std::optional<int> device) {
@@ -183,7 +184,7 @@ absl::Status CarriedState::Load(const ClientState& state) {
 
 void CarriedState::LoadProgress(const ClientState& state) {
   loaded_ = true;
-  progress_ = {state.step, AssignmentAfter(state), state.method_state};
+  progress_ = {state.step, AssignmentAfter(state), state.method_state, {}, progress_.density};
 }
 
 Assignment CarriedState::AssignmentAfter(const ClientState& state) const {

@@ -97,6 +97,7 @@ class ShardSum final : public SharedSelection {
         step.backend->Gather(step.gradient, SelectionAt(shard), wire, values.get()));
     const uint64_t chunk_bytes = ChunkBytes(wire, size_bytes, step.chunk_bytes);
     means_[shard] = {values, buffers_[shard].means.Take(size_bytes), size_bytes, chunk_bytes};
+    if (step.sits_out) return Payload();
     std::span<const uint8_t> rest(values.get(), size_bytes);
     for (uint32_t number = 0; rest.size() > chunk_bytes; rest = rest.subspan(chunk_bytes)) {
       Message chunk;

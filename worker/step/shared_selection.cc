@@ -130,7 +130,7 @@ absl::Status SharedSelection::SendPicks(Step& step) {
   wire::LoadReport report;
   ToWire(step.progress.assignment, *report.mutable_assignment());
   const auto pick = [&]() -> Picks {
-    if (!step.finite()) return Deal({}, DealingFor(step));
+    if (!step.finite() || step.sits_out) return Deal({}, DealingFor(step));
     return step.progress.selection.empty() ? picker_->Pick(step, report) : PickEarly(step, report);
   };
   THRESHER_ASSIGN_OR_RETURN(const std::vector<CodedList> picks, pick());

@@ -23,6 +23,8 @@ struct Progress {
   std::vector<int64_t> method_state;  // The method checks it before use.
   // If the job picks early: each shard's selection for this step. Otherwise, or at first, none.
   std::vector<CodedList> selection = {};
+  double density = 0;  // If the lead shard sets it.
+  float share = 0;     // As in Result.
 };
 
 struct Step {
@@ -51,7 +53,7 @@ struct Step {
   }
 
   uint64_t number() const { return progress.step; }
-  uint64_t target() const { return shape.TargetCount(progress.step); }
+  uint64_t target() const { return shape.TargetCount(progress.step, progress.density); }
   bool finite() const { return scan.finite; }
 
   const JobShape& shape;
@@ -66,6 +68,7 @@ struct Step {
   Gradient gradient = {};
   Gradient weights = {};                       // If the method needs them.
   Apply apply = nullptr;                       // If `gradient` is a replica's unsent change.
+  bool sits_out = false;                       // It sends neither picks nor values.
   ScanResult scan = {};                        // What the scan for Method::Rule has found.
   std::vector<CodedList> next_selection = {};  // For the next step's Progress.
   Mailbox mail = Mailbox(shape);

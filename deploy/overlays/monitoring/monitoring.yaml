@@ -1010,6 +1010,178 @@ data:
        },
        "id": 19,
        "panels": [],
+       "title": "Unequal machines",
+       "type": "row"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "The steps that it takes itself in a second. The job's steps are the fastest one's.",
+       "fieldConfig": {
+        "defaults": {
+         "custom": {
+          "axisSoftMin": 0
+         },
+         "noValue": "in lockstep",
+         "unit": "short"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 8,
+        "w": 8,
+        "x": 0,
+        "y": 32
+       },
+       "id": 20,
+       "options": {
+        "legend": {
+         "calcs": [],
+         "displayMode": "list",
+         "placement": "bottom",
+         "showLegend": true
+        },
+        "tooltip": {
+         "mode": "multi",
+         "sort": "desc"
+        }
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max by (rank, host) (thresher_job_member_steps_per_second{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": false,
+         "legendFormat": "{{rank}} on {{host}}",
+         "range": true,
+         "refId": "A"
+        }
+       ],
+       "title": "Speed of each replica",
+       "transparent": false,
+       "type": "timeseries"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "By each replica's steps, and the samples in them.",
+       "fieldConfig": {
+        "defaults": {
+         "custom": {
+          "axisSoftMin": 0
+         },
+         "noValue": "not replicas",
+         "unit": "percentunit"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 8,
+        "w": 8,
+        "x": 8,
+        "y": 32
+       },
+       "id": 21,
+       "options": {
+        "legend": {
+         "calcs": [],
+         "displayMode": "list",
+         "placement": "bottom",
+         "showLegend": true
+        },
+        "tooltip": {
+         "mode": "multi",
+         "sort": "desc"
+        }
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max by (rank, host) (thresher_job_member_share_ratio{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": false,
+         "legendFormat": "{{rank}} on {{host}}",
+         "range": true,
+         "refId": "A"
+        }
+       ],
+       "title": "Share of the work",
+       "transparent": false,
+       "type": "timeseries"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "As the rounds have shown it. With compression auto, the slowest sets the density.",
+       "fieldConfig": {
+        "defaults": {
+         "custom": {
+          "axisSoftMin": 0
+         },
+         "noValue": "in lockstep",
+         "unit": "Bps"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 8,
+        "w": 8,
+        "x": 16,
+        "y": 32
+       },
+       "id": 22,
+       "options": {
+        "legend": {
+         "calcs": [],
+         "displayMode": "list",
+         "placement": "bottom",
+         "showLegend": true
+        },
+        "tooltip": {
+         "mode": "multi",
+         "sort": "desc"
+        }
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max by (rank, host) (thresher_job_member_link_bytes_per_second{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": false,
+         "legendFormat": "{{rank}} on {{host}}",
+         "range": true,
+         "refId": "A"
+        }
+       ],
+       "title": "Link of each replica",
+       "transparent": false,
+       "type": "timeseries"
+      },
+      {
+       "collapsed": false,
+       "gridPos": {
+        "h": 1,
+        "w": 24,
+        "x": 0,
+        "y": 40
+       },
+       "id": 23,
+       "panels": [],
        "title": "Elastic jobs",
        "type": "row"
       },
@@ -1033,9 +1205,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 32
+        "y": 41
        },
-       "id": 20,
+       "id": 24,
        "options": {
         "legend": {
          "calcs": [],
@@ -1108,9 +1280,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 32
+        "y": 41
        },
-       "id": 21,
+       "id": 25,
        "options": {
         "legend": {
          "calcs": [],
@@ -1172,9 +1344,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 32
+        "y": 41
        },
-       "id": 22,
+       "id": 26,
        "options": {
         "legend": {
          "calcs": [],
@@ -1211,9 +1383,9 @@ data:
         "h": 1,
         "w": 24,
         "x": 0,
-        "y": 40
+        "y": 49
        },
-       "id": 23,
+       "id": 27,
        "panels": [],
        "title": "Training and selection",
        "type": "row"
@@ -1237,9 +1409,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 41
+        "y": 50
        },
-       "id": 24,
+       "id": 28,
        "options": {
         "legend": {
          "calcs": [],
@@ -1300,9 +1472,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 41
+        "y": 50
        },
-       "id": 25,
+       "id": 29,
        "options": {
         "legend": {
          "calcs": [],
@@ -1352,9 +1524,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 41
+        "y": 50
        },
-       "id": 26,
+       "id": 30,
        "options": {
         "legend": {
          "calcs": [],
@@ -1404,9 +1576,9 @@ data:
         "h": 8,
         "w": 12,
         "x": 0,
-        "y": 49
+        "y": 58
        },
-       "id": 27,
+       "id": 31,
        "options": {
         "legend": {
          "calcs": [],
@@ -1457,9 +1629,9 @@ data:
         "h": 8,
         "w": 12,
         "x": 12,
-        "y": 49
+        "y": 58
        },
-       "id": 28,
+       "id": 32,
        "options": {
         "legend": {
          "calcs": [],
@@ -1509,9 +1681,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 57
+        "y": 66
        },
-       "id": 29,
+       "id": 33,
        "options": {
         "legend": {
          "calcs": [],
@@ -1562,9 +1734,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 57
+        "y": 66
        },
-       "id": 30,
+       "id": 34,
        "options": {
         "legend": {
          "calcs": [],
@@ -1614,9 +1786,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 57
+        "y": 66
        },
-       "id": 31,
+       "id": 35,
        "options": {
         "legend": {
          "calcs": [],
@@ -1672,9 +1844,9 @@ data:
         "h": 4,
         "w": 24,
         "x": 0,
-        "y": 65
+        "y": 74
        },
-       "id": 32,
+       "id": 36,
        "options": {
         "colorMode": "value",
         "graphMode": "none",
@@ -1736,9 +1908,9 @@ data:
         "h": 1,
         "w": 24,
         "x": 0,
-        "y": 69
+        "y": 78
        },
-       "id": 33,
+       "id": 37,
        "panels": [],
        "title": "Shards",
        "type": "row"
@@ -1762,9 +1934,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 70
+        "y": 79
        },
-       "id": 34,
+       "id": 38,
        "options": {
         "legend": {
          "calcs": [],
@@ -1814,9 +1986,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 70
+        "y": 79
        },
-       "id": 35,
+       "id": 39,
        "options": {
         "legend": {
          "calcs": [],
@@ -1866,9 +2038,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 70
+        "y": 79
        },
-       "id": 36,
+       "id": 40,
        "options": {
         "legend": {
          "calcs": [],

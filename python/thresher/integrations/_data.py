@@ -1,7 +1,8 @@
 """Makes sites that have the same data read different parts of it.
 
-Of n sites, each begins with its own nth of the items, and then goes on to those of the next site.
-So an epoch is as long as without thresher, and a site that has data of its own reads all of it.
+Where workers come and go or differ in speed, a plain loader gets its rows from a `BatchSampler`.
+Otherwise each of n sites begins with its own nth of the items, and then goes on to those of the
+next site. Either way, an epoch is as long as without thresher.
 """
 
 from __future__ import annotations
@@ -15,7 +16,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from thresher.torch import _fingerprints
+from thresher.torch import BatchSampler, Replica, _fingerprints
+
+# Samplers that give each row once in an epoch, by their names, and whether they shuffle.
+_PLAIN_SAMPLERS = {"RandomSampler": True, "SeedableRandomSampler": True, "SequentialSampler": False}
 
 
 class Turn(NamedTuple):
@@ -71,7 +75,7 @@ class _Indices(_Reordered):
 
     def __iter__(self) -> Iterator[Any]:
         site, sites, unaligned = self._turn()
-        if sites == 1 or not _has_length(self._inner):
+        if sites == 1 or not has_length(self._inner):
             yield from super().__iter__()
             return
         items = list(self._inner)
@@ -79,6 +83,60 @@ class _Indices(_Reordered):
             random.Random(site).shuffle(items)
         for first in range(site, site + sites):
             yield from items[first % sites :: sites]
+
+
+class _Dealt(_Reordered):
+    """Acts as the batch sampler `inner` does, but takes its batches from the job's sequence."""
+
+    def __init__(self, inner: Any, sampler: BatchSampler) -> None:
+        batches = itertools.chain.from_iterable(itertools.repeat(sampler))
+        vars(self).update(_inner=inner, _batches=batches, _num_unused=0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        unused, vars(self)["_num_unused"] = min(self._num_unused, len(self)), 0
+        yield from itertools.repeat([], unused)
+        yield from itertools.islice(self._batches, len(self) - unused)
+
+
+def deal(loader: Any, replica: Replica, undo: contextlib.ExitStack) -> bool:
+    """Has the job deal the rows of a plain DataLoader. Returns False for any other."""
+    inner = _unwrap(loader)
+    own = getattr(inner, "batch_sampler", None)
+    if isinstance(own, _Dealt):
+        return True
+    batches = own.batch_sampler if type(own).__name__ == "BatchSamplerShard" else own
+    if type(batches) is not torch.utils.data.BatchSampler or type(loader).__name__.endswith(
+        "Dispatcher"
+    ):
+        return False
+    rows = batches.sampler
+    if type(rows) is torch.utils.data.DistributedSampler:
+        shuffle = rows.shuffle
+    elif type(rows).__name__ in _PLAIN_SAMPLERS and not getattr(rows, "replacement", False):
+        shuffle = _PLAIN_SAMPLERS[type(rows).__name__]
+        if len(rows) != len(inner.dataset):  # type: ignore[arg-type]
+            return False
+    else:
+        return False
+    # Under tensor parallelism, several of a site's ranks read the same batch.
+    readers = getattr(own, "num_processes", getattr(rows, "num_replicas", 1))
+    if readers != len(replica._site.ranks) or getattr(own, "split_batches", False):
+        return False
+    sampler = BatchSampler(replica, len(inner.dataset), batches.batch_size, shuffle=shuffle)
+    _set(inner, "batch_sampler", _Dealt(own, sampler))
+    undo.callback(_set, inner, "batch_sampler", own)
+    return True
+
+
+def spare_rows(loader: Any, batches: int) -> None:
+    """For a trainer that resumes by passing over that many batches, which must take no rows."""
+    if isinstance(dealt := getattr(_unwrap(loader), "batch_sampler", None), _Dealt):
+        vars(dealt)["_num_unused"] = batches
+
+
+def batch_size_of(loader: Any) -> int | None:
+    sampler = getattr(_unwrap(loader), "batch_sampler", None)
+    return getattr(sampler, "batch_size", None) or getattr(loader, "batch_size", None)
 
 
 def hash_of_streams(loaders: Iterable[Any]) -> int:
@@ -134,7 +192,7 @@ def _set(loader: DataLoader[Any], name: str, value: object) -> None:
     loader._iterator = None  # Persistent workers would keep the old one.
 
 
-def _has_length(items: Iterable[Any]) -> bool:
+def has_length(items: Iterable[Any]) -> bool:
     try:
         len(items)  # type: ignore[arg-type]
     except (TypeError, NotImplementedError):

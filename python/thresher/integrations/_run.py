@@ -24,6 +24,7 @@ _OF_A_SITE = {"rank", "world_size", "elastic"}
 _OF_A_REPLICA = _OF_A_SITE | {
     *("send", "every", "delay", "look_ahead", "outer_lr", "outer_momentum", "scale_outer_lr"),
     *("round_trips", "trend", "decay", "offload", "state", "min_workers", "grace", "will_train"),
+    *("pace", "samples", "max_megabits"),
 }
 _OF_A_HOOK = {"by_node", "check_replicas"}
 
@@ -34,7 +35,10 @@ log = logging.getLogger("thresher")
 
 def uses_hook(model: nn.Module, options: Mapping[str, Any]) -> bool:
     return (
-        ddp_of(model) is not None and not _is_site(options) and not _given(options, _OF_A_REPLICA)
+        ddp_of(model) is not None
+        and not _is_site(options)
+        and not _given(options, _OF_A_REPLICA)
+        and options.get("compression") != "auto"
     )
 
 
@@ -61,6 +65,7 @@ class Run:
         self.elastic = bool(options.get("elastic"))
         self.is_site = _is_site(options)
         self.divides_data = options.pop("divide_data", True) and self.is_site
+        self._has_samples = options.get("samples") is not None
         self._optimizers = _optimizer.as_list(optimizers)
         self._schedulers = schedulers
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -77,6 +82,11 @@ class Run:
             self.exchange = thresher.torch.register(model, **given)
             return
         if (ddp := ddp_of(model)) is not None and not self.is_site:
+            if options.get("pace") == "own":
+                raise ValueError(
+                    "a trainer's ranks wait for each other to log and save, so they cannot each "
+                    'have pace="own"; start a trainer for each worker, as a site'
+                )
             self._unsynced, model = True, ddp.module
             ddp.register_comm_hook(None, noop_hook)
             ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
@@ -84,7 +94,7 @@ class Run:
         options = {name: value for name, value in options.items() if name not in _OF_A_HOOK}
         if options.get("adapt_optimizer"):
             options.setdefault("send", "gradients")
-        if self.elastic:
+        if self.elastic or options.get("pace") == "own":
             state = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
             options["state"] = state | dict(options.get("state") or {})
         self.exchange = thresher.torch.attach(model, list(optimizers), _resumes=resumes, **options)
@@ -94,6 +104,16 @@ class Run:
         """The replica, or None if the run uses the hook or has left its job."""
         is_live = isinstance(self.exchange, Replica) and not self.has_ended
         return cast(Replica, self.exchange) if is_live else None
+
+    @property
+    def steps_can_jump(self) -> bool:
+        """Whether the replica's step can run ahead of the steps that the trainer has taken."""
+        return (replica := self.replica) is not None and (self.elastic or replica.pace == "own")
+
+    def set_samples(self, batch_size: int | None, accumulation: int) -> None:
+        """From a rank's batch, unless the user has given them or its size is not known."""
+        if (replica := self.replica) is not None and batch_size and not self._has_samples:
+            replica.samples = batch_size * accumulation * len(replica._site.ranks)
 
     @property
     def stop_requested(self) -> bool:
@@ -114,14 +134,19 @@ class Run:
         alike = (hashes == hashes[replica.member]).tolist()
         self._turn_in_streams = _data.Turn(sum(alike[: replica.member]), sum(alike))
 
-    def divided(self, loader: Any, undo: contextlib.ExitStack) -> Any:
-        """The loader that this site trains from. The trainer divides the data within a site."""
+    def divided(self, loader: Any, undo: contextlib.ExitStack, *, is_only: bool = True) -> Any:
+        """The loader that this site trains from. The trainer divides the data within a site.
+
+        A job has one sequence of rows, so rows are dealt only to a loader that `is_only`.
+        """
         if not self.divides_data or (replica := self.replica) is None:
+            return loader
+        if self.steps_can_jump and is_only and _data.deal(loader, replica, undo):
             return loader
 
         def turn() -> _data.Turn:
             sites = max(replica.workers, replica.member + 1)
-            return _data.Turn(replica.member, sites, unaligned=self.elastic)
+            return _data.Turn(replica.member, sites, unaligned=self.steps_can_jump)
 
         return _data.divided(loader, turn, lambda: self._turn_in_streams or turn(), undo)
 
@@ -263,6 +288,13 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any], undo: contextlib
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, functools.partial(wrapper, method))
+
+
+def multiple_in(first: int, end: int, period: int) -> int | None:
+    """The last multiple of `period` from `first` up to, but without, `end`."""
+    if period < 1 or (last := (end - 1) // period * period) < first:
+        return None
+    return last
 
 
 def _numbers_in(state: Mapping[str, Any]) -> dict[str, float]:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thresher.integrations import _files, _run
+from thresher.integrations import _data, _files, _run
 from thresher.torch import Hook, Replica
 
 # The library has two names, and a trainer takes only callbacks from its own.
 if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback, LightningModule, Trainer
-    from pytorch_lightning.callbacks import BaseFinetuning
+    from pytorch_lightning.callbacks import BaseFinetuning, ModelCheckpoint
     from pytorch_lightning.strategies import DeepSpeedStrategy
 else:
     from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.callbacks import BaseFinetuning
+    from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
     from lightning.pytorch.strategies import DeepSpeedStrategy
 
 
@@ -90,8 +91,8 @@ class ThresherCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, options = trainer.strategy.model, dict(self._options)
         assert model is not None
-        if options.get("elastic") and trainer.max_steps < 0:
-            raise ValueError("an elastic job ends by its steps; give the trainer max_steps")
+        if (options.get("elastic") or options.get("pace") == "own") and trainer.max_steps < 0:
+            raise ValueError("such a job ends by its steps; give the trainer max_steps")
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if thawing := [each for each in callbacks if isinstance(each, BaseFinetuning)]:
             if trainer.world_size > 1 and _run.ddp_averages(model, options):
@@ -140,30 +141,44 @@ class ThresherCallback(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._divide_data(trainer)  # The trainer may have made new loaders.
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *given: Any) -> None:
         assert self._run is not None
         if figures := self._run.figures():
             pl_module.log_dict(figures, on_step=True, on_epoch=False)
+        behind = self._steps_behind(trainer)
+        if behind > 0:
+            _save_in_passing(trainer, behind, given)
+            _skip_batches(trainer, behind * trainer.accumulate_grad_batches)
         self._follow_job(trainer)
 
     def _divide_data(self, trainer: Trainer) -> None:
         assert self._run is not None
         loaders, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
-        if not self._run.divides_data or loaders is None or fetcher is None:
+        if loaders is None or fetcher is None:
             return
-        if loaders is not self._loaders:
+        sizes = [_data.batch_size_of(each) or 0 for each in loaders.flattened]
+        self._run.set_samples(all(sizes) * sum(sizes), trainer.accumulate_grad_batches)
+        if self._run.divides_data and loaders is not self._loaders:
             self._loaders = loaders
             self._undo.callback(setattr, self, "_loaders", None)
             self._undo.callback(setattr, loaders, "flattened", list(loaders.flattened))
-            loaders.flattened = [self._run.divided(each, self._undo) for each in loaders.flattened]
+            loaders.flattened = [
+                self._run.divided(each, self._undo, is_only=len(sizes) == 1)
+                for each in loaders.flattened
+            ]
             iter(fetcher)  # The fetcher has begun to read the old loaders, so restart it.
 
     def _follow_job(self, trainer: Trainer) -> None:
-        """In an elastic job, a worker's steps jump ahead when it joins or catches up."""
         assert self._run is not None
         trainer.should_stop |= self._run.stop_requested
-        if self._run.elastic and (replica := self._run.replica) is not None:
-            _skip_steps(trainer, replica.step - trainer.global_step // len(trainer.optimizers))
+        _skip_steps(trainer, self._steps_behind(trainer))
+
+    def _steps_behind(self, trainer: Trainer) -> int:
+        """A worker's steps jump ahead when it joins, catches up, or is slower than another."""
+        assert self._run is not None
+        if not self._run.steps_can_jump or (replica := self._run.replica) is None:
+            return 0
+        return replica.step - trainer.global_step // len(trainer.optimizers)
 
     def _with_shared_weights(
         self, trainer: Trainer, call: Callable[..., Any], *args: Any, **kwargs: Any
@@ -254,6 +269,36 @@ def _skip_steps(trainer: Trainer, count: int) -> None:
     progress = automatic if trainer.lightning_module.automatic_optimization else manual
     progress.total.ready += count * len(trainer.optimizers)
     progress.total.completed += count * len(trainer.optimizers)
+
+
+def _save_in_passing(trainer: Trainer, steps: int, of_batch: tuple[Any, ...]) -> None:
+    """Makes the checkpoints that are due within the next steps, which this worker will skip."""
+    each_step = len(trainer.optimizers)
+    first, due = trainer.global_step, []
+    for saver in trainer.checkpoint_callbacks:
+        period = (
+            math.lcm(saver._every_n_train_steps, each_step)
+            if isinstance(saver, ModelCheckpoint)
+            else 0
+        )
+        if (step := _run.multiple_in(first, first + steps * each_step, period)) is not None:
+            due.append((step, saver))
+    for step, saver in sorted(due, key=lambda pair: pair[0]):
+        _skip_steps(trainer, (step - trainer.global_step) // each_step)
+        saver.on_train_batch_end(trainer, trainer.lightning_module, *of_batch)
+
+
+def _skip_batches(trainer: Trainer, count: int) -> None:
+    """Moves on in the epoch, but stops where it ends or where a validation is due."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    count = int(min(count, trainer.num_training_batches - progress.current.ready))
+    if isinstance(period := trainer.val_check_batch, int):
+        counted = progress.total if trainer.check_val_every_n_epoch is None else progress.current
+        due = _run.multiple_in(counted.ready, counted.ready + count + 1, period)
+        count = count if due is None else due - counted.ready
+    for tracker in (progress.current, progress.total):
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(tracker, name, getattr(tracker, name) + count)
 
 
 def _beside(checkpoint: Path) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from thresher.integrations import _files, _run
+from thresher.integrations import _data, _files, _run
 from thresher.torch import Hook, Replica
 
 # The Trainer that is training, the checkpoint that it resumes from, and its trial.
@@ -79,13 +80,18 @@ class ThresherCallback(TrainerCallback):
         self._undo.callback(run.exchange.close)
         if not run.is_site and _run.ddp_of(trainer.model_wrapped) is not None:
             self._hooked.add(trainer.model_wrapped)
+        run.set_samples(trainer._train_batch_size, args.gradient_accumulation_steps)
         run.compare_data([train_dataloader])
         if run.divided(train_dataloader, self._undo) is not train_dataloader:
             raise TypeError(
                 f"the training data is in a {type(train_dataloader).__name__}, which thresher "
                 "cannot divide among the sites; divide it yourself, and pass divide_data=False"
             )
-        training = _Training(trainer, run, trial, self._undo)
+        epoch_steps = _steps_in_epoch(train_dataloader, args, state)
+        if not args.ignore_data_skip:
+            skipped = state.global_step % epoch_steps * args.gradient_accumulation_steps
+            _data.spare_rows(train_dataloader, skipped)
+        training = _Training(trainer, run, trial, epoch_steps, self._undo)
         _run.wrap(trainer.callback_handler, "on_train_end", self._end(training), self._undo)
         if resumes:
             run.load(*_files.read(*folders))
@@ -114,30 +120,37 @@ class _Training:
     """Wraps methods of the Trainer, since it must act before or after all of the callbacks."""
 
     def __init__(
-        self, trainer: Trainer, run: _run.Run, trial: Any, undo: contextlib.ExitStack
+        self,
+        trainer: Trainer,
+        run: _run.Run,
+        trial: Any,
+        epoch_steps: int,
+        undo: contextlib.ExitStack,
     ) -> None:
         self.trainer = trainer
         self._run = run
         self._trial = trial
+        self._epoch_steps = epoch_steps
         self._directory = Path(trainer._get_output_dir(trial))
         self._preempted = False
         self._was_stopped = False  # By another site.
         for name in ("evaluate", "predict", "save_model"):
             _run.wrap(trainer, name, run.with_shared_weights, undo)
         _run.wrap(trainer.callback_handler, "on_save", run.with_shared_weights, undo)
+        _run.wrap(trainer.callback_handler, "on_step_end", self._end_step, undo)
         _run.wrap(trainer, "log", self._log, undo)
         _run.wrap(trainer, "_maybe_log_save_evaluate", self._after_callbacks, undo)
         _run.wrap(trainer, "_save_checkpoint", self._save, undo)
         _run.wrap(trainer, "_load_best_model", self._load_best_model, undo)
 
     def follow_job(self) -> None:
-        """In an elastic job, a worker's steps jump ahead when it joins or catches up."""
+        """A worker's steps jump ahead when it joins, catches up, or is slower than another."""
         trainer, replica = self.trainer, self._run.replica
-        if self._run.elastic and replica is not None:
+        if self._run.steps_can_jump and replica is not None:
             self._skip_steps(max(0, replica.step - trainer.state.global_step))
         is_over = trainer.state.global_step >= trainer.state.max_steps
         self._was_stopped |= self._run.stop_requested and not trainer.control.should_training_stop
-        if self._run.stop_requested or (self._run.elastic and is_over):
+        if self._run.stop_requested or (self._run.steps_can_jump and is_over):
             trainer.control.should_training_stop = True
 
     def wind_down(self, *, exact: bool = True) -> None:
@@ -157,6 +170,30 @@ class _Training:
     def end(self) -> None:
         # Sites with other validation data can each have found another best checkpoint.
         self._run.end(takes_first=self.trainer.args.load_best_model_at_end)
+
+    def _end_step(self, tell_callbacks: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+        """If the step jumps, all that was due in between is done now."""
+        args, state, control = self.trainer.args, self.trainer.state, self.trainer.control
+        first = state.global_step
+        if self._run.steps_can_jump and (replica := self._run.replica) is not None:
+            self._skip_steps(max(0, replica.step - first))
+            state.epoch = state.global_step / self._epoch_steps
+
+        def has_passed(period: int) -> bool:
+            return (
+                state.global_step > first
+                and _run.multiple_in(first, state.global_step + 1, period) is not None
+            )
+
+        control.should_log |= args.logging_strategy == "steps" and has_passed(state.logging_steps)
+        control.should_save |= args.save_strategy == "steps" and has_passed(state.save_steps)
+        if args.eval_strategy == "steps" and (args.eval_delay or 0) <= state.global_step:
+            control.should_evaluate |= has_passed(state.eval_steps)
+        # The epoch ends by the job's steps, though this worker has taken fewer.
+        control.should_epoch_stop |= self._run.steps_can_jump and (
+            has_passed(self._epoch_steps) or first % self._epoch_steps == 0
+        )
+        return tell_callbacks(*arguments, **more)
 
     def _skip_steps(self, count: int) -> None:
         """Moves the step on, without the skipped steps counting in the Trainer's mean loss."""
@@ -198,6 +235,12 @@ class _Training:
         with contextlib.suppress(OSError):  # The last rank succeeds.
             staging.rmdir()
         return None
+
+
+def _steps_in_epoch(loader: Any, args: TrainingArguments, state: TrainerState) -> int:
+    if not _data.has_length(loader):
+        return max(1, state.max_steps)
+    return max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
 
 
 def _staging(directory: Path, state: TrainerState) -> Path:

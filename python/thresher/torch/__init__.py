@@ -7,5 +7,6 @@ from thresher.torch._hook import Hook
 from thresher.torch._optimizer import MomentumWarning
 from thresher.torch._register import register
 from thresher.torch._replica import Replica
+from thresher.torch._sampler import BatchSampler
 
-__all__ = ["Hook", "MomentumWarning", "Portable", "Replica", "attach", "register"]
+__all__ = ["BatchSampler", "Hook", "MomentumWarning", "Portable", "Replica", "attach", "register"]

@@ -16,6 +16,8 @@ from torch.optim import LBFGS, Optimizer
 
 import thresher
 from thresher import _dlpack, _options
+from thresher._replica import check_state
+from thresher._schedules import Schedules
 from thresher.torch import (
     _embedded,
     _job,
@@ -38,6 +40,7 @@ from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
 
 _log = logging.getLogger("thresher")
+_LARGE = (nn.Module, Optimizer)  # What `state` may hold that is no schedule.
 _attached: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -77,8 +80,9 @@ def attach(
         metrics_port: See `interface`.
         elastic: Lets workers come and go; see docs/elastic.md. If the job is under way, this one
             gets its weights, and its loop begins at `replica.step`.
-        state: With `elastic`, the objects whose state a newcomer gets too, such as a scheduler.
-        **options: Those of `thresher.Replica`, such as `every`, `delay`, `compression`, `servers`
+        state: The objects whose state a newcomer gets too, such as a scheduler. At the workers'
+            own pace, those that count the steps keep up with `replica.step`.
+        **options: Those of `thresher.Replica`, such as `pace`, `samples`, `compression`, `servers`
             and `job`. `rank` and `world_size` count sites. They default to THRESHER_RANK and
             THRESHER_WORLD_SIZE, or else follow from the process group. Without `servers` or
             THRESHER_SERVERS, each node of the process group embeds a shard.
@@ -103,8 +107,8 @@ def attach(
     given = _options.only_given(options)
     if send == "gradients":
         given["max_grad_norm"] = max_grad_norm
-    if state is not None and not elastic:
-        raise ValueError("state is for the newcomers of an elastic job, and elastic is off")
+    check_state(state, elastic=elastic, pace=given.get("pace"))
+    small = {n: each for n, each in (state or {}).items() if not isinstance(each, _LARGE)}
     handover = Handover(state, optimizers, site, trained, rest) if elastic else None
     with contextlib.ExitStack() as job, contextlib.ExitStack() as undo:
         placement = _embedded.Placement(interface, advertise, port, metrics_port)
@@ -145,6 +149,7 @@ def attach(
             gradients,
             notes,
             handover,
+            Schedules(small),
             server,
             hooks,
             job.pop_all(),

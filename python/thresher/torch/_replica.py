@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 import thresher
 from thresher import _core
+from thresher._schedules import Schedules
 from thresher.torch import _site
 from thresher.torch._checkpoint import Portable
 from thresher.torch._copies import LeftOutOfCopies
@@ -51,6 +52,7 @@ class Replica(LeftOutOfCopies):
         gradients: Gradients | None,
         notes: Notes,
         handover: Handover | None,
+        schedules: Schedules,
         server: thresher.Server | None,
         hooks: contextlib.ExitStack,
         job: contextlib.ExitStack,
@@ -65,6 +67,7 @@ class Replica(LeftOutOfCopies):
         # `core` keeps neither of these two alive. Only an elastic job has the first.
         self._handover = handover
         self._notes = notes
+        self._schedules = schedules
         self._buffers = notes.buffers
         self._states = States(core, trained, site, self._buffers)
         self.portable = Portable(self._states.portable, self.load_state_dict)
@@ -87,6 +90,8 @@ class Replica(LeftOutOfCopies):
         )
         self._hooks = hooks
         self._loaded: Mapping[str, Any] | None = None  # Until training goes on.
+        self._is_elastic = handover is not None
+        self._num_loads = 0
         self._begun = False
         self._settled = False
         self._finished = False
@@ -111,6 +116,20 @@ class Replica(LeftOutOfCopies):
     def member(self) -> int:
         """A small number that no other worker has, to choose data by. A site's ranks share it."""
         return self._core.member
+
+    @property
+    def pace(self) -> str:
+        """As given, or as the default has made it."""
+        return self._core.pace
+
+    @property
+    def samples(self) -> float | None:
+        """How many this worker trains on in a step, with all of a site's ranks."""
+        return self._core.samples
+
+    @samples.setter
+    def samples(self, samples: float | None) -> None:
+        self._core.samples = samples
 
     @property
     def stats(self) -> thresher.StepStats | None:
@@ -273,6 +292,7 @@ class Replica(LeftOutOfCopies):
             self._undo_watch.before_result()
         results = self._count_results()
         outcome = self._core._after_step()
+        self._core._follow_steps(self._schedules)
         if outcome != _core.Outcome.NOTHING or self._undo_watch is None:
             self._spread(outcome)
         if self._undo_watch is not None:
@@ -307,6 +327,7 @@ class Replica(LeftOutOfCopies):
             if self._undo_watch is not None:
                 self._undo_watch.resume(int(state["exchange"]["step"]))
             self._loaded = state
+            self._num_loads += 1
 
         self._follow_weights()
         self._site.gather(load, "of this site could not load")

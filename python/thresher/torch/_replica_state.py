@@ -45,7 +45,7 @@ class States:
                 )
         state = self._replica.state_dict(portable=True)
         # torch.distributed.checkpoint loads only a checkpoint that has all of this state's keys.
-        for key in _replica_state.JOB_FIELDS:
+        for key in (*_replica_state.JOB_FIELDS, "rows_dealt"):
             state.pop(key, None)
         for key in ("method_state", "slice", "num_slices"):
             del state["exchange"][key]

@@ -82,6 +82,21 @@ class Replica {
   // Counts the step, applies the result that is due, and starts the next exchange.
   absl::StatusOr<Outcome> AfterStep();
 
+  // At this worker's own pace: how many of the job's steps the last AfterStep has passed over,
+  // beside the one that it has counted. Advance a schedule by as many.
+  uint64_t skipped_steps() const;
+  // See ReplicaOptions::samples.
+  absl::Status SetSamples(double samples);
+
+  // The job's rows, as numbers that count on through all epochs.
+  struct Rows {
+    uint64_t first = 0;
+    uint64_t count = 0;
+  };
+  // Gives 1 to `count` rows that no worker has had, also before a checkpoint that was loaded. It
+  // asks the lead shard for up to `most_ahead` more in advance, so that it seldom has to wait.
+  absl::StatusOr<Rows> DrawRows(uint64_t count, uint64_t most_ahead);
+
   // Only with Send::kGradients, and then before every step: does what Client::AllReduce does, for a
   // buffer for each tensor or one for them all. If the step is skipped, leave the optimizer alone.
   absl::StatusOr<StepStats> BeforeStep(std::span<const Buffer> gradients,
@@ -149,7 +164,9 @@ class Replica {
   // Since Create, weights at the start included.
   uint64_t sent_bytes() const;
   uint64_t received_bytes() const;
-  // Of an exchange: as given, or as `compression` has picked them.
+  Pace pace() const;
+  // Of an exchange: as given, or as `compression` has picked them. With kAutoCompression, the
+  // density is the highest, and stats() has the present one.
   double density() const;
   int grain() const;
   WireType wire() const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +19,15 @@ enum class Send : uint8_t {
   kGradients,  // In every step. The weights stay equal, and the optimizer wants
                // <thresher/recipe.h>.
 };
+
+enum class Pace : uint8_t {
+  kLockstep,  // All workers take the same steps, and a run can be repeated bit for bit.
+  kOwn,       // No worker waits for another, or for the link. See docs/pace.md.
+};
+
+// As `compression` for updates: the lead shard sets the density that the links afford. It is the
+// default at the workers' own pace.
+inline constexpr double kAutoCompression = -std::numeric_limits<double>::infinity();
 
 // `compression` counts the optimizer's steps, and `density` and `warmup_steps` count exchanges.
 struct ReplicaOptions : ClientOptions {
@@ -36,7 +46,9 @@ struct ReplicaOptions : ClientOptions {
 
   // ---- Likewise, and only for updates.
 
-  // The steps from one exchange to the next.
+  // The default is kOwn for an elastic job that gives neither `every` nor `delay`.
+  Option<Pace> pace = Option<Pace>::Default(Pace::kLockstep);
+  // The steps from one exchange to the next. At the workers' own pace, the least.
   Option<int> every = Option<int>::Default(2);
   // The steps from the start of an exchange to its result, which hide it. At most `every`, and by
   // default half of that, rounded up.
@@ -66,6 +78,12 @@ struct ReplicaOptions : ClientOptions {
 
   // ---- This rank's own.
 
+  // How many samples each step trains on, which weighs this worker against the others. With 0 it
+  // counts as much as the one with the most.
+  double samples = 0;
+  // Unless it is 0: the most that the exchanges may carry in a second, each way. It needs
+  // Pace::kOwn or kAutoCompression.
+  double max_megabits = 0;
   // For weights on a device: keeps the replica's arrays in pinned host memory.
   bool offload = false;
   // With gradients: whether the weights are compared with the others', every 99 steps.
@@ -87,5 +105,8 @@ struct ReplicaOptions : ClientOptions {
 // From "updates" or "gradients".
 absl::StatusOr<Send> ParseSend(const std::string& name);
 const char* NameOf(Send send);
+// From "own" or "lockstep".
+absl::StatusOr<Pace> ParsePace(const std::string& name);
+const char* NameOf(Pace pace);
 
 }  // namespace thresher

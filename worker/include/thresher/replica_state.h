@@ -61,6 +61,8 @@ struct ReplicaState {
   Changes changes = {};
   float advance_rate = 0;
   std::string selection = {};  // Coded. For the next exchange, if that is to take one round trip.
+  uint64_t rows_dealt = 0;     // To all workers, by Replica::DrawRows.
+  float share = 0;             // Of the job's work, or 0 if all workers count alike.
 };
 
 }  // namespace thresher

@@ -1,0 +1,107 @@
+"""Deals the rows of a data set to the workers of a job."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from thresher.torch._replica import Replica
+
+
+class BatchSampler(Sampler[list[int]]):
+    """Gives each worker batches that no other gets, as fast as it takes them.
+
+    All workers go through one sequence of rows, which is the data set in a new order for each
+    epoch. Iterating gives this worker's batches of the job's present epoch, so how many there are
+    depends on its speed. Every batch is full, and one can reach into the next epoch.
+
+    The place in the sequence is part of the replica's state. In a fixed job in lockstep, the
+    workers simply take turns, so that the run can be repeated bit for bit.
+
+    Args:
+        replica: What `attach` has returned. Unless its `samples` is set, this sets it to a batch
+            for each rank of the site. With accumulation, set it yourself.
+        num_rows: The length of the data set, which is the same on all workers.
+        batch_size: For each rank of this site. Workers may differ in it.
+        seed: The same on all workers.
+        shuffle: With False, every epoch has the data set's own order.
+    """
+
+    def __init__(
+        self, replica: Replica, num_rows: int, batch_size: int, seed: int = 0, shuffle: bool = True
+    ) -> None:
+        if not isinstance(replica, Replica):
+            raise TypeError(f"replica is a {type(replica).__name__}; expected what attach() gave")
+        for name, value in (("num_rows", num_rows), ("batch_size", batch_size)):
+            if operator.index(value) < 1:
+                raise ValueError(f"{name} is {value}; expected 1 or more")
+        self.num_rows, self.batch_size = num_rows, batch_size
+        self._replica = replica
+        self._seed = operator.index(seed) if shuffle else None
+        self._count = batch_size * len(replica._site.ranks)  # In a batch of the whole site.
+        self._epoch = 0
+        self._held: list[int] | None = None  # The places of a batch that begins the next epoch.
+        self._num_loads: int | None = None  # Of the replica's state, when this last looked.
+        self._turn = 0  # How many rows this worker has had, where the workers take turns.
+        if replica.samples is None:
+            replica.samples = self._count
+
+    @property
+    def epoch(self) -> int:
+        """Of the last batch that it has given, counted from 0 across checkpoints."""
+        return self._epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        first = True
+        while True:
+            self._notice_loads()
+            places = self._held = self._held or self._next_places()
+            # Workers that take turns must agree on where an epoch ends.
+            begin = places[0] - (self._replica.member if self._takes_turns() else 0)
+            if begin // self.num_rows != self._epoch and not first:
+                return
+            self._epoch, self._held, first = begin // self.num_rows, None, False
+            own = places[self._replica._site.slice * self.batch_size :][: self.batch_size]
+            yield [self._row_at(place) for place in own]
+
+    def _notice_loads(self) -> None:
+        replica = self._replica
+        if self._num_loads != replica._num_loads:
+            self._num_loads, self._held = replica._num_loads, None
+            self._turn = round(replica.step * (replica.samples or self._count))
+
+    def _takes_turns(self) -> bool:
+        return self._replica.pace == "lockstep" and not self._replica._is_elastic
+
+    def _next_places(self) -> list[int]:
+        """In the job's sequence."""
+        if self._takes_turns():
+            return self._next_turns()
+        site, places = self._replica._site, [0] * self._count
+        if site.slice == 0:
+            places.clear()
+            # Rows in hand are read late, or never if the worker dies, so they stay a small share.
+            most_ahead = max(2 * self._count, self.num_rows // (4 * self._replica.workers))
+            while missing := self._count - len(places):
+                places += self._replica._core._draw_rows(missing, min(most_ahead, 2**32))
+        return site.sum(torch.tensor(places)).tolist() if site.group else places
+
+    def _next_turns(self) -> list[int]:
+        replica = self._replica
+        first, self._turn = self._turn, self._turn + self._count
+        return [(first + i) * replica.workers + replica.member for i in range(self._count)]
+
+    def _row_at(self, place: int) -> int:
+        epoch, place = divmod(place, self.num_rows)
+        return place if self._seed is None else int(_order(self.num_rows, self._seed, epoch)[place])
+
+
+@functools.lru_cache(maxsize=2)
+def _order(num_rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed % 2**64, epoch]).permutation(num_rows)

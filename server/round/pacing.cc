@@ -1,0 +1,91 @@
+#include "server/round/pacing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/job/limits.h"
+
+namespace thresher {
+namespace {
+
+const wire::ReplicaStatus& StatusOf(const Message& part) {
+  return part.header.values().replica_status();
+}
+
+// 0 for what makes no sense.
+float Measured(float value) { return value > 0 && std::isfinite(value) ? value : 0; }
+
+// Where 0 stands for unknown.
+float Least(float a, float b) { return a > 0 && b > 0 ? std::min(a, b) : std::max(a, b); }
+
+// A jump is an edit if it has come to every worker that took those steps itself. It is none as soon
+// as one of them has taken the steps without it.
+void JudgeJumps(std::span<const Message> parts, wire::ReplicaStatus& all) {
+  const auto has_jumped = [](const Message& part) { return StatusOf(part).jumped(); };
+  const auto first = std::ranges::find_if(parts, has_jumped);
+  all.set_jumped(false);
+  if (first == parts.end()) return;
+  const wire::Suspicion& jump = StatusOf(*first).suspicion();
+  bool refuted = false;
+  bool undecided = false;
+  for (const Message& part : parts) {
+    const wire::ReplicaStatus& own = StatusOf(part);
+    if (own.jumped() || own.waiting() || own.suspicion().skipped_to() > jump.since()) continue;
+    (own.suspicion().until() >= jump.until() ? refuted : undecided) = true;
+  }
+  // Such a change is more likely a flipped bit than an edit, unless another worker has one too.
+  const auto is_wild = [](const Message& part) { return StatusOf(part).suspicion().wild(); };
+  refuted |= !undecided && parts.size() > 1 && std::ranges::count_if(parts, is_wild) == 1;
+  all.mutable_suspicion()->set_refuted(refuted);
+  // A sync that a worker is already waiting for will take the edit in.
+  all.set_jumped(!refuted && !undecided && !all.trains_on());
+}
+
+}  // namespace
+
+// What a link affords is an estimate of its own, and not a correction, so it cannot overshoot. The
+// margins keep the noise in it from moving the density.
+double NextDensity(double present, double affordable, double highest) {
+  const bool stays = affordable >= 0.85 * present && affordable < std::min(1.25 * present, highest);
+  if (affordable == 0 || stays) return present;
+  return std::min(std::max(std::min(affordable, 4 * present), kMinSteeredDensity), highest);
+}
+
+void JoinPacing(const JobShape& shape, std::span<const Message> parts, const Senders& senders,
+                wire::ReplicaStatus& all) {
+  if (!shape.own_pace() && !shape.steers_density()) return;
+  wire::Pacing& joint = *all.mutable_pacing();
+  float affordable = 0;
+  for (const Message& part : parts) {
+    const wire::ReplicaStatus& own = StatusOf(part);
+    affordable = Least(affordable, Measured(own.pacing().density()));
+    if (own.waiting()) {
+      joint.set_some_wait(true);
+    } else {
+      joint.set_step_seconds(Least(joint.step_seconds(), Measured(own.pacing().step_seconds())));
+    }
+  }
+  if (shape.steers_density()) {
+    const double present = shape.Density(UINT64_MAX, senders.density());
+    joint.set_round_density(static_cast<float>(present));
+    joint.set_density(
+        static_cast<float>(NextDensity(present, affordable, shape.Density(UINT64_MAX))));
+  }
+  if (!shape.own_pace()) return;
+  joint.set_round_steps(senders.steps());
+  JudgeJumps(parts, all);
+}
+
+std::vector<wire::MemberFigures> FiguresOf(std::span<const Message> parts, const Senders& senders) {
+  std::vector<wire::MemberFigures> all(std::min(parts.size(), kMaxShownRanks));
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    const wire::Pacing& own = StatusOf(parts[rank]).pacing();
+    const float seconds = Measured(own.step_seconds());
+    all[rank].set_steps_per_second(seconds > 0 ? Measured(1 / seconds) : 0);
+    all[rank].set_share(senders.Share(rank));
+    all[rank].set_megabits(Measured(own.megabits()));
+  }
+  return all;
+}
+
+}  // namespace thresher
