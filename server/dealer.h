@@ -13,6 +13,7 @@ namespace thresher {
 // It only counts. Workers turn the numbers into rows, and tell a restarted shard the count.
 class Dealer {
  public:
+  uint64_t dealt() const { return dealt_; }
   void NoteDealt(uint64_t dealt) { dealt_ = std::max(dealt_, dealt); }
 
   // Returns the answer.

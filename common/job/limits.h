@@ -78,6 +78,7 @@ constexpr uint32_t MostLanes(uint32_t num_shards) {
 
 // A replica's settings and its note travel in a header, beside a bit for each tensor.
 inline constexpr size_t kMaxSettingsBytes = size_t{32} << 10;
+inline constexpr size_t kMaxRates = 4096;
 inline constexpr size_t kMaxNoteBytes = size_t{64} << 10;
 
 // A roster travels in one header.

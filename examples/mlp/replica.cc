@@ -75,6 +75,7 @@ void Train(const Settings& settings) {
   const Images images = OrThrow(Images::Load(settings.data, "train"));
   Mlp model(static_cast<uint32_t>(options.rank));  // Every replica then gets the job's weights.
   thresher::Replica replica = OrThrow(thresher::Replica::Create(options, WeightsOf(model)));
+  OrThrow(replica.SetSamples(static_cast<double>(settings.batch_size)));
   while (replica.step() < settings.steps) {
     const float loss =
         model.Backward(images, DrawBatch(replica, settings.batch_size, images.labels.size()));

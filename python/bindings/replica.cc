@@ -218,6 +218,11 @@ void BindReplica(nb::module_& module) {
       .def("before_step", &PyReplica::BeforeStep)
       .def("after_step", Blocking(&Replica::AfterStep))
       .def("set_samples", Blocking(&Replica::SetSamples))
+      .def("limit_rates",
+           [](PyReplica& self, std::vector<float> rates) {
+             self.With([&](Replica& r) { r.LimitRates(rates); });
+             return rates;
+           })
       .def("draw_rows",
            [](PyReplica& self, uint64_t count, uint64_t most_ahead) {
              const Replica::Rows rows = Blocking(&Replica::DrawRows)(self, count, most_ahead);

@@ -281,6 +281,9 @@ class Replica:
         if self.pace == "own":
             schedules.follow(self.step, self._progress.skipped_steps)
 
+    def _limit_rates(self, rates: list[float]) -> list[float]:
+        return self._native.limit_rates(rates)
+
     def _draw_rows(self, count: int, most_ahead: int) -> range:
         first, drawn = self._native.draw_rows(count, most_ahead)
         return range(first, first + drawn)

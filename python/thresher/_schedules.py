@@ -9,6 +9,7 @@ from typing import Any
 
 # Long enough for a loss scale to settle. Until it has, a loop may leave its scheduler alone.
 _STEPS_WATCHED = 64
+_CLOCK = "last_epoch"  # Where PyTorch's schedulers count their calls.
 
 
 class Schedules:
@@ -48,23 +49,39 @@ class _Watch:
             self._owed = 0
 
     def _look(self) -> None:
-        state = self._watched.state_dict()
-        items = state.items() if isinstance(state, Mapping) else ()
-        self._seen.append(now := {key: value for key, value in items if type(value) is int})
+        self._seen.append(now := _numbers_in(self._watched.state_dict()))
         for key, value in now.items():
             if [each.get(key) for each in self._seen[-3:]] == [value - 2, value - 1, value]:
                 self._counters.append(key)
 
     def _advance(self, steps: int) -> None:
-        """By its `step()`, or else by its counters, as for one whose `step` needs a loss."""
-        try:
-            inspect.signature(self._watched.step).bind()
-        except (AttributeError, TypeError):
+        """Only a scheduler's `step()` is called. Another object's might move the weights."""
+        if _CLOCK not in self._counters or not _steps_without_arguments(self._watched):
             state = self._watched.state_dict()
-            moved = {key: state[key] + steps for key in self._counters}
+            moved = {key: state[key] + steps for key in self._counters if key in state}
             self._watched.load_state_dict({**state, **moved})
             return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(steps):
                 self._watched.step()
+
+
+def _numbers_in(state: object) -> dict[Any, int]:
+    """Those that may count steps."""
+    if not isinstance(state, Mapping):
+        return {}
+    if state.get("_schedulers") and _CLOCK not in state:  # A ChainedScheduler has no clock itself.
+        return _numbers_in(state["_schedulers"][0])
+    numbers = {key: value for key, value in state.items() if type(value) is int}
+    # A GradScaler counts this worker's own steps since its scale last changed.
+    numbers.pop("_growth_tracker", None)
+    return {_CLOCK: numbers[_CLOCK]} if _CLOCK in numbers else numbers
+
+
+def _steps_without_arguments(scheduler: Any) -> bool:
+    try:
+        inspect.signature(scheduler.step).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True

@@ -287,9 +287,11 @@ bool Coordinator::MustDissolve() const {
 uint64_t Coordinator::NameJob(const View& view) {
   if (!has_replicas_) return 0;
   const auto is_member = [&](uint64_t worker) { return members_.contains(worker); };
-  // A job whose first round is still to come keeps its id through a change of members.
+  // A founder that has yet to finish a round does not know the job's id, but is still of that job.
   const bool goes_on =
-      view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, is_member);
+      view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, [&](uint64_t worker) {
+        return is_member(worker) || candidates_.at(worker).status.member() != 0;
+      });
   if (goes_on || (view.job != 0 && view.job == memory_.job())) return memory_.job();
   memory_.founded_here =
       view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {

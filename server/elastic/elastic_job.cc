@@ -66,9 +66,10 @@ bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time n
     // After a restart, the count of dealt rows is right only once all members have been heard.
     if (coordinator_ && coordinator_->has_formed_a_roster()) {
       Send(worker, dealer_.Deal(worker, header.rows()));
+      memory_->rows_dealt = dealer_.dealt();
     }
   } else if (header.has_member_status()) {
-    if (coordinator_) coordinator_->TakeStatus(worker, header.member_status());
+    if (coordinator_) TakeStatus(worker, header.member_status());
   } else if (header.roster() != kNoRoster) {
     return rounds_.Handle(worker, peer, message, now);
   } else if (header.has_query()) {
@@ -112,6 +113,15 @@ void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
   *status.mutable_membership() = coordinator_->Describe();
   status.set_world_size(static_cast<uint32_t>(status.membership().members_size()));
   status.set_step(std::max(status.step(), coordinator_->step()));
+}
+
+void ElasticJob::TakeStatus(uint64_t worker, const wire::MemberStatus& status) {
+  // Workers that were all cut off for a while do not know which rows a dead one had drawn.
+  const bool returns = !coordinator_->has_formed_a_roster() &&
+                       status.contact() != wire::MemberStatus::CONTACT_NONE &&
+                       status.position().job() != 0 && status.position().job() == memory_->job();
+  if (returns) dealer_.NoteDealt(memory_->rows_dealt);
+  coordinator_->TakeStatus(worker, status);
 }
 
 void ElasticJob::Remove(uint64_t worker, wire::Drop why) {

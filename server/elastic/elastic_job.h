@@ -44,6 +44,7 @@ class ElasticJob {
   void Describe(wire::ShardStatus::Job& status) const;
 
  private:
+  void TakeStatus(uint64_t worker, const wire::MemberStatus& status);
   void Remove(uint64_t worker, wire::Drop why);
   void Welcome(uint64_t worker);
   void PassOn(uint64_t sender, const Message& request);

@@ -19,6 +19,7 @@ struct JobMemory {
   // Whether the last began here. If not, its members have come from before this shard's start.
   bool founded_here = false;
   std::optional<End> end;
+  uint64_t rows_dealt = 0;
 };
 
 }  // namespace thresher

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "common/job/limits.h"
 
@@ -23,7 +24,11 @@ float Least(float a, float b) { return a > 0 && b > 0 ? std::min(a, b) : std::ma
 void JudgeJumps(std::span<const Message> parts, wire::ReplicaStatus& all) {
   const auto has_jumped = [](const Message& part) { return StatusOf(part).jumped(); };
   const auto first = std::ranges::find_if(parts, has_jumped);
+  // Such a change is more likely a flipped bit than an edit, unless another worker has one too.
+  const auto is_wild = [](const Message& part) { return StatusOf(part).suspicion().wild(); };
+  const bool one_is_wild = parts.size() > 1 && std::ranges::count_if(parts, is_wild) == 1;
   all.set_jumped(false);
+  all.mutable_suspicion()->set_refuted(one_is_wild);
   if (first == parts.end()) return;
   const wire::Suspicion& jump = StatusOf(*first).suspicion();
   bool refuted = false;
@@ -31,14 +36,26 @@ void JudgeJumps(std::span<const Message> parts, wire::ReplicaStatus& all) {
   for (const Message& part : parts) {
     const wire::ReplicaStatus& own = StatusOf(part);
     if (own.jumped() || own.waiting() || own.suspicion().skipped_to() > jump.since()) continue;
-    (own.suspicion().until() >= jump.until() ? refuted : undecided) = true;
+    refuted |= own.suspicion().until() >= jump.until();
+    // One that is this far behind has paused, and will skip those steps.
+    undecided |= own.steps() + kMaxStepsAhead / 2 >= all.steps();
   }
-  // Such a change is more likely a flipped bit than an edit, unless another worker has one too.
-  const auto is_wild = [](const Message& part) { return StatusOf(part).suspicion().wild(); };
-  refuted |= !undecided && parts.size() > 1 && std::ranges::count_if(parts, is_wild) == 1;
+  refuted |= !undecided && one_is_wild;
   all.mutable_suspicion()->set_refuted(refuted);
   // A sync that a worker is already waiting for will take the edit in.
   all.set_jumped(!refuted && !undecided && !all.trains_on());
+}
+
+// The schedule of the rank that has taken the most steps itself is the least likely to lag.
+void ChooseRates(std::span<const Message> parts, wire::Pacing& joint) {
+  for (const Message& part : parts) {
+    const wire::Pacing& own = StatusOf(part).pacing();
+    if (own.steps_taken() <= joint.steps_taken() || std::cmp_greater(own.rates_size(), kMaxRates)) {
+      continue;
+    }
+    joint.set_steps_taken(own.steps_taken());
+    *joint.mutable_rates() = own.rates();
+  }
 }
 
 }  // namespace
@@ -73,6 +90,7 @@ void JoinPacing(const JobShape& shape, std::span<const Message> parts, const Sen
   }
   if (!shape.own_pace()) return;
   joint.set_round_steps(senders.steps());
+  ChooseRates(parts, joint);
   JudgeJumps(parts, all);
 }
 

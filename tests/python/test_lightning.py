@@ -247,6 +247,24 @@ def test_a_slow_site_skips_steps_but_no_save_validation_or_end(tmp_path):
     assert fast[2:] == slow[2:] == (3, ["step=120.ckpt", "step=40.ckpt", "step=80.ckpt"], 150)
 
 
+def counts_epochs(rank, path, number, options):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    wait = LambdaCallback(on_train_batch_start=lambda *_: time.sleep(0.12 if number else 0.01))
+    data = torch.utils.data.DataLoader(rows(100), 4, shuffle=True)
+    trainer = fit(path, options, others=[wait], data=data, max_steps=110, max_epochs=-1)
+    return trainer.lr_scheduler_configs[0].scheduler.last_epoch
+
+
+def test_a_slow_site_steps_its_scheduler_in_an_epoch_whose_end_it_skips(tmp_path):
+    def run(number):
+        options = {"servers": shard.address, "elastic": True, "job": "test", "world_size": 2}
+        return ranks.run(counts_epochs, 1, tmp_path / str(number), number, options)[0]
+
+    with thresher.Server(metrics_listen=None) as shard:
+        assert in_threads(run, 2) == [4, 4]
+
+
 def reads_data(rank, site, options, path):
     from torch.utils.data import DataLoader, default_collate
 

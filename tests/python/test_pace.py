@@ -126,6 +126,16 @@ def test_the_job_moves_as_far_in_a_step_as_one_worker_would(job):
     assert each_of(3, job, work, **PLAIN)[0] == pytest.approx(0.4, rel=0.2)
 
 
+def test_one_that_has_finished_does_not_thin_the_others_steps(job):
+    def work(rank, replica, weights):
+        while replica.step < (4, 100)[rank]:
+            step(replica, weights, 1e-3)
+        replica.finish()
+        return weights[0] - 1
+
+    assert each_of(2, job, work, **PLAIN)[0] == pytest.approx(0.1, rel=0.05)
+
+
 @pytest.mark.parametrize("send", ["updates", "gradients"])
 def test_samples_weigh_the_workers_in_lockstep(send):
     def work(rank, replica, weights):
@@ -196,6 +206,27 @@ def test_an_edit_takes_effect_once_also_if_a_worker_skips_its_step(job, slowness
         return weights[:10]
 
     np.testing.assert_allclose(each_of(2, job, work)[0], 3, atol=0.2)
+
+
+def test_an_edit_leads_to_a_sync_also_while_a_worker_has_paused(job):
+    """The others wait for it there, and do not train on with their changes held back."""
+
+    def work(rank, replica, weights):
+        reached = []
+        while replica.step < 300:
+            if rank == 2 and replica.step >= 20 and not reached:
+                time.sleep(2)
+                reached.append(max(steps))
+            weights[:10] += 2 * (replica.step == 100)
+            step(replica, weights, noise(rank, replica))
+            steps[rank] = replica.step
+        replica.finish()
+        return weights[:10], reached
+
+    steps = [0, 0, 0]
+    edited, reached = each_of(3, job, work)[2]
+    np.testing.assert_allclose(edited, 3, atol=0.2)
+    assert reached[0] < 250
 
 
 @pytest.mark.parametrize("broken", [0, 1])
@@ -298,13 +329,18 @@ def test_schedulers_follow_the_job_unless_they_count_epochs(job):
         optimizer = adamw(model := Mlp())
         by_step = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=200)
         by_epoch = torch.optim.lr_scheduler.StepLR(adamw(Mlp()), 1)
-        state = {"by_step": by_step, "by_epoch": by_epoch}
+        inner = torch.optim.lr_scheduler.ExponentialLR(adamw(Mlp()), 0.99)
+        chained = torch.optim.lr_scheduler.ChainedScheduler([inner])
+        state = {"by_step": by_step, "by_epoch": by_epoch, "chained": chained}
         seen = []
         with attach(model, optimizer, rank=rank, world_size=2, state=state, **job) as replica:
             while replica.step < 200:
                 time.sleep(0.05 if rank else 0.002)
                 train(model, optimizer, rank, [replica.step])
                 by_step.step()
+                inner.optimizer.step()
+                chained.step()
+                assert inner.last_epoch == replica.step
                 seen.append((replica.step, by_step.last_epoch, by_epoch.last_epoch))
             replica.finish()
         return seen
@@ -312,6 +348,46 @@ def test_schedulers_follow_the_job_unless_they_count_epochs(job):
     fast, slow = in_threads(work, 2)
     assert len(slow) < len(fast)
     assert all(step == counted and epochs == 0 for step, counted, epochs in fast + slow)
+
+
+def test_a_worker_whose_schedule_lags_trains_at_the_jobs_rate(job):
+    class Noting(torch.optim.Optimizer):
+        def step(self, closure=None):
+            self.used = self.param_groups[0]["lr"]
+
+    def work(rank):
+        optimizer = Noting((model := Mlp()).parameters(), {"lr": 1.0 + rank})
+        unknown = torch.optim.lr_scheduler.StepLR(optimizer, 100, 1 / 64)
+        with attach(model, optimizer, rank=rank, world_size=2, **job) as replica:
+            while replica.step < 199:
+                time.sleep(0.05 if rank else 0.004)
+                train(model, optimizer, rank, [replica.step])
+                unknown.step()
+            replica.finish()
+        return optimizer.used, optimizer.param_groups[0]["lr"]
+
+    assert in_threads(work, 2) == [(1 / 64, 1 / 64), (2 / 64, 2)]
+
+
+def test_counters_that_are_no_schedule_are_not_stepped():
+    class Optimizer:
+        steps = calls = 0
+
+        def step(self):
+            self.steps += 1
+            self.calls += 1
+
+        def state_dict(self):
+            return {"steps": self.steps, "_growth_tracker": self.calls}
+
+        def load_state_dict(self, state):
+            self.steps, self.calls = state["steps"], state["_growth_tracker"]
+
+    schedules = Schedules({"optimizer": (optimizer := Optimizer())})
+    for taken in range(1, 11):
+        optimizer.step()
+        schedules.follow(4 * taken, skipped=3)
+    assert (optimizer.steps, optimizer.calls) == (40, 10)
 
 
 def test_a_schedule_is_found_late_if_its_first_steps_were_left_out():

@@ -76,6 +76,28 @@ def test_workers_in_lockstep_take_turns_and_resume_at_the_same_rows(job):
     assert again == [each[70:] for each in read]
 
 
+def test_workers_in_lockstep_share_an_epoch_by_their_batches(job):
+    def work(rank):
+        optimizer = adamw(model := Mlp())
+        batch_size, accumulation = [(20, 3), (4, 1)][rank]
+        with attach(model, optimizer, rank=rank, world_size=2, samples=1 + rank, **job) as replica:
+            return list(BatchSampler(replica, 640, batch_size, accumulation=accumulation))
+
+    large, small = in_threads(work, 2)
+    assert (len(large), len(small)) == (30, 10)
+    assert sorted(itertools.chain(*large, *small)) == list(range(640))
+
+
+def test_a_sampler_that_is_made_later_in_lockstep_is_dealt_its_rows(job):
+    def work(rank):
+        reader = Reader(rank=rank, world_size=2, **job)
+        reader.read(itertools.islice(reader.sampler, 3)).rows.clear()
+        reader.read(BatchSampler(reader.replica, 400, 4)).replica.finish()
+        return reader.rows
+
+    assert sorted(itertools.chain(*in_threads(work, 2))) == list(range(400))
+
+
 def test_a_death_and_a_restarted_shard_repeat_no_row_and_skip_few():
     shards = [Shard("127.0.0.2:0")]
     job = {"servers": shards[0].address, "job": "test", "elastic": True, "world_size": 2}

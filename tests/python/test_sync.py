@@ -72,7 +72,12 @@ def test_an_inexact_finish_sends_a_few_rounds_and_not_the_model(job):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"elastic": True}, {"method": "spardl"}, {"method": "topk", "topology": "mesh"}],
+    [
+        {},
+        {"elastic": True, "pace": "lockstep"},
+        {"method": "spardl"},
+        {"method": "topk", "topology": "mesh"},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("send", ["updates", "gradients"])

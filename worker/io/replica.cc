@@ -127,6 +127,8 @@ absl::StatusOr<Replica::Outcome> Replica::AfterStep() {
 
 uint64_t Replica::skipped_steps() const { return impl_->machine().skipped_steps(); }
 
+void Replica::LimitRates(std::span<float> rates) { impl_->machine().LimitRates(rates); }
+
 absl::Status Replica::SetSamples(double samples) {
   THRESHER_RETURN_IF_ERROR(CheckSamples(samples));
   impl_->machine().SetSamples(static_cast<float>(samples));

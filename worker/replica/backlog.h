@@ -32,8 +32,8 @@ class Backlog {
 
   // The exchanges that the shared weights have had, if there are results that they lack.
   std::optional<uint64_t> first_step() const { return first_step_; }
-  // Applies all results, and returns their rounds. After a long pause it leaves out those that say
-  // nothing that the others do not.
+  // Applies all results, and returns their rounds. After a long pause it returns only the rounds
+  // that the worker must act on, and the last.
   absl::StatusOr<std::vector<Round>> Apply();
   void Clear();
 

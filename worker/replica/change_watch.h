@@ -21,9 +21,9 @@ class ChangeWatch {
   // Whether this worker was last found broken. While it is, its change is not sent.
   bool suspect() const { return changes_.broken; }
 
-  // At a worker's own pace: the next change is that of so many times the usual steps. It may be
-  // that much larger, or only by the square root, and so is judged by the one and learnt from by
-  // the other.
+  // At a worker's own pace, a change can cover `length` times the usual number of steps. It is then
+  // between sqrt(length) and `length` times as large. The watch assumes whichever of the two is
+  // kinder to the worker.
   void SetLength(float length) { length_ = std::max(1.0F, length); }
 
   // Call it when a change has gone into the residual.

@@ -16,6 +16,7 @@
 #include "worker/replica/collective.h"
 #include "worker/replica/note_carrier.h"
 #include "worker/replica/pacer.h"
+#include "worker/replica/rate_limit.h"
 #include "worker/replica/state_transfer.h"
 
 namespace thresher {
@@ -108,6 +109,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
 
   uint64_t step() const { return step_; }
   uint64_t skipped_steps() const { return skipped_steps_; }
+  void LimitRates(std::span<float> rates) { rate_limit_.Apply(rates); }
   int workers() const { return workers_; }
   int member() const { return member_; }
   const std::optional<StepStats>& stats() const { return stats_; }
@@ -327,6 +329,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   uint64_t steps_since_state_ = 0;  // Since a load or a state transfer.
   uint64_t all_taken_ = 0;          // These two count from RestartPace.
   uint64_t all_skipped_ = 0;
+  RateLimit rate_limit_;
   bool sleeps_ = false;  // It has run ahead as far as it may, and `max_megabits` allows no round.
   wire::Suspicion suspicion_;
   bool holds_jump_ = false;   // Its change has jumped, and the others have yet to show why.

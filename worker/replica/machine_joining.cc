@@ -68,6 +68,7 @@ absl::Status ReplicaMachine::RunLoad() {
   change_ = Change::kLoaded;
   RestartPace();
   steps_since_state_ = 0;
+  rate_limit_.ForgetLeader();
   worker_.rows().Resume(state.rows_dealt);
   if (rosters_ == nullptr) return EndCall();
   fetched_.reset();

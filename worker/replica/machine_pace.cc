@@ -25,6 +25,11 @@ uint64_t StepsInOffer(const Meter& meter, uint32_t every) {
   return std::max<uint64_t>(1, static_cast<uint64_t>(std::lround(every * speed)));
 }
 
+// It must catch up first, or has loaded a checkpoint and does not know yet who goes on from there.
+bool LacksAJob(const RosterClient& rosters) {
+  return rosters.adrift() || rosters.status().contact() == wire::MemberStatus::CONTACT_NONE;
+}
+
 }  // namespace
 
 absl::Status ReplicaMachine::RunStepAtOwnPace() {
@@ -34,6 +39,7 @@ absl::Status ReplicaMachine::RunStepAtOwnPace() {
     ++new_steps_;
     ++steps_ahead_;
     ++all_taken_;
+    rate_limit_.CountStep();
     ++steps_since_state_;
   }
   THRESHER_RETURN_IF_ERROR(worker_.failure());
@@ -49,7 +55,7 @@ absl::Status ReplicaMachine::RunStepAtOwnPace() {
     THRESHER_RETURN_IF_ERROR(OfferChange());
   }
   const bool must_wait =
-      steps_ahead_ >= kMaxStepsAhead || (rosters_ != nullptr && rosters_->adrift());
+      steps_ahead_ >= kMaxStepsAhead || (rosters_ != nullptr && LacksAJob(*rosters_));
   if (!must_wait) KeepUpWithJob();
   pacer_->SetStanding(Standing(), in_offer - std::min(in_offer - 1, new_steps_));
   if (!must_wait) return EndCall();
@@ -64,6 +70,7 @@ absl::Status ReplicaMachine::ApplyBacklog() {
   THRESHER_ASSIGN_OR_RETURN(const std::vector<Backlog::Round> rounds, pacer_->ApplyBacklog());
   for (const Backlog::Round& round : rounds) {
     steps_ahead_ = 0;
+    rate_limit_.TakeResult(round.joint);
     outcome_ = std::max(outcome_, Replica::Outcome::kMoved);
     THRESHER_RETURN_IF_ERROR(NoteResult(round.joint, round.stats));
     THRESHER_RETURN_IF_ERROR(JudgeAtOwnPace(round));
@@ -85,12 +92,11 @@ absl::Status ReplicaMachine::JudgeAtOwnPace(const Backlog::Round& round) {
   if (!holds_jump_) return round.offered ? Judge() : absl::OkStatus();
   if (!round.told_jump || !joint_.suspicion().refuted()) return absl::OkStatus();
   holds_jump_ = false;
-  // It may be the only worker whose change is recent enough to be the measure.
-  if (suspicion_.wild()) joint_.set_usual_change(std::max(watch_.changes().usual, kNegligible));
-  suspicion_.set_wild(false);
   // An offer that is still to be sent has the jump in it, and not the change.
   if (!pacer_->in_round()) new_steps_ += pacer_->Withdraw();
-  return Judge();
+  THRESHER_RETURN_IF_ERROR(Judge());
+  suspicion_.set_wild(false);
+  return absl::OkStatus();
 }
 
 absl::Status ReplicaMachine::OfferChange() {
@@ -108,6 +114,7 @@ absl::Status ReplicaMachine::OfferChange() {
   }
   wire::ReplicaStatus own = Standing();
   watch_.Describe(own);
+  *own.mutable_pacing() = rate_limit_.own();
   THRESHER_RETURN_IF_ERROR(notes_.Write(worker_.carried().progress().step, own));
   return pacer_->MakeOffer({std::move(own), steps, holds_jump_ || watch_.suspect()});
 }
@@ -115,9 +122,10 @@ absl::Status ReplicaMachine::OfferChange() {
 absl::Status ReplicaMachine::AbsorbForSyncAtOwnPace() {
   new_steps_ += pacer_->Withdraw();
   watch_.SetLength(static_cast<float>(new_steps_) / static_cast<float>(options().every()));
-  suspicion_.set_wild(false);
   suspicion_.set_until(step_);
   THRESHER_ASSIGN_OR_RETURN(sync_->finite, Absorb());
+  THRESHER_ASSIGN_OR_RETURN(const bool wild, IsWild());
+  suspicion_.set_wild(wild);
   // The others may have no change in that round, against which a jump could be judged.
   THRESHER_ASSIGN_OR_RETURN(const bool jumped, HasJumped());
   sync_->has_new_steps = new_steps_ > 0 && !jumped && !holds_jump_;

@@ -262,6 +262,11 @@ absl::Status ReplicaMachine::Judge() {
   using enum ChangeWatch::Verdict;
   const bool was_suspect = watch_.suspect();
   const bool in_sync = call_ == &ReplicaMachine::RunBeginSync;
+  // The job's usual change may be this worker's own, if no other has a recent one. So a wild change
+  // is measured against the worker's past.
+  if (suspicion_.wild() && joint_.suspicion().refuted()) {
+    joint_.set_usual_change(std::max(watch_.changes().usual, kNegligible));
+  }
   const ChangeWatch::Verdict verdict = watch_.Judge(joint_, in_sync);
   if (verdict == kBroken) {
     if (!was_suspect) WarnOfBrokenChange();

@@ -41,6 +41,7 @@ class ThresherCallback(Callback):
         self._resume: Callable[[_run.Run], None] | None = None
         self._resumes = False  # Whether the checkpoint has thresher's state.
         self._loaders: object = None  # The loaders that have been divided among the sites.
+        self._batches_behind = 0  # Of skipped steps, that the epoch's progress has yet to count.
         self._removed: list[str] = []  # The checkpoints that rank 0 has removed since it saved.
         self._undo = contextlib.ExitStack()
 
@@ -63,7 +64,7 @@ class ThresherCallback(Callback):
             )
             # The strategy hears of an exception last, after any callback has saved a checkpoint.
             strategy.on_exception = functools.partial(self._fail, strategy.on_exception)
-        self._resume, self._resumes = None, False
+        self._resume, self._resumes, self._batches_behind = None, False, 0
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -148,7 +149,9 @@ class ThresherCallback(Callback):
         behind = self._steps_behind(trainer)
         if behind > 0:
             _save_in_passing(trainer, behind, given)
-            _skip_batches(trainer, behind * trainer.accumulate_grad_batches)
+            self._batches_behind += behind * trainer.accumulate_grad_batches
+        if self._batches_behind > 0:
+            self._batches_behind -= _skip_batches(trainer, self._batches_behind)
         self._follow_job(trainer)
 
     def _divide_data(self, trainer: Trainer) -> None:
@@ -288,9 +291,10 @@ def _save_in_passing(trainer: Trainer, steps: int, of_batch: tuple[Any, ...]) ->
         saver.on_train_batch_end(trainer, trainer.lightning_module, *of_batch)
 
 
-def _skip_batches(trainer: Trainer, count: int) -> None:
-    """Moves on in the epoch, but stops where it ends or where a validation is due."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
+def _skip_batches(trainer: Trainer, count: int) -> int:
+    """Moves on in the epoch, but stops at its end or at a validation. Returns how far it got."""
+    loop = trainer.fit_loop.epoch_loop
+    progress = loop.batch_progress
     count = int(min(count, trainer.num_training_batches - progress.current.ready))
     if isinstance(period := trainer.val_check_batch, int):
         counted = progress.total if trainer.check_val_every_n_epoch is None else progress.current
@@ -299,6 +303,9 @@ def _skip_batches(trainer: Trainer, count: int) -> None:
     for tracker in (progress.current, progress.total):
         for name in ("ready", "started", "processed", "completed"):
             setattr(tracker, name, getattr(tracker, name) + count)
+    if count > 0 and not progress.is_last_batch and loop._num_ready_batches_reached():
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    return count
 
 
 def _beside(checkpoint: Path) -> Path:

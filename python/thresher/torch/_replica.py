@@ -23,6 +23,7 @@ from thresher.torch._handover import Handover
 from thresher.torch._loads import LoadWatch
 from thresher.torch._notes import Notes
 from thresher.torch._passes import PassWatch
+from thresher.torch._rates import RateLimit
 from thresher.torch._replica_state import States
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
@@ -76,6 +77,8 @@ class Replica(LeftOutOfCopies):
         checks: list[OptimizerCheck] = []
         if self._undo_watch is not None:
             checks += [self._undo_watch, CollectiveWatch(site, len(optimizers))]
+        if core.pace == "own":
+            checks.append(RateLimit(core, optimizers))
         self._steps = StepWatch(
             optimizers, site, trained, gradients, checks, self._begin_step, self._end_step
         )
@@ -93,6 +96,7 @@ class Replica(LeftOutOfCopies):
         self._is_elastic = handover is not None
         self._num_loads = 0
         self._begun = False
+        self._has_trained = False  # Unlike `_begun`, a load does not set it.
         self._settled = False
         self._finished = False
         self._showing = False
@@ -283,7 +287,7 @@ class Replica(LeftOutOfCopies):
                 cause="misuse",
             )
         self._loads.forget()
-        self._begun, self._loaded = True, None
+        self._begun, self._has_trained, self._loaded = True, True, None
 
     def _end_step(self) -> None:
         self._follow_weights()

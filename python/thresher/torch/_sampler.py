@@ -21,24 +21,33 @@ class BatchSampler(Sampler[list[int]]):
     epoch. Iterating gives this worker's batches of the job's present epoch, so how many there are
     depends on its speed. Every batch is full, and one can reach into the next epoch.
 
-    The place in the sequence is part of the replica's state. In a fixed job in lockstep, the
-    workers simply take turns, so that the run can be repeated bit for bit.
+    The place in the sequence is part of the replica's state. In a fixed job in lockstep, samplers
+    that are made before the first step wait for each other, and then take turns. So the run can be
+    repeated bit for bit.
 
     Args:
-        replica: What `attach` has returned. Unless its `samples` is set, this sets it to a batch
-            for each rank of the site. With accumulation, set it yourself.
+        replica: What `attach` has returned. Unless its `samples` is set, this sets it to the rows
+            of one step.
         num_rows: The length of the data set, which is the same on all workers.
         batch_size: For each rank of this site. Workers may differ in it.
         seed: The same on all workers.
         shuffle: With False, every epoch has the data set's own order.
+        accumulation: How many batches go into a step. Workers may differ in it.
     """
 
     def __init__(
-        self, replica: Replica, num_rows: int, batch_size: int, seed: int = 0, shuffle: bool = True
+        self,
+        replica: Replica,
+        num_rows: int,
+        batch_size: int,
+        seed: int = 0,
+        shuffle: bool = True,
+        accumulation: int = 1,
     ) -> None:
         if not isinstance(replica, Replica):
             raise TypeError(f"replica is a {type(replica).__name__}; expected what attach() gave")
-        for name, value in (("num_rows", num_rows), ("batch_size", batch_size)):
+        sizes = {"num_rows": num_rows, "batch_size": batch_size, "accumulation": accumulation}
+        for name, value in sizes.items():
             if operator.index(value) < 1:
                 raise ValueError(f"{name} is {value}; expected 1 or more")
         self.num_rows, self.batch_size = num_rows, batch_size
@@ -48,9 +57,14 @@ class BatchSampler(Sampler[list[int]]):
         self._epoch = 0
         self._held: list[int] | None = None  # The places of a batch that begins the next epoch.
         self._num_loads: int | None = None  # Of the replica's state, when this last looked.
-        self._turn = 0  # How many rows this worker has had, where the workers take turns.
+        in_step = replica.pace == "lockstep" and not replica._is_elastic
+        self._turns = (
+            _Turns(replica, self._count, accumulation)
+            if in_step and not replica._has_trained
+            else None
+        )
         if replica.samples is None:
-            replica.samples = self._count
+            replica.samples = self._count * accumulation
 
     @property
     def epoch(self) -> int:
@@ -63,7 +77,7 @@ class BatchSampler(Sampler[list[int]]):
             self._notice_loads()
             places = self._held = self._held or self._next_places()
             # Workers that take turns must agree on where an epoch ends.
-            begin = places[0] - (self._replica.member if self._takes_turns() else 0)
+            begin = self._turns.begin_of_step(places[0]) if self._turns else places[0]
             if begin // self.num_rows != self._epoch and not first:
                 return
             self._epoch, self._held, first = begin // self.num_rows, None, False
@@ -74,15 +88,13 @@ class BatchSampler(Sampler[list[int]]):
         replica = self._replica
         if self._num_loads != replica._num_loads:
             self._num_loads, self._held = replica._num_loads, None
-            self._turn = round(replica.step * (replica.samples or self._count))
-
-    def _takes_turns(self) -> bool:
-        return self._replica.pace == "lockstep" and not self._replica._is_elastic
+            if self._turns:
+                self._turns.go_to(replica.step)
 
     def _next_places(self) -> list[int]:
         """In the job's sequence."""
-        if self._takes_turns():
-            return self._next_turns()
+        if self._turns:
+            return self._turns.next_places()
         site, places = self._replica._site, [0] * self._count
         if site.slice == 0:
             places.clear()
@@ -92,14 +104,36 @@ class BatchSampler(Sampler[list[int]]):
                 places += self._replica._core._draw_rows(missing, min(most_ahead, 2**32))
         return site.sum(torch.tensor(places)).tolist() if site.group else places
 
-    def _next_turns(self) -> list[int]:
-        replica = self._replica
-        first, self._turn = self._turn, self._turn + self._count
-        return [(first + i) * replica.workers + replica.member for i in range(self._count)]
-
     def _row_at(self, place: int) -> int:
         epoch, place = divmod(place, self.num_rows)
         return place if self._seed is None else int(_order(self.num_rows, self._seed, epoch)[place])
+
+
+class _Turns:
+    """Each step of the job takes the next stretch of the sequence, and each worker a part of it."""
+
+    def __init__(self, replica: Replica, count: int, accumulation: int) -> None:
+        self._count, self._accumulation = count, accumulation
+        # The mean is weighted by the workers' samples, which the second row divides out again.
+        table = np.zeros((2, replica.workers), np.float32)
+        table[:, replica.member] = count * accumulation, 1
+        replica._core._average(table.reshape(-1))
+        parts = np.rint(table[0] / table[1]).astype(int).tolist()
+        self._offset: int = sum(parts[: replica.member])
+        self._stretch: int = sum(parts)
+        self._num_batches = 0
+
+    def go_to(self, step: int) -> None:
+        self._num_batches = step * self._accumulation
+
+    def next_places(self) -> list[int]:
+        step, within = divmod(self._num_batches, self._accumulation)
+        self._num_batches += 1
+        first = step * self._stretch + self._offset + within * self._count
+        return list(range(first, first + self._count))
+
+    def begin_of_step(self, place: int) -> int:
+        return place - place % self._stretch
 
 
 @functools.lru_cache(maxsize=2)

@@ -85,6 +85,9 @@ class Replica {
   // At this worker's own pace: how many of the job's steps the last AfterStep has passed over,
   // beside the one that it has counted. Advance a schedule by as many.
   uint64_t skipped_steps() const;
+  // Takes the learning rates of the next step, each as a share of its initial value. At its own
+  // pace, it lowers them to those of the worker that has taken the most steps itself.
+  void LimitRates(std::span<float> rates);
   // See ReplicaOptions::samples.
   absl::Status SetSamples(double samples);
 
