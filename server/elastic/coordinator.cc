@@ -290,7 +290,7 @@ uint64_t Coordinator::NameJob(const View& view) {
   // A founder that has yet to finish a round does not know the job's id, but is still of that job.
   const bool goes_on =
       view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, [&](uint64_t worker) {
-        return is_member(worker) || candidates_.at(worker).status.member() != 0;
+        return candidates_.at(worker).last_job == memory_.job();
       });
   if (goes_on || (view.job != 0 && view.job == memory_.job())) return memory_.job();
   memory_.founded_here =
@@ -337,6 +337,7 @@ void Coordinator::Form(const View& view) {
     }
     roster.set_generation(std::max(roster.generation(), candidate.status.generation() + 1));
     candidate.late_for = candidate.outnumbered_for = std::nullopt;
+    candidate.last_job = roster.job();
     if (std::exchange(candidate.sits_out, false) || members_.contains(worker)) continue;
     ++joins_;
     observer_.OnMemberJoined(id_, number, view.training_step);

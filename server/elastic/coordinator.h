@@ -60,6 +60,7 @@ class Coordinator {
     // A roster has formed without this member, which is closing or catching up. It counts as lost
     // only once it is dropped, when the cause is known.
     bool sits_out = false;
+    uint64_t last_job = 0;  // Of the last roster that it has been put into here.
     absl::Duration cut_off_for;
     std::optional<absl::Duration> late_for;         // While anyone waits for it.
     std::optional<absl::Duration> outnumbered_for;  // While half of the roster does.

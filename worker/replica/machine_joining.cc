@@ -189,11 +189,10 @@ absl::Status ReplicaMachine::DecideStandingBy(const Tally& tally) {
   return transfer_->Begin(/*with_bulk=*/handover_.load != nullptr);
 }
 
-// Members give no state during a sync that is not the last. While a site needs that state, they
-// must not wait for it in a slice in which it is not far behind.
+// Members give no state during a sync that is not the last. So they must not wait in that sync for
+// a worker that needs their state.
 void ReplicaMachine::LetSyncPass(bool on) {
-  if (num_voters_ > 1 && sync_ && !sync_->options.last)
-    SetSyncFlags(/*syncing=*/!on, /*merging=*/false);
+  if (sync_ && !sync_->options.last) SetSyncFlags(/*syncing=*/!on, /*merging=*/false);
 }
 
 absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
