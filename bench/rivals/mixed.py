@@ -228,6 +228,7 @@ def promise(bench: Bench) -> Table:
     fleets = {
         "Three at a tenth of its speed": replace(usual, speeds=(1, 0.1, 0.1, 0.1)),
         "One with a sixteenth of its batch": replace(usual, speeds=(1, 1), batch_sizes=(16, 1)),
+        "That one at four times its speed": replace(usual, speeds=(1, 4), batch_sizes=(16, 1)),
     }
     for seed in range(3):
         alone = bench.alone(replace(usual, seed=seed))

@@ -46,6 +46,23 @@ void JudgeJumps(std::span<const Message> parts, wire::ReplicaStatus& all) {
   all.set_jumped(!refuted && !undecided && !all.trains_on());
 }
 
+// The rank with the most samples in a second sets the pace. One that takes smaller steps faster
+// would use up the job's steps on less data.
+void ChoosePace(std::span<const Message> parts, const Senders& senders, wire::Pacing& joint) {
+  std::vector<double> samples(parts.size());
+  for (size_t rank = 0; rank < parts.size(); ++rank) samples[rank] = senders.samples(rank);
+  const std::vector<double> relative = RelativeSamples(samples);
+  double most = 0;
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    const wire::ReplicaStatus& own = StatusOf(parts[rank]);
+    const float seconds = Measured(own.pacing().step_seconds());
+    if (own.waiting() || seconds == 0 || relative[rank] / seconds <= most) continue;
+    most = relative[rank] / seconds;
+    joint.set_step_seconds(seconds);
+    joint.set_samples(Measured(static_cast<float>(samples[rank])));
+  }
+}
+
 // The schedule of the rank that has taken the most steps itself is the least likely to lag.
 void ChooseRates(std::span<const Message> parts, wire::Pacing& joint) {
   for (const Message& part : parts) {
@@ -76,12 +93,9 @@ void JoinPacing(const JobShape& shape, std::span<const Message> parts, const Sen
   for (const Message& part : parts) {
     const wire::ReplicaStatus& own = StatusOf(part);
     affordable = Least(affordable, Measured(own.pacing().density()));
-    if (own.waiting()) {
-      joint.set_some_wait(true);
-    } else {
-      joint.set_step_seconds(Least(joint.step_seconds(), Measured(own.pacing().step_seconds())));
-    }
+    if (own.waiting()) joint.set_some_wait(true);
   }
+  ChoosePace(parts, senders, joint);
   if (shape.steers_density()) {
     const double present = shape.Density(UINT64_MAX, senders.density());
     joint.set_round_density(static_cast<float>(present));

@@ -38,6 +38,7 @@ class Senders {
   // Whether the result is a plain mean, and whether the ranks at least pick about alike.
   bool alike() const { return alike_; }
   bool even() const;
+  double samples(size_t rank) const { return ranks_[rank].samples; }  // As it has given them.
   // Of the job's work.
   float Share(size_t rank) const { return ranks_[rank].share; }
   // The lowest that a rank picks for, or 0 unless the lead shard sets the density.

@@ -245,6 +245,21 @@ def test_a_flipped_bit_reaches_nobody_whatever_the_speeds(job, broken):
         assert largest < 2
 
 
+@pytest.mark.parametrize(("samples", "strongest"), [(1, 0), (12, 1)])
+def test_the_worker_with_the_most_samples_in_a_second_sets_the_pace(job, samples, strongest):
+    def work(rank, replica, weights):
+        replica.samples, taken = [16, samples][rank], 0
+        while replica.step < 200:
+            step(replica, weights, noise(rank, replica), [0.02, 0.005][rank])
+            taken += 1
+        replica.finish()
+        return taken
+
+    taken = each_of(2, job, work)
+    assert taken[strongest] > 150
+    assert (taken[0] < 120) == (strongest == 1)
+
+
 def test_a_warm_up_does_not_make_a_slow_worker_look_broken(job):
     def work(rank, replica, weights):
         while replica.step < 300:

@@ -307,6 +307,8 @@ class ReplicaChurn : Schedule {
     if (program.stage() != Stage::kComputing) return absl::OkStatus();
     if (!site.founder) site.entered_after_restart = lead_restarted_;
     site.founder = std::cmp_less(number, script_.options.world_size);
+    site.busy_until[slice] =
+        std::max(site.busy_until[slice], network_.now() + program.machine().rest());
     if (Below(2) == 0) site.busy_until[slice] = std::max(site.busy_until[slice], InTicks(2));
     if (own_pace()) {
       const bool pauses = Below(50) == 0;

@@ -119,6 +119,7 @@ Replica::~Replica() = default;
 absl::StatusOr<Replica::Outcome> Replica::AfterStep() {
   const bool wanted = impl_->view().snapshot_wanted();
   THRESHER_RETURN_IF_ERROR(impl_->Run([&](ReplicaMachine& m) { m.AfterStep(wanted); }));
+  absl::SleepFor(impl_->machine().rest());
   const Outcome outcome = impl_->machine().outcome();
   if (outcome != Outcome::kEdited || !impl_->syncs_edits()) return outcome;
   THRESHER_RETURN_IF_ERROR(Sync());

@@ -38,6 +38,7 @@ ReplicaMachine::ReplicaMachine(Worker& worker, std::unique_ptr<SharedWeights> we
 ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
   if (!busy()) return Work::kNone;
   now_ = now;
+  rest_ = absl::ZeroDuration();
   meter_.SetSamples(samples_);
   Work work = Work::kGoOn;
   if (serving_ != 0) {
@@ -59,7 +60,7 @@ ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
   }
   worker_.SetTrainingStep(step_);
   if (pacer_) pacer_->SetRunning(PacerMayRun());
-  if (!busy()) meter_.NoteReturn(now);
+  if (!busy()) meter_.NoteReturn(now + rest_);
   return busy() ? work : Work::kNone;
 }
 

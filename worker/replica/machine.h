@@ -109,6 +109,8 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
 
   uint64_t step() const { return step_; }
   uint64_t skipped_steps() const { return skipped_steps_; }
+  // For how long the owner must hold the program back after the last call.
+  absl::Duration rest() const { return rest_; }
   void LimitRates(std::span<float> rates) { rate_limit_.Apply(rates); }
   int workers() const { return workers_; }
   int member() const { return member_; }
@@ -329,6 +331,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   uint64_t steps_since_state_ = 0;  // Since a load or a state transfer.
   uint64_t all_taken_ = 0;          // These two count from RestartPace.
   uint64_t all_skipped_ = 0;
+  absl::Duration rest_;
   RateLimit rate_limit_;
   bool sleeps_ = false;  // It has run ahead as far as it may, and `max_megabits` allows no round.
   wire::Suspicion suspicion_;

@@ -58,7 +58,10 @@ absl::Status ReplicaMachine::RunStepAtOwnPace() {
       steps_ahead_ >= kMaxStepsAhead || (rosters_ != nullptr && LacksAJob(*rosters_));
   if (!must_wait) KeepUpWithJob();
   pacer_->SetStanding(Standing(), in_offer - std::min(in_offer - 1, new_steps_));
-  if (!must_wait) return EndCall();
+  if (!must_wait) {
+    rest_ = meter_.RestTime();
+    return EndCall();
+  }
   sleeps_ = !pacer_->in_round() && now_ < meter_.next_allowed();
   if (sleeps_) return absl::OkStatus();
   pacer_->Answer(now_);

@@ -20,7 +20,14 @@ void Meter::NoteCall(absl::Time now) {
   if (untimed_steps_ == 0) return;
   steps_in_round_ += untimed_steps_;
   const auto steps = static_cast<int64_t>(std::exchange(untimed_steps_, 0));
-  if (returned_at_) step_time_.Add(std::max((now - *returned_at_) / steps, absl::Microseconds(1)));
+  if (returned_at_) work_time_.Add(std::max((now - *returned_at_) / steps, absl::Microseconds(1)));
+}
+
+absl::Duration Meter::RestTime() const {
+  const absl::Duration own = work_time_.get();
+  const bool does_less = samples_ > 0 && fastest_ * samples_ < own * fastest_samples_;
+  return options().own_pace() && does_less && own < fastest_ ? fastest_ - own
+                                                             : absl::ZeroDuration();
 }
 
 absl::Duration Meter::JobStepTime() const {
@@ -44,7 +51,8 @@ wire::Effort Meter::BeginRound(absl::Time now, wire::ReplicaStatus& own) {
   round_began_ = now;
   if (!options().own_pace() && options().first_density() == 0) return sent;
   // A step that is overdue takes at least as long as it has so far.
-  const absl::Duration time = Forecast(0, now) ? step_time() : now - returned_at_.value_or(now);
+  const absl::Duration usual = work_time_.get();
+  const absl::Duration time = Forecast(0, now) ? usual : now - returned_at_.value_or(now);
   wire::Pacing& pacing = *own.mutable_pacing();
   pacing.set_step_seconds(static_cast<float>(absl::ToDoubleSeconds(time)));
   pacing.set_density(static_cast<float>(Affordable()));
@@ -53,7 +61,7 @@ wire::Effort Meter::BeginRound(absl::Time now, wire::ReplicaStatus& own) {
   // Steps are counted and not timed, so that a worker that has had to wait counts as that slow.
   const auto steps = static_cast<double>(std::exchange(steps_in_round_, 0));
   pace_ = std::lerp(pace_.value_or(steps), steps, 1.0 / 8);
-  const double slowdown = time > step_time() ? absl::FDivDuration(step_time(), time) : 1;
+  const double slowdown = time > usual ? absl::FDivDuration(usual, time) : 1;
   sent.set_pace(static_cast<float>(*pace_ * slowdown));
   return sent;
 }
@@ -61,6 +69,7 @@ wire::Effort Meter::BeginRound(absl::Time now, wire::ReplicaStatus& own) {
 void Meter::EndRound(const StepStats& stats, bool idle) {
   const wire::Pacing& joint = worker_.joint_status().pacing();
   fastest_ = absl::Seconds(joint.step_seconds());
+  fastest_samples_ = joint.samples();
   const LinkLoad& load = worker_.link_load();
   const auto one_way_bytes = static_cast<double>(std::max(load.sent_bytes, load.received_bytes));
   const absl::Duration allowed_time =

@@ -50,8 +50,10 @@ class Meter {
   void NoteReturn(absl::Time now) { returned_at_ = now; }
   void NoteCall(absl::Time now);
 
-  // Zero until it is known.
-  absl::Duration step_time() const { return step_time_.get(); }
+  // How long it must rest after a step, so that it does not outrun a worker that does more.
+  absl::Duration RestTime() const;
+  // With that rest. Zero until it is known.
+  absl::Duration step_time() const { return work_time_.get() + RestTime(); }
   // The fastest worker's, as far as it knows.
   absl::Duration JobStepTime() const;
   // When the program should have taken that many more steps, or nothing if it seems to have paused.
@@ -78,8 +80,9 @@ class Meter {
 
   std::optional<absl::Time> returned_at_;
   uint64_t untimed_steps_ = 0;
-  RecentMedian<absl::Duration, 5> step_time_;
-  absl::Duration fastest_;
+  RecentMedian<absl::Duration, 5> work_time_;
+  absl::Duration fastest_;  // The step of the worker that sets the pace, and its samples.
+  float fastest_samples_ = 0;
   uint64_t steps_in_round_ = 0;
   std::optional<double> pace_;
 
