@@ -25,8 +25,9 @@ from bench.rivals.tasks import TASKS
 from bench.rivals.worker import scheduled
 from testbed import launch
 from testbed.hosts import Host
+from thresher.torch._sampler import _order
 
-_PHASE_SECONDS = 30  # For which the links keep one rate.
+_PHASE_SECONDS = 30.0  # For which the links keep one rate.
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,12 @@ def train(
     learner.optimizers[-1].register_step_post_hook(
         lambda *_: time.sleep(max(0, padded_until - time.monotonic()))
     )
-    place = {"rank": rank, "world_size": len(fleet.speeds), "job": "mixed", **access}
+    place: dict[str, Any] = {"rank": rank, "world_size": len(fleet.speeds), **access}
     replica = thresher.torch.attach(
         learner.model,
         learner.optimizers,
         elastic=True,
+        job="mixed",
         state=learner.schedulers,
         **place,
         **fleet.options,
@@ -145,9 +147,10 @@ def train(
 
 def train_alone(rank: int, fleet: Fleet, data: Path, batch_size: int) -> float:
     learner = Learner(fleet, data)
-    order = torch.cat([torch.randperm(len(learner.rows)) for _ in range(3)])
+    epochs = range(fleet.steps * batch_size // len(learner.rows) + 1)
+    order = torch.cat([torch.tensor(_order(len(learner.rows), fleet.seed, n)) for n in epochs])
     for step in range(fleet.steps):
-        learner.step(order[(step * batch_size + torch.arange(batch_size)) % len(order)].tolist())
+        learner.step(order[step * batch_size :][:batch_size].tolist())
     return learner.loss()
 
 

@@ -80,6 +80,36 @@ TEST_F(Replicas, ShardsThatRestartChangeNoBit) {
   EXPECT_EQ(run(true), calm);
 }
 
+// The calls between steps meet the thread that answers the rounds, which ThreadSanitizer checks.
+TEST_F(Replicas, AtTheirOwnPaceTheyEndAlikeAfterAPause) {
+  options_.pace = Pace::kOwn;
+  options_.delay = std::nullopt;
+  for (const bool elastic : {false, true}) {
+    options_.elastic = elastic;
+    options_.job = elastic ? "elastic" : "fixed";
+    const auto ends = OnRanks(2, [&](int rank) {
+      std::vector<float> weights = Noise(kSize, 0);
+      Replica replica = Join(rank, weights);
+      for (int taken = 0; replica.step() < 150; ++taken) {
+        absl::SleepFor(absl::Milliseconds(rank == 1 && taken == 5 ? 200 : 1 + 3 * rank));
+        std::array<float, 1> rates = {1};
+        replica.LimitRates(rates);
+        EXPECT_OK(replica.SetSamples(1 + rank));
+        EXPECT_OK(replica.DrawRows(4, 16));
+        if (taken % 10 == 9) {
+          EXPECT_OK(replica.SaveState());
+        }
+        AddChange(replica, weights);
+        EXPECT_OK(replica.AfterStep());
+      }
+      EXPECT_OK(replica.Finish());
+      return Bits(weights);
+    });
+    EXPECT_EQ(ends[0], ends[1]);
+    EXPECT_NE(ends[0], Bits(Noise(kSize, 0)));
+  }
+}
+
 TEST_F(Replicas, BroadcastAndAverageServeTheRestOfAModelOnlyAtRest) {
   OnRanks(2, [&](int rank) {
     std::vector<float> weights(kSize);

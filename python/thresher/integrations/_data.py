@@ -101,7 +101,7 @@ class _Dealt(_Reordered):
 def deal(loader: Any, replica: Replica, undo: contextlib.ExitStack) -> bool:
     """Has the job deal the rows of a plain DataLoader. Returns False for any other."""
     inner = _unwrap(loader)
-    own = getattr(inner, "batch_sampler", None)
+    own: Any = getattr(inner, "batch_sampler", None)
     if isinstance(own, _Dealt):
         return True
     batches = own.batch_sampler if type(own).__name__ == "BatchSamplerShard" else own
@@ -109,12 +109,12 @@ def deal(loader: Any, replica: Replica, undo: contextlib.ExitStack) -> bool:
         "Dispatcher"
     ):
         return False
-    rows = batches.sampler
+    rows: Any = batches.sampler
     if type(rows) is torch.utils.data.DistributedSampler:
         shuffle = rows.shuffle
     elif type(rows).__name__ in _PLAIN_SAMPLERS and not getattr(rows, "replacement", False):
         shuffle = _PLAIN_SAMPLERS[type(rows).__name__]
-        if len(rows) != len(inner.dataset):  # type: ignore[arg-type]
+        if len(rows) != len(inner.dataset):
             return False
     else:
         return False
