@@ -300,7 +300,8 @@ class ReplicaChurn : Schedule {
     site.has_fallen_behind |= site.founder && state == ReplicaMachine::State::kCatchingUp;
     // At its own pace, one that misses a restarted shard's roster catches up only after its step.
     const RosterClient* rosters = program.worker().roster_client();
-    site.has_fallen_behind |= own_pace() && lead_restarted_ && rosters && rosters->adrift();
+    site.has_fallen_behind |=
+        own_pace() && lead_restarted_ && rosters != nullptr && rosters->adrift();
     is_ending_ |= program.machine().state() == ReplicaMachine::State::kEnding;
     if (program.stage() == stage) return absl::OkStatus();
     if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
