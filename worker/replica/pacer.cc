@@ -73,7 +73,8 @@ void Pacer::Answer(absl::Time now) {
   effort.set_steps(static_cast<uint32_t>(offer.steps));
   worker_.SetReplicaStatus(std::move(own), std::move(effort));
   Worker::Unsent unsent = weights_.unsent(worker_.joint_status());
-  unsent.apply = [this](std::span<const Update> updates, WireType, StepStats&) {
+  unsent.apply = [this](std::span<const Update> updates, WireType, StepStats& stats) {
+    stats.distance = weights_.distance();
     backlog_.Keep(updates);
     return absl::OkStatus();
   };

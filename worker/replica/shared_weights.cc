@@ -182,7 +182,7 @@ Worker::Unsent SharedWeights::unsent(const wire::ReplicaStatus& all) {
 absl::Status SharedWeights::Apply(std::span<const Update> updates, WireType wire,
                                   const wire::ReplicaStatus& all, StepStats& stats) {
   if (sharing_.shared == nullptr) return absl::OkStatus();
-  stats.distance = std::isfinite(distance_) ? distance_ : 0;
+  stats.distance = distance();
   // Once the base has moved away from held weights, their change can no longer be told.
   if (held()) THRESHER_RETURN_IF_ERROR(TakeChange(/*limit=*/0));
   fingerprint_.reset();

@@ -1,6 +1,7 @@
 // A replica's weights, and the arrays that tie them to the other workers'.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -49,6 +50,8 @@ class SharedWeights {
   // While this is on, the weights stay as they are, and results move the shared weights alone.
   void Hold(bool on) { sharing_.holds_weights = on; }
   bool held() const { return sharing_.holds_weights; }
+  // As in StepStats.
+  double distance() const { return std::isfinite(distance_) ? distance_ : 0; }
   // Whether held weights have been absorbed. They then differ from their base, but have no change.
   bool detached() const { return detached_; }
   // Drops all that is unsent.
