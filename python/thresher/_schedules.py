@@ -30,8 +30,8 @@ class Schedules:
 class _Watch:
     """An object is a schedule if its state has a number that counts the steps.
 
-    So a scheduler that is stepped once in an epoch is left alone. Steps that are skipped before
-    this has shown are made up for then.
+    So a scheduler that is stepped once in an epoch is left alone. It takes three steps to find
+    such a number, and any that are skipped meanwhile are made up for afterwards.
     """
 
     def __init__(self, watched: Any) -> None:
@@ -49,7 +49,7 @@ class _Watch:
             self._owed = 0
 
     def _look(self) -> None:
-        self._seen.append(now := _numbers_in(self._watched.state_dict()))
+        self._seen.append(now := _possible_counters(self._watched.state_dict()))
         for key, value in now.items():
             if [each.get(key) for each in self._seen[-3:]] == [value - 2, value - 1, value]:
                 self._counters.append(key)
@@ -67,12 +67,12 @@ class _Watch:
                 self._watched.step()
 
 
-def _numbers_in(state: object) -> dict[Any, int]:
-    """Those that may count steps."""
+def _possible_counters(state: object) -> dict[Any, int]:
+    """The numbers in a state dict that may count steps."""
     if not isinstance(state, Mapping):
         return {}
     if state.get("_schedulers") and _CLOCK not in state:  # A ChainedScheduler has no clock itself.
-        return _numbers_in(state["_schedulers"][0])
+        return _possible_counters(state["_schedulers"][0])
     numbers = {key: value for key, value in state.items() if type(value) is int}
     # A GradScaler counts this worker's own steps since its scale last changed.
     numbers.pop("_growth_tracker", None)

@@ -19,12 +19,12 @@ float Measured(float value) { return value > 0 && std::isfinite(value) ? value :
 // Where 0 stands for unknown.
 float Least(float a, float b) { return a > 0 && b > 0 ? std::min(a, b) : std::max(a, b); }
 
-// A jump is an edit if it has come to every worker that took those steps itself. It is none as soon
-// as one of them has taken the steps without it.
+// A jump is a change far above a worker's usual one. It is an edit if every worker that took those
+// steps itself has one too. It is refuted as soon as one of them has taken the steps without it.
 void JudgeJumps(std::span<const Message> parts, wire::ReplicaStatus& all) {
   const auto has_jumped = [](const Message& part) { return StatusOf(part).jumped(); };
   const auto first = std::ranges::find_if(parts, has_jumped);
-  // Such a change is more likely a flipped bit than an edit, unless another worker has one too.
+  // A wild change is more likely a flipped bit than an edit, unless another worker has one too.
   const auto is_wild = [](const Message& part) { return StatusOf(part).suspicion().wild(); };
   const bool one_is_wild = parts.size() > 1 && std::ranges::count_if(parts, is_wild) == 1;
   all.set_jumped(false);
