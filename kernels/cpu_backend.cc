@@ -7,11 +7,10 @@
 #include "kernels/cpu_sum.h"
 #include "kernels/cpu_sweep.h"
 #include "kernels/host_array.h"
-#include "kernels/merge.h"
+#include "kernels/host_picker.h"
 #include "kernels/scores.h"
 #include "kernels/simd_passes.h"
 #include "kernels/thread_pool.h"
-#include "kernels/top.h"
 
 namespace thresher {
 namespace {
@@ -21,11 +20,11 @@ constexpr uint64_t kValuesPerThread = uint64_t{1} << 17;
 // A scattered read costs about as much as a pass over this many values.
 constexpr uint64_t kScatteredCost = 16;
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public HostPicker {
  public:
   CpuBackend(const std::shared_ptr<void>& residual, uint64_t num_grains, uint32_t grain,
              int threads)
-      : Backend(num_grains, grain),
+      : HostPicker(num_grains, grain),
         size_(num_grains * grain),
         residual_(static_cast<float*>(residual.get())),
         arrays_{residual},
@@ -33,7 +32,7 @@ class CpuBackend final : public Backend {
         scans_(pool_.size(), CpuScan(passes_, grain)) {}
 
   absl::Status BeginScan(const ScanRule& rule) override {
-    found_ = {};
+    found() = {};
     for (CpuScan& scan : scans_) scan.Reset(rule, residual_);
     return absl::OkStatus();
   }
@@ -55,23 +54,7 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<ScanResult> FinishScan() override { return CpuScan::Merge(scans_, found_); }
-
-  absl::Status KeepLargest(const Gradient& gradient, Range range, uint64_t count) override {
-    if (found_.size() < count) {
-      THRESHER_ASSIGN_OR_RETURN(found_, Top(*this, gradient, range, count));
-    }
-    found_.KeepLargest(count);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<CandidateSummary> Summarise() override { return thresher::Summarise(found_); }
-
-  absl::StatusOr<std::vector<CodedList>> Deal(const Dealing& dealing) override {
-    return thresher::Deal(std::exchange(found_, {}), dealing);
-  }
-
-  absl::StatusOr<Candidates> TakeCandidates() override { return std::exchange(found_, {}); }
+  absl::StatusOr<ScanResult> FinishScan() override { return CpuScan::Merge(scans_, found()); }
 
   absl::Status SumScores(const Gradient& gradient, std::span<Moments> out) override {
     struct Chunk {
@@ -152,11 +135,6 @@ class CpuBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  absl::Status Merge(const Pairs& a, const Pairs& b, Pairs& sum) override {
-    thresher::Merge(a, b, sum);
-    return absl::OkStatus();
-  }
-
   absl::Status FillWithNan(const Gradient& gradient) override {
     InParallel(size_, 1, [&](size_t, Range share) {
       gradient.ForEachPart(share, [](const Piece& part) {
@@ -197,7 +175,6 @@ class CpuBackend final : public Backend {
   std::vector<std::shared_ptr<void>> arrays_;  // The residual is the first.
   ThreadPool pool_;
   std::vector<CpuScan> scans_;  // One for each thread.
-  Candidates found_;
 };
 
 }  // namespace

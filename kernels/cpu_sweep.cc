@@ -73,6 +73,7 @@ class Absorber {
   Absorber(const Sharing& sharing, const Piece& block, Float8* advance)
       : sharing_(sharing),
         first_index_(block.range.begin),
+        shift_(block.shift),
         size_(block.range.size()),
         shared_(sharing.shared + first_index_),
         unsent_(static_cast<E*>(sharing.unsent) + first_index_),
@@ -97,7 +98,7 @@ class Absorber {
       }));
     }
     found.Join(Reduce({rest, size_}, [&](size_t i) HWY_ATTR {
-      return At(i).Inspect(look_ahead, first_index_ + i);
+      return At(i).Inspect(look_ahead, first_index_ + i, shift_);
     }));
     if (found.largest_bits > BitsOf(sharing_.limit)) return found;
 
@@ -136,7 +137,7 @@ class Absorber {
       return hn::BitCast(Words(), hn::ShiftRight<32>(hn::BitCast(longs, v)));
     };
     // FingerprintOf's factors. They grow by an even number, and so stay odd.
-    const WordVec indices = hn::Iota(Words(), static_cast<uint32_t>(first_index_));
+    const WordVec indices = hn::Iota(Words(), static_cast<uint32_t>(first_index_ + shift_));
     WordVec factors = hn::Or(hn::Mul(indices, SplatWord(kFirstMixer)), SplatWord(1));
     const WordVec growth = SplatWord(static_cast<uint32_t>(lanes) * kFirstMixer);
     const FloatVec look_ahead = Splat(sharing_.look_ahead);
@@ -212,6 +213,7 @@ class Absorber {
 
   const Sharing sharing_;
   const uint64_t first_index_;
+  const uint32_t shift_;
   const size_t size_;
   const float* const shared_;
   E* const unsent_;
@@ -223,14 +225,16 @@ template <typename W>
 HWY_FLATTEN Findings SweepAs(Sweep sweep, const Sharing sharing, const Piece& block) {
   W* const weights = static_cast<W*>(block.data);
   const uint64_t begin = block.range.begin;
+  const uint32_t shift = block.shift;
   // It comes more often than the others, so it gets a loop without branches.
   if (sweep == Sweep::kSurvey) {
     return Reduce(block.range, [&](uint64_t i) {
-      return SweepValue(Sweep::kSurvey, {}, i, weights[i - begin]);
+      return SweepValue(Sweep::kSurvey, {}, i, shift, weights[i - begin]);
     });
   }
-  return Reduce(block.range,
-                [&](uint64_t i) { return SweepValue(sweep, sharing, i, weights[i - begin]); });
+  return Reduce(block.range, [&](uint64_t i) {
+    return SweepValue(sweep, sharing, i, shift, weights[i - begin]);
+  });
 }
 
 template <typename W>

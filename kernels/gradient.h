@@ -44,6 +44,8 @@ struct Piece {
   DType weight_dtype = DType::kFloat32;
   // Scans and KeepLargest see g multiplied by this. What is sent does not change.
   float boost = 1;
+  // A fingerprint adds this to the indices, for a back end that has only a part of the vector.
+  uint32_t shift = 0;
 };
 
 // Calls visit(block) for each part of `piece` between two multiples of `size`, in order.

@@ -90,7 +90,7 @@ Findings Absorb(const Sharing& sharing, const Piece& block) {
           .advance = sharing.advance != nullptr ? sharing.advance[i] : Float8{}};
     };
     ForEachValue(weights, block.range, Pieces::kAll, [&](uint64_t i, auto weight) {
-      found.Join(value_at(i, weight).Inspect(sharing.look_ahead, i));
+      found.Join(value_at(i, weight).Inspect(sharing.look_ahead, i, block.shift));
     });
     if (!(FromBits(found.largest_bits) <= sharing.limit)) return;
     ForEachValue(weights, block.range, Pieces::kAll, [&]<typename W>(uint64_t i, W& weight) {
@@ -272,7 +272,7 @@ class ReferenceBackend final : public Backend {
       ForEachBlock(weights[piece], kSweepBlock, [&](const Piece& block) {
         if (sweep == Sweep::kAbsorb) return survey.Add(piece, Absorb(sharing, block));
         ForEachValue({{&block, 1}, {}}, All(), Pieces::kAll, [&](uint64_t i, auto& weight) {
-          survey.Add(piece, SweepValue(sweep, sharing, i, weight));
+          survey.Add(piece, SweepValue(sweep, sharing, i, block.shift, weight));
         });
       });
     }

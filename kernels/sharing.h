@@ -219,11 +219,11 @@ struct ReplicaValue {
     weight = Nearest<W>(Base(look_ahead) + change);
   }
 
-  // What kAbsorb finds at that index.
-  THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index) const {
+  // What kAbsorb finds at that index, in a piece with that shift.
+  THRESHER_PORTABLE Findings Inspect(float look_ahead, uint64_t index, uint32_t shift) const {
     const float change = Change(look_ahead);
     const float last = index % kSweepBlock < kSignSample ? ToFloat(advance) : 0;
-    return {FingerprintOf(index, shared),          BitsOf(Magnitude(change)),
+    return {FingerprintOf(index + shift, shared),  BitsOf(Magnitude(change)),
             (weight - shared) * (weight - shared), shared * shared,
             HaveOneSign(change, last) ? 1U : 0U,   HaveOneSign(change, -last) ? 1U : 0U};
   }
@@ -287,7 +287,8 @@ THRESHER_PORTABLE void ScaleValue(E& value, float factor) {
 
 // Any sweep but kAbsorb, for the value at `i` of the vector.
 template <typename W>
-THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint64_t i, W& weight) {
+THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint64_t i,
+                                      uint32_t shift, W& weight) {
   if (sweep == Sweep::kRevert || sweep == Sweep::kShow)
     weight = Stored<W>(NearestFinite<W>(sharing.shared[i]));
   const float w = ToFloat(weight);
@@ -303,7 +304,7 @@ THRESHER_PORTABLE Findings SweepValue(Sweep sweep, const Sharing& sharing, uint6
     Dispatch(sharing.momentum.type,
              [&]<typename M>(M) { clear(static_cast<M*>(sharing.momentum.data)); });
   }
-  return {FingerprintOf(i, w), BitsOf(Magnitude(w))};
+  return {FingerprintOf(i + shift, w), BitsOf(Magnitude(w))};
 }
 
 }  // namespace thresher

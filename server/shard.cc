@@ -70,10 +70,7 @@ void Shard::Tick(absl::Time now) {
       job.Age(elapsed);
       job.rounds().Report(now);
     }
-    if (runs.elastic) {
-      runs.elastic->Age(elapsed, now);
-      ShareDrops(entry->first, *runs.elastic);
-    }
+    if (runs.elastic) runs.elastic->Age(elapsed, now);
     const auto lively = [](const FixedJob& job) { return job.members().Lively(); };
     runs.lobby.Age(elapsed, std::ranges::any_of(runs.jobs, lively), now);
     Settle(entry->first, runs, now);
@@ -150,16 +147,6 @@ absl::Status Shard::MakeWay(Runs& runs, const Applicant& applicant, absl::Time n
   if (!runs.occupied()) return absl::OkStatus();
   return Blame(Precondition("this worker is elastic, and a job of this name is not"),
                {Cause::kMismatch});
-}
-
-void Shard::ShareDrops(const Key& key, ElasticJob& elastic) {
-  const Drops drops = elastic.TakeDrops();
-  if (drops.empty()) return;
-  for (auto& [other, runs] : names_) {
-    const bool sibling = other.first.client == key.first.client && other.second == key.second &&
-                         other.first.name == key.first.name && other.first.slice != key.first.slice;
-    if (sibling && runs.elastic) runs.elastic->DropAlso(drops);
-  }
 }
 
 void Shard::Sweep(absl::Time now) {

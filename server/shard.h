@@ -66,8 +66,6 @@ class Shard {
   // Otherwise it ends that job.
   absl::Status MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) const;
   std::shared_ptr<JobMemory> MemoryOf(const Key& key);
-  // Tells the other slices of an elastic job whom this one has dropped.
-  void ShareDrops(const Key& key, ElasticJob& elastic);
   // Forgets jobs whose connections are all gone.
   void Sweep(absl::Time now);
   // Keeps the remembered failures fewer than max_jobs.

@@ -57,7 +57,7 @@ thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json
   SOURCES faults/access_test.cc faults/bundle_test.cc faults/peer_test.cc server/busy_test.cc
           server/server_test.cc worker/background_test.cc worker/client_test.cc
           worker/failure_test.cc worker/golden_test.cc worker/methods_test.cc worker/options_test.cc
-          worker/replica_test.cc worker/state_test.cc)
+          worker/replica_test.cc worker/site_test.cc worker/state_test.cc)
 
 add_subdirectory(cuda)
 

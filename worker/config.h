@@ -43,6 +43,8 @@ struct Config {
   uint64_t chunk_bytes = kChunkBytes;  // The same on every rank, and a multiple of 4.
   bool meets_compression = true;       // See MeetCompression.
   bool offload = false;
+  // For the first rank of a site: fails once another has gone. Any thread may call it.
+  std::function<absl::Status()> site_health = nullptr;
   std::string host = {};    // This machine's name.
   uint32_t founders = 0;    // An elastic job's option `world_size`.
   uint64_t precedence = 0;  // As in MemberStatus. The option `rank` is in its highest 12 bits.

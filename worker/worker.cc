@@ -38,11 +38,12 @@ absl::Status RosterIsOver() {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t incarnation,
-                                                       Log log) {
-  THRESHER_ASSIGN_OR_RETURN(
-      std::unique_ptr<Backend> backend,
-      MakeCpuBackend(config.shape.num_grains(), config.shape.grain(), config.threads));
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(Config config, uint64_t incarnation, Log log,
+                                                       std::unique_ptr<Backend> backend) {
+  if (!backend) {
+    THRESHER_ASSIGN_OR_RETURN(
+        backend, MakeCpuBackend(config.shape.num_grains(), config.shape.grain(), config.threads));
+  }
   if (!config.meets_compression) {
     log.Warn(absl::StrFormat(
         "job %s: with only %d values, compression=%g is met without the messages' headers",

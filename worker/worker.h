@@ -28,9 +28,10 @@ namespace thresher {
 // comes for the result, Await.
 class Worker {
  public:
-  // `incarnation` is random.
+  // `incarnation` is random. Without a back end, it makes one on the host.
   static absl::StatusOr<std::unique_ptr<Worker>> Create(Config config, uint64_t incarnation,
-                                                        Log log);
+                                                        Log log,
+                                                        std::unique_ptr<Backend> backend = nullptr);
 
   const Config& config() const { return config_; }
   uint64_t incarnation() const { return incarnation_; }

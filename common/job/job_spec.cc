@@ -209,6 +209,11 @@ absl::Status Validate(const wire::JobSpec& spec) {
   THRESHER_RETURN_IF_ERROR(
       ValidateHeartbeatTimeout(absl::Milliseconds(spec.heartbeat_timeout_ms())));
   THRESHER_RETURN_IF_ERROR(ValidateScheme(spec.scheme()));
+  if (spec.num_slices() > 1 && (spec.has_elasticity() || spec.has_replication())) {
+    return Invalid(
+        "num_slices is for clients of a fixed job; several processes are one replica "
+        "by the option site");
+  }
   if (spec.has_elasticity()) THRESHER_RETURN_IF_ERROR(ValidateElasticity(spec));
   if (spec.replication().own_pace() && (spec.mesh() || !SumsValues(spec))) {
     return Invalid("pace own needs topology servers, and a method that sums there, such as trim");
@@ -352,9 +357,9 @@ uint32_t JobShape::OwnedPartition(uint32_t rank, uint64_t step) const {
 
 // An average value waits for 1 / density - 1 exchanges, and decays meanwhile. The automatic step
 // makes up for only part of that, since the values that matter most wait least.
-float JobShape::Stretch(double density) const {
+float JobShape::Stretch(double density, double dominance) const {
   if (!decay_) return 0;
-  const double lost = *decay_ * (1 / density - 1);
+  const double lost = *decay_ * (1 - dominance) * (1 / density - 1);
   return lost > 0 ? static_cast<float>(std::min(std::sqrt(1 + 2.5 * lost), 2.5)) : 1;
 }
 

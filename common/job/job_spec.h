@@ -72,7 +72,7 @@ class JobShape {
   bool steered() const { return steered_; }
   wire::Scheme::Summing summing() const { return summing_; }
   // Unless it is 0, the shards lengthen the means of a round of that density, to make up for decay.
-  float Stretch(double density) const;
+  float Stretch(double density, double dominance) const;
   bool own_pace() const { return own_pace_; }
   // Whether the lead shard sets each round's density, up to the spec's.
   bool steers_density() const { return steers_density_; }

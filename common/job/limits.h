@@ -11,6 +11,8 @@ namespace thresher {
 inline constexpr uint32_t kMaxWorkers = 1U << 14;
 inline constexpr uint32_t kMaxShards = 1U << 10;
 inline constexpr uint32_t kMaxSlices = 1U << 8;
+// The first rank of a site has three connections to each other.
+inline constexpr uint32_t kMaxRanksOfSite = 1U << 8;
 inline constexpr uint32_t kMaxTensors = 1U << 20;
 
 // Keeps the product of a count and a rank within 64 bits.
@@ -98,6 +100,9 @@ inline constexpr size_t kMaxRememberedJobs = 1U << 14;
 // At its own pace, a worker that has taken this many steps since the last result waits for the
 // next.
 inline constexpr uint64_t kMaxStepsAhead = 128;
+// Equal workers stay within this many steps of each other. So one that is no further behind skips
+// no step, and keeps its own learning rates.
+inline constexpr uint64_t kSlackSteps = 8;
 // Below this an automatic density would spoil the model, so the rounds grow longer instead.
 inline constexpr double kMinSteeredDensity = 0.004;
 // Keeps the count of dealt rows far from overflowing.

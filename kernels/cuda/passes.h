@@ -28,6 +28,7 @@ struct DevicePiece {
   uint32_t first_find;  // In a scan: where its first tile's TileFinds are.
   float threshold;
   float boost;
+  uint32_t shift;
   DType dtype;
   DType weight_dtype;
   bool idle;

@@ -19,8 +19,8 @@ std::vector<DevicePiece> EntriesFor(std::span<const Piece> pieces, uint64_t firs
   uint64_t blocks = 0;
   for (const Piece& p : pieces) {
     entries.push_back({p.range.begin, p.range.end, blocks, p.data, p.weights,
-                       static_cast<uint32_t>(first_find + blocks), p.threshold, p.boost, p.dtype,
-                       p.weight_dtype, p.idle});
+                       static_cast<uint32_t>(first_find + blocks), p.threshold, p.boost, p.shift,
+                       p.dtype, p.weight_dtype, p.idle});
     blocks += count_blocks(p.range);
   }
   return entries;

@@ -84,6 +84,7 @@ absl::StatusOr<DeviceCandidates> Scanner::OnDevice() {
                        .first_find = static_cast<uint32_t>(first_find),
                        .threshold = 0,
                        .boost = 1,
+                       .shift = 0,
                        .dtype = {},
                        .weight_dtype = {},
                        .idle = false});

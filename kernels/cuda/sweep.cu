@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     for (uint32_t offset = tile.first + threadIdx.x; offset < tile.last; offset += kThreads) {
       const uint64_t i = tile.base + offset;
       own.Join(
-          SweepValue(sweep, sharing, i, static_cast<W*>(tile.piece.data)[i - tile.piece.begin]));
+          SweepValue(sweep, sharing, i, tile.piece.shift, static_cast<W*>(tile.piece.data)[i - tile.piece.begin]));
     }
   });
   Report(own, tile, survey);
@@ -85,7 +85,7 @@ __device__ void Absorb(const Tile& tile, uint64_t origin, const Sharing& sharing
 
   Findings own;
   for_each_value([&](uint32_t offset, ReplicaValue<W, E> value) {
-    own.Join(value.Inspect(sharing.look_ahead, tile.base + offset));
+    own.Join(value.Inspect(sharing.look_ahead, tile.base + offset, tile.piece.shift));
   });
   own = Report(own, tile, survey);
   if (threadIdx.x % kLanes == 0) shared.largest_bits[threadIdx.x / kLanes] = own.largest_bits;

@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -12,17 +11,19 @@
 #include "python/bindings/arrays.h"
 #include "thresher/handover.h"
 #include "thresher/notes.h"
+#include "thresher/site.h"
 
 namespace thresher::python {
 
 // Construct and destroy it with the GIL held.
 class Callbacks {
  public:
-  // Each is None, or has the methods of thresher._handover.Handover or of thresher._replica.Notes.
-  Callbacks(nanobind::object handover, nanobind::object notes)
-      : handover_(std::move(handover)), notes_(std::move(notes)) {}
+  // Each is None, or has the methods of thresher._handover.Handover or of thresher._replica.Notes,
+  // or is a function as in SiteOptions.
+  Callbacks(nanobind::object handover, nanobind::object notes, nanobind::object gather)
+      : handover_(std::move(handover)), notes_(std::move(notes)), gather_(std::move(gather)) {}
 
-  // This outlives the results of these two.
+  // This outlives the results of these three.
   Notes BindNotes() {
     if (notes_.is_none()) return {};
     using Values = nanobind::ndarray<const float, nanobind::c_contig, nanobind::device::cpu>;
@@ -56,32 +57,36 @@ class Callbacks {
   Handover BindHandover() {
     if (handover_.is_none()) return {};
     using Text = absl::StatusOr<std::string>;
-    return {
-        .save =
-            [this](Handover::Part part, absl::string_view note) {
-              return Calling(
-                  [&]() -> Text { return TextOf(handover_.attr("save")(part, BytesOf(note))); });
-            },
-        .load =
-            [this](Handover::Part part, absl::string_view bytes) {
-              return Calling([&] {
-                handover_.attr("load")(part, BytesOf(bytes));
-                return absl::OkStatus();
-              });
-            },
-        .describe =
-            [this] {
-              return Calling([&]() -> Text { return TextOf(handover_.attr("describe")()); });
-            },
-        .sum =
-            [this](std::span<uint64_t> numbers) {
-              return Calling([&] {
-                const std::vector<int64_t> own(numbers.begin(), numbers.end());
-                const auto sums = nanobind::cast<std::vector<int64_t>>(handover_.attr("sum")(own));
-                std::copy_n(sums.begin(), std::min(sums.size(), numbers.size()), numbers.begin());
-                return absl::OkStatus();
-              });
-            }};
+    return {.save =
+                [this](Handover::Part part, absl::string_view note) {
+                  return Calling([&]() -> Text {
+                    return TextOf(handover_.attr("save")(part, BytesOf(note)));
+                  });
+                },
+            .load =
+                [this](Handover::Part part, absl::string_view bytes) {
+                  return Calling([&] {
+                    handover_.attr("load")(part, BytesOf(bytes));
+                    return absl::OkStatus();
+                  });
+                },
+            .describe =
+                [this] {
+                  return Calling([&]() -> Text { return TextOf(handover_.attr("describe")()); });
+                }};
+  }
+
+  decltype(SiteOptions::gather) BindGather() {
+    if (gather_.is_none()) return nullptr;
+    return [this](const std::string& own) {
+      return Calling([&]() -> absl::StatusOr<std::vector<std::string>> {
+        std::vector<std::string> all;
+        for (const nanobind::handle each : gather_(BytesOf(own))) {
+          all.push_back(TextOf(nanobind::borrow(each)));
+        }
+        return all;
+      });
+    };
   }
 
   // With the GIL, after each call of the replica: if that has failed, raises what a method raised.
@@ -117,6 +122,7 @@ class Callbacks {
 
   nanobind::object handover_;
   nanobind::object notes_;
+  nanobind::object gather_;
   std::optional<nanobind::python_error> raised_;
 };
 

@@ -11,13 +11,26 @@
 #include "python/bindings/guarded.h"
 #include "python/bindings/records.h"
 #include "thresher/replica.h"
-#include "worker/replica/checkpoint.h"
+#include "worker/replica/holding.h"
 
 namespace thresher::python {
 namespace {
 
 // What it is called in errors, its DLPack capsule, and its stream.
 using Exported = std::tuple<std::string, nb::handle, uintptr_t>;
+
+// A TensorPart: its whole size, and a row of a beginning and a size for each run.
+using Runs = nb::ndarray<const uint64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using Part = std::optional<std::tuple<uint64_t, Runs>>;
+
+std::optional<TensorPart> ToTensorPart(const Part& given) {
+  if (!given) return std::nullopt;
+  const auto& [whole_size, runs] = *given;
+  TensorPart part = {whole_size, {}};
+  for (size_t row = 0; row < runs.shape(0); ++row)
+    part.runs.push_back({runs(row, 0), runs(row, 1)});
+  return part;
+}
 
 struct Borrowed {
   Borrowed() = default;
@@ -35,12 +48,17 @@ struct Borrowed {
 class PyReplica : public Guarded<Replica> {
  public:
   PyReplica(ReplicaOptions options, const std::vector<std::string>& names,
-            const std::vector<Exported>& exported, nb::object handover, nb::object notes)
-      : Guarded("replica"), weights_(exported), callbacks_(std::move(handover), std::move(notes)) {
+            const std::vector<Exported>& exported, const std::vector<Part>& parts,
+            nb::object handover, nb::object notes, nb::object gather)
+      : Guarded("replica"),
+        weights_(exported),
+        callbacks_(std::move(handover), std::move(notes), std::move(gather)) {
     std::vector<Weights> weights;
     weights.reserve(names.size());
-    for (const std::string& name : names)
-      weights.push_back({name, weights_.buffers.at(weights.size())});
+    for (size_t i = 0; i < names.size(); ++i) {
+      weights.push_back({names[i], weights_.buffers.at(i), ToTensorPart(parts.at(i))});
+    }
+    options.site.gather = callbacks_.BindGather();
     options.interrupted = Interrupter();
     options.handover = callbacks_.BindHandover();
     options.notes = callbacks_.BindNotes();
@@ -112,6 +130,10 @@ void BindOptions(nb::module_& module) {
             return absl::ToUnixMicros(o.started.value_or(absl::UnixEpoch()));
           },
           [](ReplicaOptions& o, int64_t micros) { o.started = absl::FromUnixMicros(micros); })
+      .def("join_site",
+           [](ReplicaOptions& o, int rank, int size, const std::string& host, double patience) {
+             o.site = {rank, size, host, nullptr, absl::Seconds(patience)};
+           })
       .def_rw("syncs_edits", &ReplicaOptions::syncs_edits)
       .def_rw("offload", &ReplicaOptions::offload)
       .def_rw("check_replicas", &ReplicaOptions::check_replicas);
@@ -157,6 +179,8 @@ void BindState(nb::module_& module) {
       .def_rw("changes", &ReplicaState::changes)
       .def_rw("rows_dealt", &ReplicaState::rows_dealt)
       .def_rw("share", &ReplicaState::share)
+      .def_rw("site_rank", &ReplicaState::site_rank)
+      .def_rw("site_size", &ReplicaState::site_size)
       .def_rw("advance_rate", &ReplicaState::advance_rate)
       .def_prop_rw(
           "selection",
@@ -212,16 +236,19 @@ void BindReplica(nb::module_& module) {
   using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
   nb::class_<PyReplica>(module, "Replica")
       .def(nb::init<ReplicaOptions, const std::vector<std::string>&, const std::vector<Exported>&,
-                    nb::object, nb::object>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+                    const std::vector<Part>&, nb::object, nb::object, nb::object>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none())
       .def("rebind", &PyReplica::Rebind)
       .def("before_step", &PyReplica::BeforeStep)
       .def("after_step", Blocking(&Replica::AfterStep))
       .def("set_samples", Blocking(&Replica::SetSamples))
       .def("limit_rates",
            [](PyReplica& self, std::vector<float> rates) {
-             self.With([&](Replica& r) { r.LimitRates(rates); });
-             return rates;
+             return self.Interruptibly([&](Replica& r) {
+               r.LimitRates(rates);
+               return rates;
+             });
            })
       .def("draw_rows",
            [](PyReplica& self, uint64_t count, uint64_t most_ahead) {

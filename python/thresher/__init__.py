@@ -6,6 +6,7 @@ from thresher._errors import Error
 from thresher._portable import portable_state
 from thresher._replica import Replica
 from thresher._server import Server
+from thresher._site import SiteOptions
 
 __version__ = VERSION
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Error",
     "Replica",
     "Server",
+    "SiteOptions",
     "StepStats",
     "generate_keys",
     "portable_state",

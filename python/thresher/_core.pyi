@@ -168,6 +168,7 @@ class ReplicaOptions(Options):
     started: int
     offload: bool
     check_replicas: bool
+    def join_site(self, rank: int, size: int, host: str, patience: float, /) -> None: ...
 
 class GradientNotes:
     loss_scale: float
@@ -192,6 +193,8 @@ class ReplicaState:
     selection: bytes
     rows_dealt: int
     share: float
+    site_rank: int
+    site_size: int
     exchange: State
     @staticmethod
     def portable(states: Sequence[ReplicaState], /) -> ReplicaState: ...
@@ -223,8 +226,10 @@ class Replica:
         options: ReplicaOptions,
         names: list[str],
         weights: _Exported,
+        parts: Sequence[tuple[int, NDArray[np.uint64]] | None],
         handover: object,
         notes: object,
+        gather: object,
         /,
     ) -> None: ...
     def rebind(self, weights: _Exported, /) -> None: ...

@@ -9,7 +9,7 @@ from thresher import _core, _data
 
 
 class Handover:
-    """The objects in `state=`. The native replica calls the last four methods."""
+    """The objects in `state=`. The native replica calls the last three methods."""
 
     def __init__(self, objects: Mapping[str, Any] | None) -> None:
         self._objects = dict(objects or {})
@@ -32,6 +32,3 @@ class Handover:
 
     def describe(self) -> bytes:
         return b""
-
-    def sum(self, numbers: list[int]) -> list[int]:
-        raise ValueError("the slices of an elastic worker must come and go together; use attach")

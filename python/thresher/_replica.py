@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state, _state
 from thresher._schedules import Schedules
+from thresher._site import SiteOptions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -53,6 +54,8 @@ class Replica:
     `step`: advance them after `after_step`. At this worker's own pace, `step` can jump, and the
     schedules among those objects jump with it.
 
+    With `site`, several processes that each hold parts of the weights are one worker.
+
     Arrays are anything with DLPack, on the CPU or on CUDA. They are touched only within calls.
     """
 
@@ -78,6 +81,7 @@ class Replica:
         layout: Sequence[str] = (),
         stream: int | None = None,
         state: Mapping[str, Any] | None = None,
+        site: SiteOptions | None = None,
         **options: Any,
     ) -> None:
         check_state(state, elastic=bool(options.get("elastic")), pace=pace)
@@ -119,7 +123,9 @@ class Replica:
         self._names = list(named)
         exported = self._export("weights", named, stream)
         _dlpack.free_cached_memory()
-        self._native = _core.Replica(native, self._names, exported, handover, notes)
+        parts = [None] * len(named) if site is None else _join_site(native, site, self._names)
+        gather = None if site is None else site.gather
+        self._native = _core.Replica(native, self._names, exported, parts, handover, notes, gather)
         self._samples = samples
         self._finished = False
         self._format = self._native.format()
@@ -405,6 +411,22 @@ def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.R
     _fields.assign(options, _options.only_given(own))
     _options.fill(options, given)
     return options
+
+
+def _join_site(
+    options: _core.ReplicaOptions, site: SiteOptions, names: list[str]
+) -> list[tuple[int, NDArray[np.uint64]] | None]:
+    """Returns each tensor's part, as C++ takes it."""
+    import numpy as np
+
+    if unknown := sorted(site.parts.keys() - set(names)):
+        raise ValueError(f"site.parts has {unknown[0]!r}, and the weights have no such tensor")
+    options.join_site(site.rank, site.size, site.host, site.patience)
+    parts = {
+        name: (size, np.ascontiguousarray(runs, np.uint64).reshape(-1, 2))
+        for name, (size, runs) in site.parts.items()
+    }
+    return [parts.get(name) for name in names]
 
 
 def _by_name(arrays: Arrays) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ _VERSION = 2
 _FIELDS = ("send", "step", "due")
 JOB_FIELDS = ("job", "job_id")  # Only the state of an elastic job that has trained has these.
 _OWN_FIELDS = ("advance_rate", "selection", "share", "rows_dealt")  # Left out where they are empty.
+SITE_FIELDS = ("site_rank", "site_size")  # Only in a site of several ranks.
 _CHANGES = ("usual", "unjudged", "broken", "edits")
 
 
@@ -21,6 +22,7 @@ def is_replicas(saved: object) -> bool:
 def to_dict(state: _core.ReplicaState) -> dict[str, Any]:
     fields = {field: getattr(state, field) for field in _FIELDS + JOB_FIELDS * bool(state.job_id)}
     fields |= {field: getattr(state, field) for field in _OWN_FIELDS if getattr(state, field)}
+    fields |= {field: getattr(state, field) for field in SITE_FIELDS if state.site_size > 1}
     changes = {field: getattr(state.changes, field) for field in _CHANGES}
     if any(changes.values()):
         fields["changes"] = changes
@@ -41,7 +43,7 @@ def from_dict(saved: Mapping[str, Any], names: Iterable[str] = ()) -> _core.Repl
     check_layout(saved)
     state = _core.ReplicaState()
     _fields.assign(state, {field: saved[field] for field in _FIELDS})
-    optional = JOB_FIELDS + _OWN_FIELDS
+    optional = JOB_FIELDS + _OWN_FIELDS + SITE_FIELDS
     _fields.assign(state, {field: saved[field] for field in optional if field in saved})
     changes = saved.get("changes", {})
     _fields.assign(state.changes, {field: changes[field] for field in _CHANGES if field in changes})

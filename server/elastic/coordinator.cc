@@ -50,7 +50,6 @@ void Coordinator::TakeStatus(uint64_t worker, const wire::MemberStatus& status) 
   for (const uint64_t member : status.last_members()) {
     if (last_roster_ != 0 || named_.size() >= kMaxElasticWorkers) break;
     named_.insert(member);
-    if (candidate.job() == 0) first_founder_ = std::min(first_founder_, member);
     if (!gone_.contains(member)) members_.insert(member);
   }
   to_notify_.insert(worker);
@@ -63,13 +62,6 @@ void Coordinator::Remove(uint64_t worker, wire::Drop why) {
   Drop(worker, why);
   candidates_.erase(worker);
   changed_ |= !running_;
-  Settle();
-}
-
-void Coordinator::DropAlso(uint64_t worker, wire::Drop why) {
-  const auto found = candidates_.find(worker);
-  if (found == candidates_.end() || found->second.is(wire::MemberStatus::STATE_STANDING_BY)) return;
-  DropHere(worker, why);
   Settle();
 }
 
@@ -198,7 +190,7 @@ uint64_t Coordinator::ChooseJob() const {
 }
 
 // Between positions that are equally far, the later roster's wins: the other is that of a worker
-// that was dropped. The last two ties go by the workers alone, so that the slices of a job agree.
+// that was dropped.
 const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
   const auto claim = [](const Candidate& candidate) {
     return std::tuple(candidate.dropped == wire::DROP_NONE, candidate.position().progress(),
@@ -286,7 +278,6 @@ bool Coordinator::MustDissolve() const {
 
 uint64_t Coordinator::NameJob(const View& view) {
   if (!has_replicas_) return 0;
-  const auto is_member = [&](uint64_t worker) { return members_.contains(worker); };
   // A founder that has yet to finish a round does not know the job's id, but is still of that job.
   const bool goes_on =
       view.job == 0 && last_roster_ != 0 && std::ranges::any_of(view.ready, [&](uint64_t worker) {
@@ -297,11 +288,13 @@ uint64_t Coordinator::NameJob(const View& view) {
       view.job == 0 || std::ranges::all_of(view.ready, [&](uint64_t worker) {
         return candidates_.at(worker).status.contact() == wire::MemberStatus::CONTACT_NONE;
       });
-  // A new id is the lowest of the founders' incarnations, which are random. All slices thus choose
-  // the same id. So does a restarted shard, from the roster that the founders name.
+  // A new id is the lowest of the founders' incarnations, which are random. A restarted shard keeps
+  // the one that they had been given, since another founder may have finished a round under it.
   uint64_t first = std::ranges::min(view.ready);
-  if (std::ranges::any_of(view.ready, is_member)) first = std::min(first, first_founder_);
-  first_founder_ = UINT64_MAX;
+  for (const uint64_t worker : view.ready) {
+    const uint64_t given = candidates_.at(worker).status.job_of_roster();
+    if (last_roster_ == 0 && given != 0 && members_.contains(worker)) first = given;
+  }
   if (memory_.jobs.size() == kMostJobs) memory_.jobs.erase(memory_.jobs.begin());
   return memory_.jobs.emplace_back(view.job != 0 ? view.job : first);
 }
@@ -352,11 +345,6 @@ void Coordinator::Form(const View& view) {
 }
 
 void Coordinator::Drop(uint64_t worker, wire::Drop why) {
-  if (why != wire::DROP_LEFT) new_drops_.emplace_back(worker, why);
-  DropHere(worker, why);
-}
-
-void Coordinator::DropHere(uint64_t worker, wire::Drop why) {
   if (last_roster_ == 0 && gone_.size() < kMaxElasticWorkers) gone_.insert(worker);
   const auto found = candidates_.find(worker);
   if (found != candidates_.end()) found->second.dropped = why;

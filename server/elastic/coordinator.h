@@ -29,10 +29,6 @@ class Coordinator {
   void TakeStatus(uint64_t worker, const wire::MemberStatus& status);
   // For a worker that the shard no longer knows.
   void Remove(uint64_t worker, wire::Drop why);
-  // For a worker that has been dropped in another slice of the job.
-  void DropAlso(uint64_t worker, wire::Drop why);
-  // Those that have been dropped since the last call, other than by DropAlso or their own wish.
-  std::vector<std::pair<uint64_t, wire::Drop>> TakeDrops() { return std::exchange(new_drops_, {}); }
   // `awaited` has the ranks that the running roster's open `round` is waiting for, ascending.
   void Age(absl::Duration elapsed, uint64_t round, std::span<const uint32_t> awaited);
 
@@ -102,9 +98,7 @@ class Coordinator {
   void Form(const View& view);
   // Returns the id for the roster that is being formed, and remembers it.
   uint64_t NameJob(const View& view);
-  // Drop also makes the job's other slices drop the worker. DropHere concerns only this slice.
   void Drop(uint64_t worker, wire::Drop why);
-  void DropHere(uint64_t worker, wire::Drop why);
   void AgeCutOff(absl::Duration elapsed);
   void AgeLate(absl::Duration elapsed, std::span<const uint64_t> awaited,
                std::span<const uint64_t> punctual);
@@ -130,14 +124,12 @@ class Coordinator {
   // Until then: all whom the statuses have named, and all who have been dropped.
   std::set<uint64_t> named_;
   std::set<uint64_t> gone_;
-  uint64_t first_founder_ = UINT64_MAX;  // The lowest that a worker with no job's id has named.
   absl::Duration age_;
   uint64_t awaited_round_ = 0;
   std::set<uint64_t> to_notify_;
   bool changed_ = false;
   uint64_t joins_ = 0;
   std::vector<uint64_t> drops_;
-  std::vector<std::pair<uint64_t, wire::Drop>> new_drops_;
 };
 
 }  // namespace thresher

@@ -97,12 +97,6 @@ void ElasticJob::Age(absl::Duration elapsed, absl::Time now) {
   events_.observer->OnMembership(id_, coordinator_->Describe());
 }
 
-void ElasticJob::DropAlso(const Drops& drops) {
-  if (!coordinator_) return;
-  for (const auto& [worker, why] : drops) coordinator_->DropAlso(worker, why);
-  Announce();
-}
-
 void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
   if (const Job* job = rounds_.job()) job->Describe(status);
   status.set_started(true);
@@ -121,6 +115,7 @@ void ElasticJob::TakeStatus(uint64_t worker, const wire::MemberStatus& status) {
                        status.contact() != wire::MemberStatus::CONTACT_NONE &&
                        status.position().job() != 0 && status.position().job() == memory_->job();
   if (returns) dealer_.NoteDealt(memory_->rows_dealt);
+  dealer_.NoteDealt(status.rows_dealt());
   coordinator_->TakeStatus(worker, status);
 }
 

@@ -36,11 +36,6 @@ class ElasticJob {
   // Finds the dead and the late.
   void Age(absl::Duration elapsed, absl::Time now);
 
-  // A worker's slices leave together. What the first gives at one slice's elastic job, the second
-  // takes at the others'.
-  Drops TakeDrops() { return coordinator_ ? coordinator_->TakeDrops() : Drops(); }
-  void DropAlso(const Drops& drops);
-
   void Describe(wire::ShardStatus::Job& status) const;
 
  private:

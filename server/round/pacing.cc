@@ -104,6 +104,7 @@ void JoinPacing(const JobShape& shape, std::span<const Message> parts, const Sen
   }
   if (!shape.own_pace()) return;
   joint.set_round_steps(senders.steps());
+  joint.set_dominance(senders.dominance());
   ChooseRates(parts, joint);
   JudgeJumps(parts, all);
 }

@@ -13,6 +13,11 @@ constexpr double kLeastRelativeSamples = 0x1p-20;
 // A worker that has just joined or come back has no pace yet, and still has a part in the picks.
 constexpr double kLeastPace = 1.0 / 64;
 
+// A slower worker's gradient and momentum are from weights that the job has left further behind.
+// If its step lasts more than this many of the job's, its weight falls with the square of that.
+constexpr double kMostFreshSlowness = 4;
+constexpr double kMostSlowness = 1024;
+
 bool IsPositive(double value) { return value > 0 && std::isfinite(value); }
 
 }  // namespace
@@ -32,6 +37,7 @@ void Senders::Add(uint32_t rank, const wire::Header& header) {
   if (shape_.own_pace()) {
     own.steps = std::max(1U, effort.steps());
     own.pace = IsPositive(effort.pace()) ? std::max<double>(effort.pace(), kLeastPace) : kLeastPace;
+    if (effort.slowness() > 1) own.slowness = std::min<double>(effort.slowness(), kMostSlowness);
   } else {
     own.pace = own.idle ? 0 : 1;
   }
@@ -53,7 +59,7 @@ bool Senders::even() const {
 }
 
 // The job moves as far in a round as its strongest worker would alone, in the direction of all the
-// work. A change already grows with its steps, so only the samples in a step are a weight.
+// work. A change already grows with its steps, so they are no part of its weight.
 void Senders::Weigh() {
   std::vector<double> weights(ranks_.size());
   std::ranges::transform(ranks_, weights.begin(), &Rank::samples);
@@ -74,11 +80,14 @@ void Senders::Weigh() {
     own.share = static_cast<float>(weights[rank] * own.pace / work);
     // Adam's step is no longer for a larger batch, so a weight above 1 would be a higher rate.
     weights[rank] = std::min(1.0, weights[rank] / full_weight);
+    const double slowness = own.slowness / ranks_[strongest].slowness;
+    weights[rank] *= std::pow(std::min(1.0, kMostFreshSlowness / slowness), 2);
     workers += weights[rank] * own.pace / ranks_[strongest].pace;
     if (own.idle) continue;
     steps += weights[rank] * own.steps;
     alike_ &= weights[rank] == 1;
   }
+  if (shape_.own_pace()) dominance_ = static_cast<float>(std::max(0.0, 2 - workers));
   // The paces are averages, and are too low for a while when several workers come back at once.
   const double divisor = std::max(workers, steps / steps_);
   for (size_t rank = 0; rank < ranks_.size() && !alike_; ++rank) {
@@ -89,7 +98,7 @@ void Senders::Weigh() {
   // The mean of independent changes is shorter than each by the square root of their number.
   // Changes that lag get less of that back, since a longer step would make training swing.
   const float gain = 1 + (std::sqrt(static_cast<float>(divisor)) - 1) / (1 + lag_ * lag_);
-  most_gain_ = shape_.Stretch(shape_.Density(UINT64_MAX, density_)) * gain;
+  most_gain_ = shape_.Stretch(shape_.Density(UINT64_MAX, density_), dominance_) * gain;
 }
 
 }  // namespace thresher

@@ -41,6 +41,9 @@ class Senders {
   double samples(size_t rank) const { return ranks_[rank].samples; }  // As it has given them.
   // Of the job's work.
   float Share(size_t rank) const { return ranks_[rank].share; }
+  // At the workers' own pace, how nearly the strongest rank works alone. It is 1 if the others add
+  // nothing, and 0 once they add as much again. The automatic step fades as it grows.
+  float dominance() const { return dominance_; }
   // The lowest that a rank picks for, or 0 unless the lead shard sets the density.
   double density() const { return density_; }
   // The most that a rank's values stand for.
@@ -52,6 +55,7 @@ class Senders {
     double samples = 0;
     double steps = 1;
     double pace = 0;
+    double slowness = 1;
     float share = 0;
   };
 
@@ -64,6 +68,7 @@ class Senders {
   uint32_t steps_ = 1;
   double density_ = 0;
   float lag_ = 0;
+  float dominance_ = 0;
   bool alike_ = true;
   std::vector<Term> terms_;
   float most_gain_ = 0;

@@ -5,7 +5,7 @@
 
 #include "tests/cuda/device_rank.h"
 #include "tests/support/matchers.h"
-#include "tests/support/replicas.h"
+#include "tests/support/sites.h"
 
 namespace thresher::test {
 namespace {
@@ -71,6 +71,51 @@ TEST(DeviceReplica, GivesTheBitsOfTheHost) {
     };
     const auto on_host = run(false);
     EXPECT_TRUE(run(true) == on_host) << variant;
+  }
+}
+
+// The whole weights of a site of three, whose first two ranks may be on the device.
+std::vector<float> TrainAsSite(const ReplicaOptions& options, uint64_t seed, bool on_device) {
+  return OnSite(options, 3, seed, [&](const ReplicaOptions& own, Parts& parts) {
+    const bool here = on_device && own.site.rank < 2;
+    DeviceRank device(parts.values.size(), 0);
+    std::vector<Weights> weights = parts.Describe(parts.values);
+    for (Buffer rest = device.Write(parts.values); Weights & each : weights) {
+      rest.size = each.buffer.size;
+      if (here) each.buffer = rest;
+      rest.data = static_cast<float*>(rest.data) + rest.size;
+    }
+    Replica replica = Replica::Create(own, weights).value();
+    for (uint64_t step = 0; step <= 13; ++step) {
+      const std::vector<float> change = parts.Of(Noise(kSiteValues, step, 0.01F));
+      std::ranges::transform(parts.values, change, parts.values.begin(), std::plus());
+      device.Write(parts.values);
+      EXPECT_OK(step < 13 ? replica.AfterStep().status() : replica.Finish(/*exact=*/false));
+      if (step == 8) {
+        EXPECT_OK(replica.LoadState(replica.SaveState().value()));
+      }
+      const std::vector<float> now = device.Read();
+      if (here) std::ranges::copy(now, parts.values.begin());
+    }
+  });
+}
+
+// Beside a site of another layout, which finds any fingerprint that differs.
+TEST(DeviceReplica, GivesTheBitsOfTheHostInASite) {
+  if (int count = 0; cudaGetDeviceCount(&count) != cudaSuccess) GTEST_SKIP() << "no GPU";
+  const Cluster cluster(2, 2);
+  for (const uint64_t seed : {0U, 1U}) {
+    const auto run = [&](bool on_device) {
+      return OnRanks(2, [&](int rank) {
+        ReplicaOptions options = ReplicaOptionsFor(cluster);
+        options.job = absl::StrCat(on_device ? "device" : "host", seed);
+        options.rank = rank;
+        options.delay = seed == 0 ? 4 : 2;
+        return Bits(
+            TrainAsSite(options, seed + 2 * static_cast<uint64_t>(rank), on_device && rank == 0));
+      });
+    };
+    EXPECT_TRUE(run(true) == run(false)) << seed;
   }
 }
 

@@ -511,7 +511,7 @@ def test_too_few_workers_end_in_a_timeout_that_says_so(job):
         ({"grace": 0}, "grace is 0"),
         ({"topology": "mesh"}, "topology servers"),
         ({"method": "spardl"}, "cannot be elastic"),
-        ({"num_slices": 2}, "together"),
+        ({"num_slices": 2}, "by the option site"),
         ({"elastic": False, "min_workers": 2}, "elastic is off"),
         ({"elastic": False, "grace": 2}, "elastic is off"),
     ],

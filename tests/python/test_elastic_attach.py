@@ -16,9 +16,9 @@ from torch import nn
 
 import ranks
 import thresher.torch
+from layouts import make
 from models import assert_same_bits
 from replicas import SPARSE, Mlp, adamw, attach, batch, in_threads, train, weights
-from test_sites import make
 
 AFTER = 12  # Steps that the workers take together.
 
@@ -98,13 +98,19 @@ def lives_as_site(rank, kind, options, directory, founder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "send"), [("fsdp", "gradients"), ("fsdp", "updates"), ("ddp", "updates")]
+    ("first", "second", "send"),
+    [
+        (("fsdp", 2), ("ddp", 2), "gradients"),
+        (("tp", 2), ("fsdp", 3), "updates"),
+        (("plain", 1), ("tp", 2), "updates"),
+    ],
 )
-def test_a_site_joins_whole(job, tmp_path, kind, send):
+def test_a_site_joins_whole_from_one_of_any_layout(job, tmp_path, first, second, send):
     options = job | {"send": send, "adapt_optimizer": send == "gradients"}
 
     def run(founder):
-        return ranks.run(lives_as_site, 2, kind, options, tmp_path, founder)
+        kind, size = first if founder else second
+        return ranks.run(lives_as_site, size, kind, options, tmp_path, founder)
 
     with ThreadPoolExecutor(2) as pool:
         founders, newcomers = pool.map(run, (True, False))

@@ -202,6 +202,22 @@ def test_an_attached_model_is_diloco_also_offloaded_and_sharded():
     on_gpus(attached)
 
 
+def attached_as_site(rank):
+    model = DistributedDataParallel(replicas.Mlp().to(DEVICE))
+    optimizer = replicas.adamw(model)
+    replica = replicas.attach(model, optimizer, pace="own")
+    inputs = replicas.batch(9, 0)
+    before = model(inputs).item()
+    replicas.train(model, optimizer, 0, 100, slice(rank, None, 2))
+    replica.finish()
+    assert model(inputs).item() < 0.2 * before
+    assert_same_on_all_ranks({name: each.cpu() for name, each in replicas.weights(model).items()})
+
+
+def test_a_site_of_two_ranks_trains_at_its_own_pace():
+    on_two_ranks(attached_as_site)
+
+
 class Normed(replicas.Mlp):
     def __init__(self):
         super().__init__()

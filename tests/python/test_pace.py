@@ -80,6 +80,19 @@ def test_a_slow_worker_holds_nobody_up_and_keeps_up_with_the_steps(job):
     np.testing.assert_array_equal(fast[2], slow[2])
 
 
+def test_a_lone_worker_trains_as_it_would_without_thresher(job):
+    def work(rank, replica, weights):
+        for _ in range(100):  # Until the automatic step has faded.
+            step(replica, weights)
+        expected = weights.copy()
+        for _ in range(200):
+            expected += (change := noise(rank, replica) + 2e-4)
+            step(replica, weights, change)
+        return np.linalg.norm(weights - expected) / np.linalg.norm(expected - 1)
+
+    assert each_of(1, job, work)[0] < 0.02
+
+
 @pytest.mark.parametrize("options", [PLAIN, {}], ids=["plain", "defaults"])
 def test_a_paused_worker_stays_a_member_and_keeps_its_change(job, options):
     """The pause is far longer than a worker may run ahead, and than the backlog keeps results."""

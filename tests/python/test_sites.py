@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ranks
 import thresher.torch
+from layouts import make, shard_over
 from models import assert_same_bits, assert_same_on_all_ranks
 from replicas import (
     EXACT,
@@ -29,6 +31,7 @@ from replicas import (
     weights,
 )
 
+DATA = Path(__file__).parents[1] / "data"
 DILOCO = {**EXACT, "every": 3, "delay": 0, "outer_lr": 0.7, "outer_momentum": 0.9}
 
 
@@ -36,23 +39,6 @@ DILOCO = {**EXACT, "every": 3, "delay": 0, "outer_lr": 0.7, "outer_momentum": 0.
 def shard():
     with thresher.Server(metrics_listen=None) as server:
         yield server.address
-
-
-def shard_over(model, mesh):
-    fully_shard(model.layers[2], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-def make(kind, seed=0):
-    """A model that spans the whole process group, and this rank's rows of a batch."""
-    size, model = dist.get_world_size(), Mlp(seed)
-    if kind == "ddp":
-        model = DistributedDataParallel(model)
-    elif kind == "fsdp":
-        shard_over(model, init_device_mesh("cpu", (size,)))
-    elif kind == "hsdp":
-        shard_over(model, init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("copy", "shard")))
-    return model, slice(dist.get_rank(), None, size)
 
 
 def trains_as_site(rank, kind, site, shard, options):
@@ -222,20 +208,6 @@ def test_a_resume_does_not_copy_the_model():
     assert max(ranks.run(resumes_before_attaching, 2)) < 5000
 
 
-def is_refused(rank, kind, site, shard):
-    model, _ = make(kind)
-    with pytest.raises(thresher.Error) as caught:
-        attach(model, adamw(model), servers=shard, rank=site, world_size=2)
-    assert caught.value.cause == "mismatch"
-    assert "FSDP2 over 3 ranks" in str(caught.value)
-    assert "DDP over 2 ranks" in str(caught.value)
-
-
-def test_sites_whose_layouts_differ_are_refused_with_both(shard):
-    sites = [(3, "fsdp", 0, shard), (2, "ddp", 1, shard)]
-    in_threads(lambda site: ranks.run(is_refused, *sites[site]), 2)
-
-
 def refuses_misuse(rank, shard):
     model, _ = make("ddp")
     with pytest.raises(ValueError, match="does not know its place"):
@@ -258,6 +230,8 @@ def test_a_site_that_cannot_work_is_refused_by_name(shard):
 
 
 def resumes(rank, kind, send, directory):
+    worker = 0 if kind == "tp" else rank
+
     def start(seed):
         model, _ = make(kind, seed)
         optimizer = adamw(model, betas=(0.0, 0.99))
@@ -265,17 +239,20 @@ def resumes(rank, kind, send, directory):
         return model, optimizer, attach(model, optimizer, send=send, **SPARSE, **timing)
 
     def end(model, optimizer, replica):
-        train(model, optimizer, rank, range(replica.step, 20))
+        train(model, optimizer, worker, range(replica.step, 20))
         replica.finish()
         return weights(model)
 
     model, optimizer, replica = parts = start(0)
-    train(model, optimizer, rank, 9)
+    train(model, optimizer, worker, 9)
     with replica.shared_weights():
         torch.save([each.state_dict() for each in parts], directory / f"{rank}")
     expected = end(*parts)
     for order in (slice(None), slice(None, None, -1)):
-        parts, saved = start(1), torch.load(directory / f"{rank}", weights_only=kind != "fsdp")
+        parts, saved = (
+            start(1),
+            torch.load(directory / f"{rank}", weights_only=kind in ("plain", "ddp")),
+        )
         for part, state in list(zip(parts, saved, strict=True))[order]:
             part.load_state_dict(state)
         assert_same_bits(end(*parts), expected)
@@ -283,10 +260,44 @@ def resumes(rank, kind, send, directory):
 
 @pytest.mark.parametrize(
     ("kind", "send"),
-    [("plain", "updates"), ("plain", "gradients"), ("ddp", "updates"), ("fsdp", "updates")],
+    [
+        ("plain", "updates"),
+        ("plain", "gradients"),
+        ("ddp", "updates"),
+        ("fsdp", "updates"),
+        ("tp", "updates"),
+    ],
 )
 def test_own_states_resume_bit_for_bit_in_any_order_of_loading(kind, send, tmp_path):
     ranks.run(resumes, 2, kind, send, tmp_path)
+
+
+def unsent(state, name):
+    return state["residuals"][name] + state["weights"][name] - state["base"][name]
+
+
+def loads_version_1(rank, name):
+    saved = torch.load(DATA / "site_states_v1.pt", weights_only=True)[name]
+    model = fully_shard(torch.nn.Linear(5, {"uneven": 7, "one row": 1}[name]))
+    optimizer = adamw(model)
+    replica = attach(model, optimizer, every=4, delay=3, outer_momentum=0.5, **SPARSE)
+    replica.load_state_dict(saved["states"][rank])
+    assert replica.step == 9
+    loaded = replica.state_dict()
+    for key in loaded.get("shared", ()):
+        assert_near(unsent(loaded, key), unsent(saved["states"][rank], key))
+    with replica.shared_weights():
+        assert_same_bits(weights(model), saved["shared"])
+    for _ in range(12):
+        model(torch.ones(5)).sum().backward()
+        optimizer.step()
+    assert replica.stats.step > saved["states"][0]["exchange"]["step"]
+    replica.finish()
+
+
+@pytest.mark.parametrize("name", ["uneven", "one row"])
+def test_a_sites_states_of_version_1_load(name):
+    ranks.run(loads_version_1, 2, name)
 
 
 def saves(rank, kind, directory):
@@ -331,7 +342,7 @@ def merges(rank, expected, states):
         assert_same_bits(weights(model), expected)
     states = [replica.state_dict(), *states]
     for name in states[0]["residuals"]:
-        own, *saved = (s["residuals"][name] + s["weights"][name] - s["base"][name] for s in states)
+        own, *saved = (unsent(each, name) for each in states)
         assert_near(own, sum(saved) / 2)
 
 

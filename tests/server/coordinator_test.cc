@@ -177,6 +177,18 @@ TEST_F(CoordinatorTest, MembersGetTheirNameBackAfterARestart) {
   EXPECT_EQ(roster().job(), 2U);
 }
 
+TEST_F(CoordinatorTest, JobKeepsItsIdThroughARestartInItsFirstRound) {
+  Start(/*uptime=*/absl::ZeroDuration());
+  Status founder = At(0, 0);
+  founder.set_job_of_roster(7);
+  founder.add_last_members(8);
+  Send(3, At(0, 0, Status::CONTACT_NONE));
+  Send(8, founder);
+  Wait(absl::Seconds(3));
+  ASSERT_EQ(roster().members_size(), 2);
+  EXPECT_EQ(roster().job(), 7U);
+}
+
 TEST_F(CoordinatorTest, JobEndsOnceAllMembersHoldTheFinalWeights) {
   RunJob();
   EXPECT_FALSE(Send(7, StandingBy(At(1, 6), /*final_weights=*/33)).ended());

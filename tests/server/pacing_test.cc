@@ -15,9 +15,11 @@ struct Sender {
   float samples = 0;
   float pace = 0;
   uint32_t steps = 0;  // 0 if it sits the round out.
+  float slowness = 0;
 };
 
-std::vector<float> WeightsOf(const std::vector<Sender>& all) {
+// Each sender's weight, and then the strongest's dominance.
+std::pair<std::vector<float>, float> Weigh(const std::vector<Sender>& all) {
   wire::JobSpec spec;
   spec.set_world_size(static_cast<uint32_t>(all.size()));
   spec.add_servers();
@@ -33,12 +35,15 @@ std::vector<float> WeightsOf(const std::vector<Sender>& all) {
     header.mutable_effort()->set_samples(each.samples);
     header.mutable_effort()->set_pace(each.pace);
     header.mutable_effort()->set_steps(each.steps);
+    header.mutable_effort()->set_slowness(each.slowness);
     senders.Add(rank++, header);
   }
   std::vector<float> weights;
   for (const Term& term : senders.terms()) weights.push_back(term.weight);
-  return weights;
+  return {weights, senders.dominance()};
 }
+
+std::vector<float> WeightsOf(const std::vector<Sender>& all) { return Weigh(all).first; }
 
 TEST(Senders, TheDivisorIsTheJobsWorkAlsoWhenSomeSitOut) {
   EXPECT_THAT(WeightsOf({{0, 2, 2}, {0, 1, 1}, {0, 0.5, 0}, {0, 0.5, 0}}), ElementsAre(0.5, 0.5));
@@ -53,8 +58,20 @@ TEST(Senders, SmallBatchesCountLessAndLargeOnesNoMoreThanTheStrongestWorkers) {
   EXPECT_THAT(WeightsOf({{8, 8, 4}, {32, 1, 1}}), ElementsAre(0.8F, 0.8F));
 }
 
+TEST(Senders, OnlyAVerySlowWorkerCountsLessForItsSpeed) {
+  EXPECT_THAT(WeightsOf({{0, 4, 4, 1}, {0, 1, 1, 4}}), ElementsAre(0.8F, 0.8F));
+  const std::vector<float> weights = WeightsOf({{0, 8, 8, 1}, {0, 1, 1, 8}});
+  EXPECT_FLOAT_EQ(weights[1], weights[0] / 4);
+}
+
+TEST(Senders, TheStrongestDominatesUntilTheOthersAddAsMuch) {
+  EXPECT_EQ(Weigh({{0, 2, 2}}).second, 1);
+  EXPECT_EQ(Weigh({{16, 2, 2}, {4, 2, 2}}).second, 0.75);
+  EXPECT_EQ(Weigh({{0, 2, 2}, {0, 1, 1}, {0, 1, 0}}).second, 0);
+}
+
 TEST(Senders, FiguresThatMakeNoSenseCountAsNotGiven) {
-  EXPECT_THAT(WeightsOf({{NAN, INFINITY, 2}, {-1, NAN, 2}}), ElementsAre(0.5, 0.5));
+  EXPECT_THAT(WeightsOf({{NAN, INFINITY, 2, NAN}, {-1, NAN, 2, -1}}), ElementsAre(0.5, 0.5));
 }
 
 TEST(NextDensity, FallsAtOnceRisesByStepsAndIgnoresNoise) {

@@ -14,7 +14,6 @@ namespace thresher::test {
 namespace {
 
 using Stage = ReplicaProgram::Stage;
-using SiteCheckpoint = std::vector<ProgramCheckpoint>;  // One for each slice.
 
 constexpr absl::Duration kTimeout = absl::Seconds(40);
 constexpr absl::Duration kLongestStorm = absl::Seconds(8);
@@ -27,13 +26,12 @@ Script ScriptFor(std::mt19937_64& random) {
   options.job = "churn";
   options.elastic = random() % 5 != 0;
   options.world_size = static_cast<int>(1 + random() % 3);
-  options.num_slices = random() % 4 == 0 ? 2 : 1;
   options.density = 0.25;
   options.wire = WireType::kFloat32;
   options.timeout = kTimeout;
   options.heartbeat_timeout = absl::Seconds(options.elastic ? 3 : 30);
   if (options.elastic && random() % 6 == 0) options.grace = absl::Seconds(1);
-  if (random() % 5 == 0 && options.num_slices == 1) {
+  if (random() % 5 == 0) {
     options.send = Send::kGradients;
   } else {
     options.every = static_cast<int>(1 + random() % 3);
@@ -49,7 +47,6 @@ void SetOwnPace(Script& script, std::mt19937_64& random) {
   ReplicaOptions& options = script.options;
   options.pace = Pace::kOwn;
   options.send = Send::kUpdates;
-  options.num_slices = 1;
   options.delay.reset();
   script.steps *= 1 + random() % 3;
   script.draws_rows = true;
@@ -58,22 +55,21 @@ void SetOwnPace(Script& script, std::mt19937_64& random) {
   options.wire = ReplicaOptions().wire;
 }
 
-// The processes of one worker, and what has been done to them.
+// One worker, and what has been done to it.
 struct Site {
-  bool over() const {
-    return std::ranges::all_of(slices,
-                               [](const auto& each) { return each.stage() == Stage::kOver; });
-  }
+  Site(Network& network, Script script) : program(network, std::move(script)) {}
 
-  std::deque<ReplicaProgram> slices;
+  bool over() const { return program.stage() == Stage::kOver; }
+
+  ReplicaProgram program;
   bool founder = false;                // It is one of the first workers, and has entered the job.
   bool entered_after_restart = false;  // Of the lead shard, where it may have met another job.
   bool afflicted = false;              // The job has had a reason to drop it.
   bool has_fallen_behind = false;      // As when another has brought a further checkpoint.
-  std::vector<absl::Time> busy_until;  // For each slice. So are the next two.
-  std::vector<Position> reached;
-  std::vector<std::vector<ProgramCheckpoint>> saved;  // After each step.
-  std::optional<float> origin;                        // Of the weights that it has trained.
+  absl::Time busy_until = absl::InfinitePast();
+  Position reached;
+  std::vector<ProgramCheckpoint> saved;  // After each step.
+  std::optional<float> origin;           // Of the weights that it has trained.
   std::optional<absl::Time> frozen_until;
   int64_t step_ticks = 0;  // At the workers' own pace: what each step takes at least.
 };
@@ -94,9 +90,10 @@ class ReplicaChurn : Schedule {
   }
 
   // `checkpoints` is empty, or has one for each founder.
-  absl::Status Run(const std::vector<SiteCheckpoint>& checkpoints = {}) {
+  absl::Status Run(const std::vector<ProgramCheckpoint>& checkpoints = {}) {
     for (size_t rank = 0; std::cmp_less(rank, script_.options.world_size); ++rank) {
-      Start(/*founder=*/true, checkpoints.empty() ? SiteCheckpoint() : checkpoints[rank]);
+      Start(/*founder=*/true,
+            checkpoints.empty() ? std::nullopt : std::optional(checkpoints[rank]));
     }
     while (!std::ranges::all_of(sites_, &Site::over)) {
       if (network_.now() > absl::UnixEpoch() + kLongestRun) return Broken("the job does not end");
@@ -105,13 +102,10 @@ class ReplicaChurn : Schedule {
     return CheckRows();
   }
 
-  // By slice.
-  const std::map<size_t, std::vector<uint32_t>>& last_weights() const { return last_weights_; }
-  SiteCheckpoint CheckpointOf(size_t site, size_t number) const {
-    SiteCheckpoint all;
-    for (const auto& saved : sites_[site].saved)
-      all.push_back(saved.at(std::min(number, saved.size() - 1)));
-    return all;
+  const std::vector<uint32_t>& last_weights() const { return last_weights_; }
+  const ProgramCheckpoint& CheckpointOf(size_t site, size_t number) const {
+    const std::vector<ProgramCheckpoint>& saved = sites_[site].saved;
+    return saved.at(std::min(number, saved.size() - 1));
   }
 
  private:
@@ -119,7 +113,7 @@ class ReplicaChurn : Schedule {
   bool own_pace() const { return script_.options.pace == Pace::kOwn; }
   uint32_t lead() { return network_.worker(0).config().shape.lead_shard(); }
 
-  void Start(bool founder, const SiteCheckpoint& checkpoint) {
+  void Start(bool founder, std::optional<ProgramCheckpoint> checkpoint) {
     Script script = script_;
     script.incarnation = network_.random()() | 4;
     script.origin = static_cast<float>(sites_.size() + 1);
@@ -129,34 +123,22 @@ class ReplicaChurn : Schedule {
     if (sites_.size() != 1) script.flip_at = 0;
     if (elastic() && Below(6) == 0) script.steps -= Below(3);
     script.sync_at = std::min(script.sync_at, script.steps - 1);
-    Site& site = sites_.emplace_back();
-    if (own_pace()) {
-      site.step_ticks = static_cast<int64_t>(Below(2) * Below(5));
-      script.options.samples = static_cast<double>(Below(3) * 8);
-    }
-    for (size_t slice = 0; std::cmp_less(slice, script.options.num_slices); ++slice) {
-      script.options.slice = static_cast<int>(slice);
-      if (!checkpoint.empty()) script.checkpoint = checkpoint[slice];
-      programs_.push_back(&site.slices.emplace_back(network_, script));
-      Note("start w", programs_.back()->number(), " at step ",
-           checkpoint.empty() ? 0 : checkpoint[slice].replica.step);
-    }
-    site.busy_until.resize(site.slices.size(), absl::InfinitePast());
-    site.reached.resize(site.slices.size());
-    site.saved.resize(site.slices.size());
+    if (own_pace()) script.options.samples = static_cast<double>(Below(3) * 8);
+    Note("start w", sites_.size(), " at step ", checkpoint ? checkpoint->replica.step : 0);
+    script.checkpoint = std::move(checkpoint);
+    Site& site = sites_.emplace_back(network_, std::move(script));
+    if (own_pace()) site.step_ticks = static_cast<int64_t>(Below(2) * Below(5));
   }
 
   // It loads nothing, or some worker's checkpoint, as that was saved or as if under another name.
   void StartNewcomer() {
     if (sites_.size() >= kMostSites) return;
-    SiteCheckpoint checkpoint;
+    std::optional<ProgramCheckpoint> checkpoint;
     const size_t source = Below(sites_.size());
-    const size_t count = std::ranges::min(sites_[source].saved, {}, [](const auto& all) {
-                           return all.size();
-                         }).size();
+    const size_t count = sites_[source].saved.size();
     if (count > 0 && Below(2) == 0) checkpoint = CheckpointOf(source, Below(count));
-    if (!checkpoint.empty() && Below(4) == 0) {
-      for (ProgramCheckpoint& each : checkpoint) each.replica.job = "another";
+    if (checkpoint && Below(4) == 0) {
+      checkpoint->replica.job = "another";
       has_foreign_checkpoint_ = true;
     }
     Start(/*founder=*/false, checkpoint);
@@ -170,15 +152,10 @@ class ReplicaChurn : Schedule {
     const std::vector<Path> paths = network_.Pending();
     ready_.clear();
     pacing_.clear();
-    for (size_t site = 0; site < sites_.size(); ++site) {
-      if (sites_[site].frozen_until) continue;
-      CountVotes(sites_[site]);
-      for (size_t slice = 0; slice < sites_[site].slices.size(); ++slice) {
-        if (sites_[site].slices[slice].CanKeepPace())
-          pacing_.push_back(&sites_[site].slices[slice]);
-        const bool busy = sites_[site].busy_until[slice] > network_.now();
-        if (!busy && sites_[site].slices[slice].CanGoOn()) ready_.emplace_back(site, slice);
-      }
+    for (Site& site : sites_) {
+      if (site.frozen_until) continue;
+      if (site.program.CanKeepPace()) pacing_.push_back(&site.program);
+      if (site.busy_until <= network_.now() && site.program.CanGoOn()) ready_.push_back(&site);
     }
     // At their own pace, workers need not wait for messages, and so time can pass while those
     // travel.
@@ -191,41 +168,20 @@ class ReplicaChurn : Schedule {
       pacing_[choice - paths.size() - ready_.size()]->KeepPace();
       return absl::OkStatus();
     }
-    if (choice >= paths.size()) {
-      const auto [site, slice] = ready_[choice - paths.size()];
-      return GoOn(site, slice);
-    }
+    if (choice >= paths.size()) return GoOn(*ready_[choice - paths.size()]);
     const Path path = paths[choice];
     Deliver(path);
-    if (!path.up) programs_[path.rank]->Wake();
+    if (!path.up) sites_[path.rank].program.Wake();
     return absl::OkStatus();
-  }
-
-  // As a collective does, this fails once another slice has gone.
-  static void CountVotes(Site& site) {
-    std::vector<Vote> votes;
-    bool deserted = false;
-    for (ReplicaProgram& each : site.slices) {
-      if (each.vote()) votes.push_back(*each.vote());
-      deserted |= each.stage() >= Stage::kClosing;
-    }
-    for (ReplicaProgram& each : site.slices) {
-      if (!each.vote() || each.stage() >= Stage::kClosing) continue;
-      if (deserted) {
-        each.TakeVotes(Blame(absl::AbortedError("another slice has gone"), {Cause::kRankFailed}));
-      } else if (votes.size() == site.slices.size()) {
-        each.TakeVotes(votes);
-      }
-    }
   }
 
   void Tick() {
     TickNetwork();
-    for (ReplicaProgram* program : programs_) program->Wake();
     for (Site& site : sites_) {
+      site.program.Wake();
       if (!site.frozen_until || *site.frozen_until > network_.now()) continue;
-      Note("thaw w", site.slices[0].number());
-      for (const ReplicaProgram& each : site.slices) network_.Thaw(each.number());
+      Note("thaw w", site.program.number());
+      network_.Thaw(site.program.number());
       site.frozen_until.reset();
     }
     if (network_.now() == newcomer_at_) StartNewcomer();
@@ -245,17 +201,15 @@ class ReplicaChurn : Schedule {
     } else if (site.frozen_until || site.over()) {
       return;
     } else if (kind < 5) {
-      const size_t process = site.slices[Below(site.slices.size())].number();
-      Note("disconnect w", process, " s", shard);
-      if (network_.alive(process)) network_.Disconnect(shard, process);
-    } else if (!jobs_.empty() && (number > 0 || !anchored_)) {
+      Note("disconnect w", number, " s", shard);
+      if (network_.alive(number)) network_.Disconnect(shard, number);
+    } else if (has_job_ && (number > 0 || !anchored_)) {
       Afflict(site, shard, kind - 8);
     }
   }
 
   void Afflict(Site& site, uint32_t shard, uint64_t kind) {
-    const size_t slice = Below(site.slices.size());
-    ReplicaProgram& program = site.slices[slice];
+    ReplicaProgram& program = site.program;
     site.afflicted = true;
     if (kind < 2) {
       Note("kill w", program.number());
@@ -270,26 +224,22 @@ class ReplicaChurn : Schedule {
       Note("w", program.number(), " is stuck");
       ++num_stuck_;
       stuck_at_ = std::max(stuck_at_, program.machine().step());
-      site.busy_until[slice] =
-          network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
+      site.busy_until = network_.now() + (Below(2) == 0 ? kTimeout * 5 / 4 : absl::Seconds(3));
     } else if (kind > 5) {
       Cut(program.number(), kind == 6 ? std::optional(shard) : std::nullopt, InTicks(20));
     }
   }
 
   void Freeze(Site& site, absl::Time until) {
-    const auto is_alive = [&](const ReplicaProgram& each) { return network_.alive(each.number()); };
-    if (!std::ranges::all_of(site.slices, is_alive)) return;
-    Note("freeze w", site.slices[0].number());
-    for (const ReplicaProgram& each : site.slices)
-      network_.KillWorker(each.number(), /*frozen=*/true);
+    if (!network_.alive(site.program.number())) return;
+    Note("freeze w", site.program.number());
+    network_.KillWorker(site.program.number(), /*frozen=*/true);
     site.afflicted = true;
     site.frozen_until = until;
   }
 
-  absl::Status GoOn(size_t number, size_t slice) {
-    Site& site = sites_[number];
-    ReplicaProgram& program = site.slices[slice];
+  absl::Status GoOn(Site& site) {
+    ReplicaProgram& program = site.program;
     const Stage stage = program.stage();
     const ReplicaMachine::State state = program.machine().state();
     program.GoOn();
@@ -304,26 +254,24 @@ class ReplicaChurn : Schedule {
         own_pace() && lead_restarted_ && rosters != nullptr && rosters->adrift();
     is_ending_ |= program.machine().state() == ReplicaMachine::State::kEnding;
     if (program.stage() == stage) return absl::OkStatus();
-    if (program.stage() == Stage::kClosing) return CheckEnd(number, slice);
+    if (program.stage() == Stage::kClosing) return CheckEnd(site);
     if (program.stage() != Stage::kComputing) return absl::OkStatus();
     if (!site.founder) site.entered_after_restart = lead_restarted_;
-    site.founder = std::cmp_less(number, script_.options.world_size);
-    site.busy_until[slice] =
-        std::max(site.busy_until[slice], network_.now() + program.machine().rest());
-    if (Below(2) == 0) site.busy_until[slice] = std::max(site.busy_until[slice], InTicks(2));
+    site.founder = std::cmp_less(program.number(), script_.options.world_size);
+    site.busy_until = std::max(site.busy_until, network_.now() + program.machine().rest());
+    if (Below(2) == 0) site.busy_until = std::max(site.busy_until, InTicks(2));
     if (own_pace()) {
       const bool pauses = Below(50) == 0;
       const int64_t ticks = pauses ? 40 : site.step_ticks;
-      site.busy_until[slice] =
-          std::max(site.busy_until[slice], network_.now() + ticks * Network::kTick);
+      site.busy_until = std::max(site.busy_until, network_.now() + ticks * Network::kTick);
     }
     if (stage != Stage::kAfterStep) return absl::OkStatus();
-    if (site.saved[slice].size() < 8) site.saved[slice].push_back(program.Save());
-    return CheckStep(site, slice);
+    if (site.saved.size() < 8) site.saved.push_back(program.Save());
+    return CheckStep(site);
   }
 
-  absl::Status CheckStep(Site& site, size_t slice) {
-    ReplicaProgram& program = site.slices[slice];
+  absl::Status CheckStep(Site& site) {
+    ReplicaProgram& program = site.program;
     const size_t number = program.number();
     const RosterClient* rosters = program.worker().roster_client();
     uint64_t exchanges = program.worker().carried().progress().step;
@@ -333,19 +281,19 @@ class ReplicaChurn : Schedule {
     const Position position = rosters != nullptr ? rosters->result_log().applied()
                                                  : Position{0, exchanges, program.num_syncs()};
     const std::vector<uint32_t> bits = Bits(program.shared_weights());
-    if (shared_.try_emplace({slice, position.step, position.history}, bits).first->second != bits) {
+    if (shared_.try_emplace({position.step, position.history}, bits).first->second != bits) {
       return Broken("worker %d has other shared weights after %d exchanges", number, exchanges);
     }
     if ((elastic() || own_pace()) && program.schedule() != program.machine().step()) {
       return Broken("the schedule of worker %d is at another step", number);
     }
-    const Position before = std::exchange(site.reached[slice], position);
+    const Position before = std::exchange(site.reached, position);
     if (std::pair(position.trained, position.step) < std::pair(before.trained, before.step))
       return Broken("worker %d has taken less trained weights", number);
     if (before.job != 0 && position.job != before.job)
       return Broken("worker %d has changed its job", number);
     if (elastic() && position.job == 0) return absl::OkStatus();
-    jobs_.emplace(slice, position.job);
+    has_job_ = true;
     if (const float origin = program.shared_weights()[0]; site.origin.value_or(origin) != origin) {
       return Broken("worker %d has weights that another job has trained", number);
     }
@@ -363,8 +311,8 @@ class ReplicaChurn : Schedule {
       return absl::OkStatus();
     }
     std::set<uint64_t> read;
-    for (const ReplicaProgram* program : programs_) {
-      for (const auto& [begin, end] : program->rows()) {
+    for (const Site& site : sites_) {
+      for (const auto& [begin, end] : site.program.rows()) {
         for (uint64_t row = begin; row < end; ++row) {
           if (!read.insert(row).second) return Broken("row %d has been read twice", row);
         }
@@ -373,9 +321,8 @@ class ReplicaChurn : Schedule {
     return absl::OkStatus();
   }
 
-  absl::Status CheckEnd(size_t number, size_t slice) {
-    Site& site = sites_[number];
-    ReplicaProgram& program = site.slices[slice];
+  absl::Status CheckEnd(Site& site) {
+    ReplicaProgram& program = site.program;
     Note("w", program.number(), " ends: ", program.failure().ToString());
     if (!program.finished()) {
       return IsExcused(site, program) ? absl::OkStatus()
@@ -398,7 +345,8 @@ class ReplicaChurn : Schedule {
     if (end_forgotten_ && (site.afflicted || !site.founder)) return absl::OkStatus();
     bits.push_back(BitsOf(program.buffer()));
     if (!elastic()) bits.pop_back();  // No checkpoint has the buffer.
-    if (last_weights_.try_emplace(slice, bits).first->second == bits) return absl::OkStatus();
+    if (last_weights_.empty()) last_weights_ = bits;
+    if (last_weights_ == bits) return absl::OkStatus();
     return Broken("worker %d ends with other weights than the job's", program.number());
   }
 
@@ -424,7 +372,6 @@ class ReplicaChurn : Schedule {
       case Cause::kMismatch:
         return (stranger || (own_pace() && site.entered_after_restart)) && has_rivals &&
                absl::StrContains(failure.message(), "another run");
-      case Cause::kRankFailed: return site.slices.size() > 1;  // The other slice is judged itself.
       case Cause::kRankLost:  // With gradients, only the workers that took the last steps have
                               // them.
         return absl::IsDataLoss(failure) && script_.options.send == Send::kGradients;
@@ -434,15 +381,14 @@ class ReplicaChurn : Schedule {
 
   const Script script_;
   std::deque<Site> sites_;
-  std::vector<ReplicaProgram*> programs_;  // By their numbers.
-  bool anchored_;                          // The first worker is spared.
+  bool anchored_;  // The first worker is spared.
   absl::Time newcomer_at_ = absl::InfiniteFuture();
-  std::vector<std::pair<size_t, size_t>> ready_;
+  std::vector<Site*> ready_;
   std::vector<ReplicaProgram*> pacing_;
 
-  std::map<std::tuple<size_t, uint64_t, uint64_t>, std::vector<uint32_t>> shared_;
-  std::set<std::pair<size_t, uint64_t>> jobs_;
-  std::map<size_t, std::vector<uint32_t>> last_weights_;
+  std::map<std::pair<uint64_t, uint64_t>, std::vector<uint32_t>> shared_;
+  std::vector<uint32_t> last_weights_;
+  bool has_job_ = false;
   bool is_ending_ = false;  // A worker has held the final weights.
   bool ended_ = false;
   bool end_forgotten_ = false;
@@ -456,7 +402,7 @@ class ReplicaChurn : Schedule {
 absl::Status RunFixed(const Script& script, std::mt19937_64& random, std::ostream* trace) {
   ReplicaChurn calm(script, random(), /*has_faults=*/false, trace);
   THRESHER_RETURN_IF_ERROR(calm.Run());
-  std::vector<SiteCheckpoint> checkpoints;
+  std::vector<ProgramCheckpoint> checkpoints;
   const uint64_t how = script.sync_at != 0 || script.edit_at != 0 ? 0 : random() % 3;
   const bool apart = how == 2 && script.options.send == Send::kUpdates;
   const size_t common = random() % 5;
@@ -476,15 +422,13 @@ absl::Status RunReplicaChurn(uint64_t seed, Pace pace, std::ostream* trace) {
   std::mt19937_64 random(seed);
   Script script = ScriptFor(random);
   if (pace == Pace::kOwn) SetOwnPace(script, random);
-  if (seed % 10 == 2 && script.options.num_slices == 1)
-    script.edit_at = 1 + seed / 10 % script.steps;
+  if (seed % 10 == 2) script.edit_at = 1 + seed / 10 % script.steps;
   if (seed % 10 == 5 && script.options.world_size > 1)
     script.flip_at = 1 + seed / 10 % script.steps;
   if (trace != nullptr) {
     *trace << NameOf(script.options.send) << ", " << NameOf(*script.options.pace) << ", every "
            << *script.options.every << ", delay " << script.options.delay.value_or(0) << ", "
-           << script.options.num_slices << " slices, " << script.steps << " steps, sync at "
-           << script.sync_at << '\n';
+           << script.steps << " steps, sync at " << script.sync_at << '\n';
   }
   if (!script.options.elastic) return RunFixed(script, random, trace);
   return ReplicaChurn(script, random(), /*has_faults=*/true, trace).Run();

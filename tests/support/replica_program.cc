@@ -1,5 +1,6 @@
 #include "tests/support/replica_program.h"
 
+#include "common/invariant.h"
 #include "worker/replica/options.h"
 
 namespace thresher::test {
@@ -13,7 +14,6 @@ ReplicaProgram::ReplicaProgram(Network& network, Script script)
     : network_(network), script_(std::move(script)), weights_(kSize, script_.origin) {
   ReplicaOptions& options = script_.options;
   options.servers = network.servers();
-  options.handover.sum = [](std::span<uint64_t>) { return absl::UnimplementedError("see vote()"); };
   options.handover.save = [this](Handover::Part, absl::string_view) {
     return absl::StrCat(schedule_, " ", BitsOf(buffer_));
   };
@@ -31,6 +31,8 @@ ReplicaProgram::ReplicaProgram(Network& network, Script script)
   machine_ = std::make_unique<ReplicaMachine>(
       worker(), SharedWeights::Create(worker().config(), worker().carried(), buffers).value(),
       options, network.log());
+  holding_.emplace(worker().carried().backend(), worker().config().layout);
+  holding_->Bind(buffers).IgnoreError();
 }
 
 std::span<const float> ReplicaProgram::shared_weights() {
@@ -40,7 +42,7 @@ std::span<const float> ReplicaProgram::shared_weights() {
 
 bool ReplicaProgram::CanGoOn() {
   if (stage_ == Stage::kClosing) return worker().ended();
-  return stage_ != Stage::kOver && !blocked_ && !vote_;
+  return stage_ != Stage::kOver && !blocked_;
 }
 
 void ReplicaProgram::GoOn() {
@@ -60,7 +62,6 @@ void ReplicaProgram::GoOn() {
   }
   if (work == kCommit) machine_->TakeCommit(worker().Finish());
   if (work == kSave) machine_->Save();
-  if (work == kVote) vote_ = machine_->vote();
   if (work == kNone) worker().Begin(now);  // In the background.
   pacer_blocked_ = false;
   blocked_ = work == kWait;
@@ -87,13 +88,21 @@ void ReplicaProgram::KeepPace() {
   if (stats.ok()) pacer.TakeCommit(*stats, now);
 }
 
-void ReplicaProgram::TakeVotes(absl::StatusOr<std::vector<Vote>> votes) {
-  vote_.reset();
-  machine_->TakeVotes(std::move(votes));
+ProgramCheckpoint ReplicaProgram::Save() {
+  ReplicaState state = machine_->SaveState(/*portable=*/false);
+  const SharedWeights& shared = machine_->weights();
+  THRESHER_ASSERT(
+      holding_->Save(shared.sharing(), shared.detached(), Holding::Extent::kExact, state).ok());
+  return {std::move(state), weights_, schedule_};
 }
 
-ProgramCheckpoint ReplicaProgram::Save() {
-  return {machine_->SaveState(Checkpoint::Kind::kExact).value(), weights_, schedule_};
+void ReplicaProgram::Load(const ProgramCheckpoint& checkpoint) {
+  weights_.assign(checkpoint.weights.begin(), checkpoint.weights.end());
+  schedule_ = checkpoint.schedule;
+  const ReplicaState& state = checkpoint.replica;
+  machine_->LoadState(state, holding_->Check(state), [this, &state] {
+    return holding_->Load(machine_->weights().sharing(), state);
+  });
 }
 
 void ReplicaProgram::Close() {
@@ -112,10 +121,7 @@ void ReplicaProgram::BeginNextCall() {
   switch (stage_) {
     case Stage::kEntering:
       stage_ = Stage::kLoading;
-      if (!script_.checkpoint) break;
-      weights_.assign(script_.checkpoint->weights.begin(), script_.checkpoint->weights.end());
-      schedule_ = script_.checkpoint->schedule;
-      machine_->LoadState(script_.checkpoint->replica);
+      if (script_.checkpoint) Load(*script_.checkpoint);
       break;
     case Stage::kLoading:
       stage_ = Stage::kSettling;

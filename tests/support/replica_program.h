@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tests/support/network.h"
+#include "worker/replica/holding.h"
 #include "worker/replica/machine.h"
 
 namespace thresher::test {
@@ -81,9 +82,6 @@ class ReplicaProgram {
   void KeepPace();
   // After a message or a tick.
   void Wake() { blocked_ = pacer_blocked_ = false; }
-  // Its vote, while it waits for those of the other slices.
-  const std::optional<Vote>& vote() const { return vote_; }
-  void TakeVotes(absl::StatusOr<std::vector<Vote>> votes);
 
   ProgramCheckpoint Save();
   void Close();
@@ -91,6 +89,7 @@ class ReplicaProgram {
 
  private:
   void BeginNextCall();
+  void Load(const ProgramCheckpoint& checkpoint);
   void BeginStepOrSync();
   void BeginSync();
   std::vector<float> Change() const;
@@ -107,12 +106,12 @@ class ReplicaProgram {
   std::vector<Range> rows_;
   size_t number_ = 0;
   std::unique_ptr<ReplicaMachine> machine_;
+  std::optional<Holding> holding_;
   Stage stage_ = Stage::kEntering;
   bool synced_ = false;
   bool syncs_an_edit_ = false;
   bool blocked_ = false;
   bool pacer_blocked_ = false;
-  std::optional<Vote> vote_;
   absl::Status failure_;
 };
 

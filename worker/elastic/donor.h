@@ -43,7 +43,7 @@ class Donor {
     uint64_t least_step = 0;
     Payload note;
   };
-  // The key of a snapshot that can be made now, or 0. Slices with the same requests agree.
+  // The key of a snapshot that can be made now, or 0.
   uint64_t NextWanted() const;
   // Null unless that one can be.
   const Want* FindWant(uint64_t key) const;

@@ -41,12 +41,6 @@ class ResultLog {
     }
   }
 
-  void DropUncommitted() {
-    for (; next() != nullptr; records_.pop_back()) {
-      size_bytes_ -= kOverheadBytes + records_.back().bytes.size();
-    }
-  }
-
   void Reset(const Position& position) {
     records_.clear();
     size_bytes_ = 0;

@@ -95,6 +95,7 @@ void RosterClient::Tick(absl::Time now) {
   const bool in_roster = is(wire::MemberStatus::STATE_IN_ROSTER);
   next_status_ = now + (in_roster ? kStatusIntervalInRoster : kStatusInterval);
   status_.set_serial(status_.serial() + 1);
+  status_.set_rows_dealt(session_.rows_dealt());
   *status_.mutable_position() = ToWire(result_log_.head());
   Message message;
   wire::MemberStatus& sent = *message.header.mutable_member_status() = status_;
@@ -153,11 +154,6 @@ void RosterClient::MovePastSync() {
   result_log_.Reset(before.After(/*roster=*/0, before.job, /*skipped=*/false, before.trained));
   session_.SetRound(result_log_.committed().round);
   Amend();
-}
-
-void RosterClient::StepBack(uint64_t generation) {
-  result_log_.DropUncommitted();
-  Amend().set_generation(generation);
 }
 
 Session::Delay RosterClient::Explain() const {
@@ -237,6 +233,7 @@ absl::Status RosterClient::JoinRoster(const wire::Roster& roster) {
   status_.set_floats(false);
   status_.set_roster(roster.id());
   status_.set_generation(roster.generation());
+  status_.set_job_of_roster(roster.job());
   status_.set_member(own->number() + 1);
   SetState(wire::MemberStatus::STATE_IN_ROSTER);
   return absl::OkStatus();

@@ -80,8 +80,6 @@ class RosterClient {
   // Forgets its records, and stands by.
   void Reposition(const Position& position);
   void MovePastSync();
-  // While it stands by: goes back to its committed position, and reports that generation with it.
-  void StepBack(uint64_t generation);
 
   // What it is waiting for, while it is in no roster.
   Session::Delay Explain() const;

@@ -28,9 +28,6 @@ void Client::Deleter::operator()(Impl* impl) const { ForkGuard::Delete(impl); }
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options, std::vector<Tensor> tensors) {
   THRESHER_ASSIGN_OR_RETURN(Config config, Config::Create(options, std::move(tensors)));
-  if (options.elastic && options.num_slices > 1) {
-    return Invalid("the slices of an elastic worker must come and go together; use a Replica");
-  }
   THRESHER_ASSIGN_OR_RETURN(auto worker,
                             Driver::MakeWorker(std::move(config), Log(options.logger)));
   try {

@@ -23,14 +23,14 @@ constexpr absl::Duration kElasticWatchInterval = absl::Milliseconds(20);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Worker>> Driver::MakeWorker(Config config, Log log,
-                                                           std::optional<uint64_t> incarnation) {
+                                                           std::unique_ptr<Backend> backend) {
   config.interrupted = Background::Shield(std::move(config.interrupted));
   std::array<char, kMaxHostBytes + 1> host = {};
   gethostname(host.data(), kMaxHostBytes);
   config.host = host.data();
   std::random_device device;
-  if (!incarnation) incarnation = std::uniform_int_distribution<uint64_t>(1)(device);
-  return Worker::Create(std::move(config), *incarnation, std::move(log));
+  const uint64_t incarnation = std::uniform_int_distribution<uint64_t>(1)(device);
+  return Worker::Create(std::move(config), incarnation, std::move(log), std::move(backend));
 }
 
 absl::Status Driver::SocketError(const zmq::error_t& error) {
@@ -102,7 +102,7 @@ ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
   stopwatch_.Expose(now - called);
   pacer_ = machine.pacer();
   Work work = Work::kGoOn;
-  for (bool quiet = false; work != Work::kNone && work != Work::kVote && work != Work::kSave;) {
+  for (bool quiet = false; work != Work::kNone && work != Work::kSave;) {
     const ReplicaMachine::State state = machine.state();
     work = machine.Advance(MonotonicNow());
     now = Charge(state == kExchanging ? Stopwatch::kSelect : Stopwatch::kCopy);
@@ -251,6 +251,7 @@ void Driver::RunWhileWaiting() {
 }
 
 bool Driver::Receive() {
+  if (const auto& health = worker_->config().site_health) worker_->Check(health()).IgnoreError();
   for (uint32_t shard = 0; const LinkNews& news : heartbeat_.TakeNews()) {
     try {
       if (news.must_reconnect && !ended_) transport_.Reopen(shard, news.reconnect_to);

@@ -28,7 +28,7 @@ class Driver {
  public:
   // A worker whose `interrupted` is safe for the background.
   static absl::StatusOr<std::unique_ptr<Worker>> MakeWorker(
-      Config config, Log log, std::optional<uint64_t> incarnation = std::nullopt);
+      Config config, Log log, std::unique_ptr<Backend> backend = nullptr);
   // Throws zmq::error_t.
   explicit Driver(std::unique_ptr<Worker> worker);
   static absl::Status SocketError(const zmq::error_t& error);

@@ -6,6 +6,7 @@
 #include "thresher/replica_options.h"
 #include "worker/methods/method.h"
 #include "worker/options/compression.h"
+#include "worker/options/defaults.h"
 
 namespace thresher {
 namespace {
@@ -95,7 +96,6 @@ absl::Status DescribeElasticity(const ClientOptions& options, wire::JobSpec& spe
   if (has_grace)
     elasticity.set_grace_ms(static_cast<uint32_t>(absl::ToInt64Milliseconds(options.grace)));
   // A wrong verdict costs an elastic job little, and a slow one costs it that time.
-  if (!options.heartbeat_timeout.given()) spec.set_heartbeat_timeout_ms(8000);
   return absl::OkStatus();
 }
 
@@ -132,7 +132,7 @@ absl::StatusOr<Config> Config::Create(ClientOptions options, std::vector<Tensor>
   spec.set_warmup_steps(options.warmup_steps);
   spec.set_warmup_density(options.warmup_density);
   spec.set_heartbeat_timeout_ms(
-      static_cast<uint32_t>(absl::ToInt64Milliseconds(options.heartbeat_timeout)));
+      static_cast<uint32_t>(absl::ToInt64Milliseconds(HeartbeatTimeoutOf(options))));
   spec.set_mesh(options.topology == Topology::kMesh);
   spec.set_method(options.method);
   spec.mutable_method_options()->insert(options.method_options.begin(),

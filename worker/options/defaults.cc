@@ -43,6 +43,11 @@ double DensityOf(const ClientOptions& options) {
       .density();
 }
 
+absl::Duration HeartbeatTimeoutOf(const ClientOptions& options) {
+  const bool is_short = options.elastic && !options.heartbeat_timeout.given();
+  return is_short ? absl::Seconds(8) : *options.heartbeat_timeout;
+}
+
 ClientOptions WithDefaultsOfHook(ClientOptions options) {
   options.density.SetDefault(kHookDensity);
   SettleFormat(options, kHookCompression, /*every=*/1);
@@ -57,9 +62,7 @@ bool HasAutomaticStep(const ReplicaOptions& options) {
 ReplicaOptions WithDefaults(ReplicaOptions options) {
   const bool updates = options.send == Send::kUpdates;
   const bool timed = options.every.given() || options.delay;
-  if (options.elastic && updates && !timed && options.num_slices == 1) {
-    options.pace.SetDefault(Pace::kOwn);
-  }
+  if (options.elastic && updates && !timed) options.pace.SetDefault(Pace::kOwn);
   SettleFormat(options, ReplicaOptions().compression, updates ? *options.every : 1);
   if (options.pace == Pace::kOwn && options.compression != 0 && options.warmup_steps == 0) {
     options.compression.SetDefault(kAutoCompression);

@@ -27,4 +27,7 @@ absl::StatusOr<std::optional<int>> NumberFromEnvironment(const std::string& vari
 // THRESHER_`name`, or else `name` as launchers such as torchrun set it.
 absl::StatusOr<std::optional<int>> LauncherNumber(const std::string& name);
 
+// An elastic job's default is shorter, since it can go on without a dead worker.
+absl::Duration HeartbeatTimeoutOf(const ClientOptions& options);
+
 }  // namespace thresher

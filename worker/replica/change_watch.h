@@ -46,9 +46,10 @@ class ChangeWatch {
   // Whether HasJumped needs the size of the weights, for want of earlier changes.
   bool lacks_a_past() const { return changes_.usual == 0 && changes_.unjudged > 0; }
   // The third jump in a row is a higher rate, and becomes the usual change.
+  bool takes_jump_for_rate() const { return changes_.edits >= 2; }
   bool HasJumped(float largest_weight) const {
     const float limit = lacks_a_past() ? largest_weight / kJump : kJump * changes_.usual;
-    return changes_.edits < 2 && limit > 0 && changes_.unjudged > limit;
+    return !takes_jump_for_rate() && limit > 0 && changes_.unjudged > limit;
   }
 
   // Within a sync the change is judged anew in each round, as more workers bring theirs.

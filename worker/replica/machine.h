@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,17 +36,15 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
     kMerged,  // Between BeginSync and EndSync.
     kFinished,
 
-    // In these it waits for a condition, and its slices vote on what comes next.
+    // In these it waits for the job.
     kOffering,    // The program's weights or checkpoint, to an elastic job.
     kStandingBy,  // Until the lead shard says how far the job has got.
     kCatchingUp,  // By a StateTransfer.
     kJoining,     // Until it is in a roster.
     kExchanging,  // Until a round's results are here.
-    kCounting,    // Who waits for the sync.
-    kConfirming,  // That all slices hold the merged weights.
     kEnding,      // Until the lead shard has recorded the job's end.
 
-    // In these each slice goes on by itself.
+    // In these it works on the weights.
     kApplying,   // A round's results.
     kComparing,  // The workers' weights.
     kMerging,    // Copying or averaging.
@@ -56,7 +55,6 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
     kGoOn,    // Call Advance again.
     kWait,    // For a message, or until next_tick().
     kSleep,   // For a moment, though the worker awaits nothing.
-    kVote,    // Give vote() to the other slices, and pass all of theirs to TakeVotes.
     kCommit,  // Call Worker::Finish, and pass what that returns to TakeCommit.
     kSave,    // Call Save, which can take long. It does not touch the worker.
   };
@@ -74,7 +72,10 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   void BeginSync(const SyncOptions& options);
   void EndSync();
   void Restart();
-  void LoadState(const ReplicaState& state);
+  // It does not read the tensors. `flaw` is what Holding::Check has said of those, and
+  // `load_values` puts them in place.
+  void LoadState(const ReplicaState& state, absl::Status flaw,
+                 std::function<absl::Status()> load_values);
   void Broadcast(std::span<std::byte> bytes);
   void Average(std::span<float> values);
   // Takes effect with the next call.
@@ -86,9 +87,6 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   State state() const { return state_; }
   Work Advance(absl::Time now);
   absl::Time next_tick() const;
-  const Vote& vote() const { return vote_; }
-  // In the order of the slices, and with this one's own.
-  void TakeVotes(absl::StatusOr<std::vector<Vote>> votes);
   void TakeCommit(const absl::StatusOr<StepStats>& stats);
   // Has the program save its state for another worker.
   void Save();
@@ -104,8 +102,8 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   void NoteClosed() { failure_.Update(Precondition("the replica is closed")); }
 
   SharedWeights& weights() { return *weights_; }
-  absl::StatusOr<ReplicaState> SaveState(Checkpoint::Kind kind);
-  Checkpoint checkpoint() { return {config_, worker_.carried(), *weights_}; }
+  // Without tensors.
+  ReplicaState SaveState(bool portable);
 
   uint64_t step() const { return step_; }
   uint64_t skipped_steps() const { return skipped_steps_; }
@@ -156,6 +154,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
 
   const wire::Replication& options() const { return config_.spec.replication(); }
   bool sends_gradients() const { return options().sends_gradients(); }
+  Checkpoint checkpoint() { return {config_, worker_.carried(), *weights_}; }
 
   // ---- machine.cc
 
@@ -166,9 +165,9 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   void Fail(const absl::Status& error);
   absl::Status Enter(State state);
   absl::Status Rest() { return Enter(resting_); }
-  Work RunVote();
-  absl::Status Observe(Vote& vote);
-  absl::Status Decide(const Tally& tally);
+  absl::Status Wait();
+  // Leaves the state if it can, and otherwise calls Wait.
+  absl::Status RunWaitingState();
 
   // ---- machine_steps.cc
 
@@ -225,20 +224,18 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   Position LoadedPosition(uint64_t fingerprint) const;
   // Lets the other workers learn of `change_`.
   absl::Status Announce();
-  absl::Status ObserveOffer(Vote& vote);
-  absl::Status DecideOffer(const Tally& tally);
+  absl::Status RunOffering();
+  // Fails if the program has loaded only a part of its checkpoint.
+  absl::Status CheckLoadIsWhole();
   absl::Status StandBy();
-  absl::Status DecideStandingBy(const Tally& tally);
+  absl::Status RunStandingBy();
   void LetSyncPass(bool on);
-  absl::Status DecideCatchingUp(const Tally& tally);
-  // These two are for the states in which a member serves the others.
-  void ObserveRoster(Vote& vote);
-  absl::Status DecideInRoster(const Tally& tally);
+  absl::Status RunCatchingUp();
+  // For the states in which a member serves the others, until what it waits for has come.
+  absl::Status RunInRoster(bool pending);
   absl::Status Joined();
-  // The key of a snapshot that is wanted, or 0. Its request is then in `want_`.
-  uint64_t FindWant();
-  // The snapshot is made before the machine does anything else.
-  void Serve(uint64_t key);
+  // Returns whether another worker wants a snapshot. It is made before the machine goes on.
+  bool Serve();
   absl::Status OfferSnapshot();
   absl::StatusOr<Payload> MakeSnapshot(const std::string& program);
   // Sets the weights and the program's state from `fetched_`.
@@ -253,11 +250,12 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status AbsorbForSync();
   absl::Status StartRoundOfSync();
   absl::Status AwaitExchangeOfSync();
-  absl::Status DecideCount(const Tally& tally);
+  // After each round: whether all wait for the sync, and which rounds are still to come.
+  void CountRoundOfSync();
   bool IsStale() const;
   absl::Status RunEndSync();
-  absl::Status DecideConfirming(const Tally& tally);
-  absl::Status DecideEnding(const Tally& tally);
+  absl::Status ConfirmSync();
+  absl::Status RunEnding();
   absl::Status RepeatSync();
   absl::Status CloseSync(bool last);
   bool IsLastSync() const { return sync_->options.last && !joint_.trains_on(); }
@@ -284,7 +282,6 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   const Handover handover_;
   const bool check_replicas_;
   const bool starts_later_;
-  const size_t num_voters_;
   NoteCarrier notes_;
   ChangeWatch watch_;
   Meter meter_;
@@ -294,9 +291,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   State state_ = State::kNew;
   State resting_ = State::kNew;  // To which the others return.
   absl::Time now_;
-  absl::Time next_vote_;
-  Vote vote_;
-  std::vector<Vote> votes_;
+  bool waits_ = false;
   absl::Status failure_;
 
   // ---- The call.
@@ -306,6 +301,8 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   std::span<const Buffer> gradients_;
   GradientNotes* gradient_notes_ = nullptr;
   const ReplicaState* to_load_ = nullptr;
+  absl::Status flaw_of_values_;
+  std::function<absl::Status()> load_values_;
   bool counted_ = false;  // Whether AfterStep has counted its step.
   bool sent_ = false;     // Whether this step has started its exchange.
 
@@ -316,7 +313,6 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   bool absorbed_ = false;  // Whether the exchange that is to be resumed has its change already.
   bool started_ = false;   // Whether the worker has an exchange.
   bool jumped_ = false;  // To the job's state since the last step, so that it has nothing to send.
-  bool slice_is_edited_ = false;  // The round that is being applied shows an edit in any slice.
   uint64_t unchecked_steps_ = 0;
   wire::ReplicaStatus joint_;  // From the last result.
   std::optional<StepStats> stats_;

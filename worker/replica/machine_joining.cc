@@ -34,29 +34,32 @@ absl::Status ReplicaMachine::RunStart() {
   return change_ != Change::kNone ? Announce() : EndCall();
 }
 
-void ReplicaMachine::LoadState(const ReplicaState& state) {
+void ReplicaMachine::LoadState(const ReplicaState& state, absl::Status flaw,
+                               std::function<absl::Status()> load_values) {
   if (!Admits(CheckTraining())) return;
   to_load_ = &state;
+  flaw_of_values_ = std::move(flaw);
+  load_values_ = std::move(load_values);
   call_ = &ReplicaMachine::RunLoad;
 }
 
 absl::Status ReplicaMachine::RunLoad() {
   const ReplicaState& state = *to_load_;
-  const absl::Status flaw = checkpoint().Check(state);
+  const absl::Status flaw = checkpoint().Check(state, flaw_of_values_);
   const absl::StatusOr<bool> superseded = flaw.ok() ? IsSuperseded(state) : flaw;
   if (!superseded.ok()) return EndCall(WithContext(superseded.status(), "cannot load the state"));
   if (*superseded) {
     log_.Info(absl::StrFormat("job %s is at step %d, so the state of step %d is not used",
                               Quote(config_.job), step_, state.step));
     change_ = Change::kSetAside;
-    // Slices load the job's state together, which they can do only in their next call.
-    if (num_voters_ == 1) THRESHER_RETURN_IF_ERROR(Restore());
+    THRESHER_RETURN_IF_ERROR(Restore());
     return EndCall();
   }
   if (started_) return AwaitExchange();
   if (pacer_ && pacer_->in_round()) THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
   // Without a delay, what was under way goes with the next exchange.
   const bool under_way = state.due != 0 && options().delay() > 0 && !pacer_;
+  THRESHER_RETURN_IF_ERROR(load_values_());
   THRESHER_RETURN_IF_ERROR(checkpoint().Load(state));
   absorbed_ = under_way;
   step_ = state.step;
@@ -121,15 +124,7 @@ absl::Status ReplicaMachine::Announce() {
   return rosters_ != nullptr ? Enter(State::kOffering) : Compare();
 }
 
-absl::Status ReplicaMachine::ObserveOffer(Vote& vote) {
-  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
-  vote.changed =
-      std::exchange(fingerprint_, fingerprint) != fingerprint || change_ != Change::kWeights;
-  THRESHER_ASSIGN_OR_RETURN(const std::string description, Describe());
-  vote.hash = Mix(Mix(fingerprint + config_.slice) ^ HashText(description));
-  if (change_ == Change::kCreated) {
-    THRESHER_ASSIGN_OR_RETURN(first_hash_, HashOfProgramState());
-  }
+absl::Status ReplicaMachine::CheckLoadIsWhole() {
   if (change_ != Change::kLoaded || !fetched_hash_ || step_ == 0) return absl::OkStatus();
   THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, HashOfProgramState());
   if (hash != fetched_hash_) return absl::OkStatus();
@@ -139,16 +134,24 @@ absl::Status ReplicaMachine::ObserveOffer(Vote& vote) {
       step_, sends_gradients() ? "the weights are" : "the schedule and other state are");
 }
 
-absl::Status ReplicaMachine::DecideOffer(const Tally& tally) {
+absl::Status ReplicaMachine::RunOffering() {
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
+  const bool changed =
+      std::exchange(fingerprint_, fingerprint) != fingerprint || change_ != Change::kWeights;
+  THRESHER_ASSIGN_OR_RETURN(const std::string description, Describe());
+  if (change_ == Change::kCreated) {
+    THRESHER_ASSIGN_OR_RETURN(first_hash_, HashOfProgramState());
+  }
+  THRESHER_RETURN_IF_ERROR(CheckLoadIsWhole());
   const Change change = std::exchange(change_, Change::kNone);
   THRESHER_RETURN_IF_ERROR(Rest());
   // With updates, a checkpoint has set the weights and the position already.
-  if (!tally.Any(&Vote::changed) || (change == Change::kLoaded && !sends_gradients())) {
+  if (!changed || (change == Change::kLoaded && !sends_gradients())) {
     return absl::OkStatus();
   }
   if (fetched_ && fetched_->step.header.step() > 0) return Restore();
   fetched_.reset();
-  const uint64_t hash = tally.Sum(&Vote::hash);
+  const uint64_t hash = Mix(Mix(fingerprint) ^ HashText(description));
   Position position = Position::Loaded(0, hash);
   if (change == Change::kCreated) {
     position = {.history = hash};
@@ -172,15 +175,14 @@ absl::Status ReplicaMachine::StandBy() {
   return Enter(State::kStandingBy);
 }
 
-absl::Status ReplicaMachine::DecideStandingBy(const Tally& tally) {
-  if (tally.Any(&Vote::pending)) return absl::OkStatus();
-  if (tally.All(&Vote::near)) {
+absl::Status ReplicaMachine::RunStandingBy() {
+  // While two jobs claim the name, it waits for the lead shard to choose, and to refuse one.
+  if (rosters_->update() == nullptr || rosters_->IsForeign(rosters_->update()->head()))
+    return Wait();
+  if (rosters_->IsNearHead()) {
     rosters_->AskToJoin(RosterClient::Terms::kNear);
     return Enter(State::kJoining);
   }
-  // If two sites were each ahead in one slice, each would wait for the other's state for ever. So
-  // this site now claims the same in all of its slices.
-  if (num_voters_ > 1) rosters_->StepBack(tally.Max(&Vote::generation));
   LetSyncPass(true);
   THRESHER_RETURN_IF_ERROR(Enter(State::kCatchingUp));
   THRESHER_ASSIGN_OR_RETURN(const std::string note, Describe());
@@ -195,9 +197,10 @@ void ReplicaMachine::LetSyncPass(bool on) {
   if (sync_ && !sync_->options.last) SetSyncFlags(/*syncing=*/!on, /*merging=*/false);
 }
 
-absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
+absl::Status ReplicaMachine::RunCatchingUp() {
   using enum StateTransfer::State;
-  THRESHER_RETURN_IF_ERROR(transfer_->Decide(tally, now_));
+  THRESHER_ASSIGN_OR_RETURN(const bool has_moved, transfer_->Advance(now_));
+  if (!has_moved) return Wait();
   const StateTransfer::State how = transfer_->state();
   if (how < kDone) return absl::OkStatus();
   if (how == kDone) fetched_ = transfer_->TakeSnapshots();
@@ -235,26 +238,13 @@ absl::Status ReplicaMachine::DecideCatchingUp(const Tally& tally) {
   return Joined();
 }
 
-void ReplicaMachine::ObserveRoster(Vote& vote) {
-  // With results in hand it may go on, unless the other slices need it to stop.
-  vote.failed = rosters_->adrift() && (vote.pending || num_voters_ > 1);
-  vote.wanted = FindWant();
-  vote.workers = static_cast<uint64_t>(rosters_->workers());
-  vote.member = rosters_->member();
-  const Record* next = rosters_->result_log().next();
-  vote.changed = next != nullptr && next->shows_edit;
-}
-
-absl::Status ReplicaMachine::DecideInRoster(const Tally& tally) {
-  const bool adrift = tally.Any(&Vote::failed);
-  if (adrift && tally.Any(&Vote::pending)) return StandBy();
-  if (!adrift) Serve(tally.Common(&Vote::wanted));
-  if (tally.Any(&Vote::pending)) return absl::OkStatus();
-  if (rosters_ != nullptr) {
-    workers_ = static_cast<int>(tally.first().workers);
-    member_ = static_cast<int>(tally.first().member);
-    slice_is_edited_ = tally.Any(&Vote::changed);
-  }
+absl::Status ReplicaMachine::RunInRoster(bool pending) {
+  // With results in hand it may go on, also if the job has moved on without it.
+  if (pending && rosters_->adrift()) return StandBy();
+  const bool serves = Serve();
+  if (pending) return serves ? absl::OkStatus() : Wait();
+  workers_ = rosters_->workers();
+  member_ = static_cast<int>(rosters_->member());
   return state_ == State::kExchanging ? Enter(State::kApplying) : Joined();
 }
 
@@ -275,18 +265,18 @@ absl::Status ReplicaMachine::Joined() {
   return Rest();
 }
 
-// It keeps a copy, so that all slices serve a request that all have seen, even if it lapses in one.
-uint64_t ReplicaMachine::FindWant() {
-  const uint64_t key = rosters_->donor().NextWanted();
-  if (key != 0) want_ = *rosters_->donor().FindWant(key);
-  return key;
-}
-
-void ReplicaMachine::Serve(uint64_t key) {
-  if (key == 0) return;
-  if (mark_.stale) return rosters_->donor().Offer(key, std::nullopt);
+bool ReplicaMachine::Serve() {
+  Donor& donor = rosters_->donor();
+  const uint64_t key = donor.NextWanted();
+  if (key == 0) return false;
+  if (mark_.stale) {
+    donor.Offer(key, std::nullopt);
+    return true;
+  }
+  want_ = *donor.FindWant(key);  // A copy, since the worker goes on during Save.
   serving_ = key;
   has_saved_ = false;
+  return true;
 }
 
 void ReplicaMachine::Save() {

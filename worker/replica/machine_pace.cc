@@ -11,8 +11,6 @@ namespace {
 
 // A worker whose steps take up to this many times the fastest's counts as its equal.
 constexpr double kAboutEqual = 1.25;
-// Such a worker skips steps only once it is behind by more than this, so that it seldom does.
-constexpr uint64_t kSlackSteps = 8;
 // By then a program can have seen which of its objects count the steps, and must skip with it.
 constexpr uint64_t kStepsBeforeSkipping = 3;
 // No edit is likely to move a weight by more than this many times the largest.
@@ -45,7 +43,7 @@ absl::Status ReplicaMachine::RunStepAtOwnPace() {
   THRESHER_RETURN_IF_ERROR(worker_.failure());
   THRESHER_RETURN_IF_ERROR(ApplyBacklog());
   if (rosters_ != nullptr) {
-    Serve(FindWant());
+    Serve();
     if (serving_ != 0) return absl::OkStatus();
   }
   // A state transfer goes to the beginning of the donor's step, and the program is at its own end.

@@ -124,7 +124,7 @@ void ReplicaMachine::AfterStep(bool snapshot_wanted) {
     // Most steps need nothing of the worker, and so must not wait for its background.
     if (sends_gradients()) return;
     const bool exchanges = due_ != 0 ? !started_ || step_ >= due_ : step_ % options().every() == 0;
-    if (!exchanges && !(snapshot_wanted && num_voters_ == 1)) return;
+    if (!exchanges && !snapshot_wanted) return;
   }
   call_ = &ReplicaMachine::RunAfterStep;
 }
@@ -135,9 +135,9 @@ absl::Status ReplicaMachine::RunAfterStep() {
   if (pacer_) return RunStepAtOwnPace();
   if (!counted_) CountStep();
   meter_.NoteCall(now_);
-  // Slices serve only after a vote. Once a result has been applied, the mark is out of date.
-  if (rosters_ != nullptr && num_voters_ == 1 && outcome_ == kNothing) {
-    Serve(FindWant());
+  // Once a result has been applied, the mark is out of date.
+  if (rosters_ != nullptr && outcome_ == kNothing) {
+    Serve();
     if (serving_ != 0) return absl::OkStatus();
   }
   // A jump goes to the beginning of the donor's step, and the program is at the end of its own.
@@ -170,7 +170,6 @@ absl::Status ReplicaMachine::ResumeExchange() {
   if (due_ == 0 || started_) return absl::OkStatus();
   if (!absorbed_) {
     THRESHER_ASSIGN_OR_RETURN(const bool finite, Absorb());
-    // Also if this slice has no change, since the site's other slices may have moved.
     outcome_ = std::max(outcome_, finite ? kStarted : kReverted);
   }
   return StartExchangeOfSteps();
@@ -200,6 +199,7 @@ absl::StatusOr<bool> ReplicaMachine::Absorb() {
 absl::StatusOr<bool> ReplicaMachine::HasJumped() {
   // A job's first change has no earlier one to be compared with. In lockstep it has the others'.
   if (worker_.carried().progress().step == 0) return pacer_ ? IsWild() : false;
+  if (pacer_ && watch_.takes_jump_for_rate()) return IsWild();
   THRESHER_ASSIGN_OR_RETURN(const float size,
                             watch_.lacks_a_past() ? weights_->LargestShared() : 0.0F);
   return watch_.HasJumped(size);
@@ -278,8 +278,8 @@ absl::Status ReplicaMachine::Judge() {
     log_.Info(
         absl::StrFormat("job %s, step %d: all workers have edited their weights, so they sync",
                         Quote(config_.job), step_));
+    outcome_ = Replica::Outcome::kEdited;
   }
-  if (verdict == kEdited || (slice_is_edited_ && !in_sync)) outcome_ = Replica::Outcome::kEdited;
   return absl::OkStatus();
 }
 
@@ -293,9 +293,12 @@ void ReplicaMachine::WarnOfBrokenChange() const {
 absl::Status ReplicaMachine::EndExchange(bool jumped) {
   outcome_ = std::max(outcome_, kMoved);
   if (call_ != &ReplicaMachine::RunBeginSync) return Rest();
-  if (!jumped) return sync_->stage == Sync::Stage::kGathering ? Enter(State::kCounting) : Rest();
-  sync_->missed |= !sync_->options.last && step_ >= sync_->step;
-  sync_->rounds_waited = 0;
+  if (jumped) {
+    sync_->missed |= !sync_->options.last && step_ >= sync_->step;
+    sync_->rounds_waited = 0;
+  } else if (sync_->stage == Sync::Stage::kGathering) {
+    CountRoundOfSync();
+  }
   return Rest();
 }
 

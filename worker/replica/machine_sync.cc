@@ -86,23 +86,17 @@ absl::Status ReplicaMachine::AwaitExchangeOfSync() {
   return AwaitExchange();
 }
 
-// A roster can change between two slices' rounds, so their results can differ in who waits.
-absl::Status ReplicaMachine::DecideCount(const Tally& tally) {
-  joint_.set_steps(tally.Max(&Vote::step));
-  joint_.set_merge(static_cast<uint32_t>(tally.Max(&Vote::merge)));
-  joint_.set_waiting(!tally.Any(&Vote::some_train));
-  joint_.set_trains_on(tally.Any(&Vote::trains_on));
+void ReplicaMachine::CountRoundOfSync() {
   const bool sparse =
       !sends_gradients() && joint_.merge() == static_cast<uint32_t>(MergeRule::kSparse);
   if (!joint_.waiting()) {
     ++sync_->rounds_waited;
-  } else if (sparse && tally.Max(&Vote::sparse_rounds) < kSparseRounds) {
+  } else if (sparse && joint_.sparse_rounds() < kSparseRounds) {
     // All count on from the most that any has had, so that a newcomer stops when the others do.
-    sync_->sparse_rounds = static_cast<uint32_t>(tally.Max(&Vote::sparse_rounds)) + 1;
+    sync_->sparse_rounds = joint_.sparse_rounds() + 1;
   } else {
     sync_->stage = Sync::Stage::kGathered;
   }
-  return Rest();
 }
 
 // Counting old weights pulls the mean back, and leaving them out drops their unsent change. Leaving
@@ -129,15 +123,16 @@ void ReplicaMachine::EndSync() {
 absl::Status ReplicaMachine::RunEndSync() {
   const bool has_roster = rosters_ != nullptr && !sync_->missed && !sync_->interrupted;
   if (std::exchange(sync_->stage, Sync::Stage::kClosed) == Sync::Stage::kClosed || !has_roster) {
-    return Enter(State::kConfirming);
+    return ConfirmSync();
   }
   // A barrier, so that nobody ends the roster before all have their last part of the weights.
   collectives_.push_back(Collective::Compare({}));
   return Enter(State::kMerging);
 }
 
-absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
-  if (tally.Any(&Vote::failed)) return RepeatSync();
+absl::Status ReplicaMachine::ConfirmSync() {
+  THRESHER_RETURN_IF_ERROR(worker_.failure());
+  if (sync_->interrupted) return RepeatSync();
   const bool last = IsLastSync();
   if (last && rosters_ != nullptr) THRESHER_RETURN_IF_ERROR(Enter(State::kEnding));
   if (last || joint_.asks_to_stop()) step_ = std::max(step_, joint_.steps());
@@ -163,13 +158,11 @@ absl::Status ReplicaMachine::DecideConfirming(const Tally& tally) {
 }
 
 // Until the end is recorded, the job may yet go on without this worker, and end with other weights.
-absl::Status ReplicaMachine::DecideEnding(const Tally& tally) {
-  if (!tally.Any(&Vote::failed) && tally.Any(&Vote::pending)) {
-    Serve(tally.Common(&Vote::wanted));
-    return absl::OkStatus();
-  }
+absl::Status ReplicaMachine::RunEnding() {
+  const bool has_ended = rosters_->job_has_ended();
+  if (!has_ended && !rosters_->IsOvertaken()) return Serve() ? absl::OkStatus() : Wait();
   worker_.SetJoining(false, now_);
-  if (!tally.Any(&Vote::failed)) return CloseSync(/*last=*/true);
+  if (has_ended) return CloseSync(/*last=*/true);
   rosters_->Amend().clear_final_weights();
   return RepeatSync();
 }

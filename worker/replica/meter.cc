@@ -57,6 +57,9 @@ wire::Effort Meter::BeginRound(absl::Time now, wire::ReplicaStatus& own) {
   pacing.set_step_seconds(static_cast<float>(absl::ToDoubleSeconds(time)));
   pacing.set_density(static_cast<float>(Affordable()));
   pacing.set_megabits(static_cast<float>(megabits_.get()));
+  if (options().own_pace() && usual > absl::ZeroDuration()) {
+    sent.set_slowness(static_cast<float>(absl::FDivDuration(usual, JobStepTime())));
+  }
   if (!options().own_pace() || own.waiting()) return sent;
   // Steps are counted and not timed, so that a worker that has had to wait counts as that slow.
   const auto steps = static_cast<double>(std::exchange(steps_in_round_, 0));

@@ -33,12 +33,10 @@ absl::Status NoteCarrier::Write(uint64_t exchange, wire::ReplicaStatus& own) {
 absl::Status NoteCarrier::Read(const wire::ReplicaStatus& joint) {
   if (hashes_left_ > 0 && joint.twins_size() == 2) {
     hashes_left_ = 0;
-    if (config_.slice == 0) {
-      log_.Warn(absl::StrFormat(
-          "job %s: workers %d and %d train on the same batches, so the second adds nothing; give "
-          "each its own data or seed, by the replica's `member`",
-          Quote(config_.job), joint.twins(0), joint.twins(1)));
-    }
+    log_.Warn(absl::StrFormat(
+        "job %s: workers %d and %d train on the same batches, so the second adds nothing; give "
+        "each its own data or seed, by the replica's `member`",
+        Quote(config_.job), joint.twins(0), joint.twins(1)));
   }
   hashes_left_ = std::max(0, hashes_left_ - 1);
   if (!notes_.read || !joint.has_note()) return absl::OkStatus();

@@ -45,7 +45,6 @@ absl::Status CheckPace(const ReplicaOptions& options) {
     return Invalid("max_megabits needs pace own or compression auto, or nothing can yield to it");
   }
   if (options.delay) return Invalid("delay is for pace lockstep, and pace is own");
-  if (options.num_slices > 1) return Invalid("a worker of several slices needs pace lockstep");
   if (std::cmp_greater(*options.every, kMaxStepsAhead / 2)) {
     return Invalid("every is %d; at pace own the limit is %d", *options.every, kMaxStepsAhead / 2);
   }
@@ -158,16 +157,13 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
   if (options.layout.empty()) replication.add_layout("plain arrays");
   std::vector<Tensor> tensors;
   std::optional<DType> dtype;
-  for (const auto& [name, buffer] : weights) {
+  for (const auto& [name, buffer, part] : weights) {
     tensors.push_back({name, buffer.size});
     if (buffer.size == 0 || std::exchange(dtype, buffer.dtype) == buffer.dtype) continue;
     replication.add_layout(absl::StrCat(NameOf(buffer.dtype), " from ", name, " on"));
   }
   THRESHER_ASSIGN_OR_RETURN(Config config,
                             Config::Create(options, std::move(tensors), &replication));
-  if (options.elastic && options.num_slices > 1 && !options.handover.sum) {
-    return Invalid("the slices of an elastic worker must come and go together; give handover.sum");
-  }
   config.offload = options.offload;
   wire::Replication& settled = *config.spec.mutable_replication();
   // About the density's share of the unsent change is under way during a delay. If every value is
@@ -190,6 +186,11 @@ float AdvanceRate(uint64_t num_steady, uint64_t num_turned) {
       std::clamp<double>(0.07 * (1 / (q * q) - 4), kLeastAdvanceRate, kMostAdvanceRate));
 }
 
+float StrengthOfStep(const Config& config, const wire::ReplicaStatus& all) {
+  const float dominance = all.pacing().dominance();
+  return config.spec.replication().automatic() && dominance > 0 ? std::max(0.0F, 1 - dominance) : 1;
+}
+
 double StepsBetweenSends(const Config& config, const wire::ReplicaStatus& all) {
   const wire::Pacing& pacing = all.pacing();
   const double density =
@@ -205,7 +206,8 @@ Sharing ForResult(Sharing arrays, const Config& config, int workers,
   if (all.waiting()) {
     arrays.momentum = {};
     arrays.step = step(rate);
-  } else if (const double trend = options.trend(); trend > 0) {
+  } else if (options.trend() > 0) {
+    const double trend = options.trend() * StrengthOfStep(config, all);
     // An average value is selected once in `span` times kTrendSteps. Over all the later times, m
     // adds up to 1 / span times a result.
     const double span = StepsBetweenSends(config, all) / kTrendSteps;

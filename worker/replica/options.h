@@ -52,6 +52,11 @@ inline constexpr float kMostAdvanceRate = 2;
 // of them have turned since the last exchange, and makes up for part of that by an advance.
 float AdvanceRate(uint64_t num_steady, uint64_t num_turned);
 
+// From 0 to 1: how much of the automatic step applies after the round that `all` is from. Its parts
+// pay off only where workers average out each other's noise. At 0, a worker's weights move as they
+// would without thresher.
+float StrengthOfStep(const Config& config, const wire::ReplicaStatus& all);
+
 // How long an average value waits to be sent, if the rounds are like the one that `all` is from.
 double StepsBetweenSends(const Config& config, const wire::ReplicaStatus& all);
 

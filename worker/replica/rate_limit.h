@@ -28,7 +28,7 @@ class RateLimit {
   void Apply(std::span<float> rates) {
     rates = rates.first(std::min(rates.size(), kMaxRates));
     own_.mutable_rates()->Assign(rates.begin(), rates.end());
-    if (leader_.steps_taken() <= own_.steps_taken() + kLeastLead) return;
+    if (leader_.steps_taken() <= own_.steps_taken() + kSlackSteps) return;
     if (leader_.rates_size() != std::ssize(rates)) return;
     std::ranges::transform(rates, leader_.rates(), rates.begin(), [](float rate, float most) {
       return most >= 0 && most < rate ? most : rate;
@@ -36,9 +36,6 @@ class RateLimit {
   }
 
  private:
-  // Equal workers are within this many steps of each other, and keep their own rates.
-  static constexpr uint64_t kLeastLead = 8;
-
   wire::Pacing own_;
   wire::Pacing leader_;    // It stays through rounds that the leader sits out.
   uint64_t heard_at_ = 0;  // The job's step when the leader last sent.

@@ -4,6 +4,7 @@
 #include "common/faults.h"
 #include "common/status.h"
 #include "worker/replica/checkpoint.h"
+#include "worker/replica/holding.h"
 #include "worker/state/array_file.h"
 
 namespace thresher {
@@ -46,6 +47,44 @@ ClientState UnsentOf(const ReplicaState& state, const ReplicaState& furthest) {
 
 }  // namespace
 
+wire::ReplicaHeader HeaderOfProgress(const ReplicaState& state) {
+  wire::ReplicaHeader header;
+  *header.mutable_exchange() = HeaderOfProgress(state.exchange);
+  header.set_sends_gradients(state.send == Send::kGradients);
+  header.set_step(state.step);
+  header.set_due(state.due);
+  header.set_job(state.job);
+  header.set_job_id(state.job_id);
+  header.set_usual_change(state.changes.usual);
+  header.set_unjudged_change(state.changes.unjudged);
+  header.set_broken(state.changes.broken);
+  header.set_edits(state.changes.edits);
+  header.set_advance_rate(state.advance_rate);
+  header.set_selection(state.selection);
+  header.set_rows_dealt(state.rows_dealt);
+  header.set_share(state.share);
+  header.set_site_rank(static_cast<uint32_t>(state.site_rank));
+  if (state.site_size != 1) header.set_site_size(static_cast<uint32_t>(state.site_size));
+  return header;
+}
+
+ReplicaState ProgressIn(const wire::ReplicaHeader& header) {
+  return {header.sends_gradients() ? Send::kGradients : Send::kUpdates,
+          header.step(),
+          header.due(),
+          ProgressIn(header.exchange()),
+          {},
+          header.job(),
+          header.job_id(),
+          {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()},
+          header.advance_rate(),
+          header.selection(),
+          header.rows_dealt(),
+          header.share(),
+          static_cast<int>(header.site_rank()),
+          static_cast<int>(std::max(1U, header.site_size()))};
+}
+
 absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
   wire::ReplicaHeader header;
   const auto sizes = [&] {
@@ -57,19 +96,7 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
     return all;
   };
   THRESHER_ASSIGN_OR_RETURN(auto arrays, ReadArrayFile(path, kKind, header, sizes));
-  ReplicaState state = {
-      header.sends_gradients() ? Send::kGradients : Send::kUpdates,
-      header.step(),
-      header.due(),
-      ProgressIn(header.exchange()),
-      {},
-      header.job(),
-      header.job_id(),
-      {header.usual_change(), header.unjudged_change(), header.broken(), header.edits()},
-      header.advance_rate(),
-      header.selection(),
-      header.rows_dealt(),
-      header.share()};
+  ReplicaState state = ProgressIn(header);
   auto next = arrays.begin();
   for (const wire::Tensor& tensor : header.exchange().tensors()) {
     ForEachPresent(header.arrays(), state.tensors.emplace_back(Arrays{tensor.name()}),
@@ -81,22 +108,8 @@ absl::StatusOr<ReplicaState> ReplicaState::ReadFile(const std::string& path) {
 absl::Status ReplicaState::WriteFile(const std::string& path) const {
   const absl::StatusOr<uint32_t> present = ArraysIn(*this);
   THRESHER_RETURN_IF_ERROR(WithContext(present.status(), "cannot write " + path));
-  wire::ReplicaHeader header;
-  *header.mutable_exchange() = HeaderOfProgress(exchange);
-  header.set_sends_gradients(send == Send::kGradients);
-  header.set_step(step);
-  header.set_due(due);
+  wire::ReplicaHeader header = HeaderOfProgress(*this);
   header.set_arrays(*present);
-  header.set_job(job);
-  header.set_job_id(job_id);
-  header.set_usual_change(changes.usual);
-  header.set_unjudged_change(changes.unjudged);
-  header.set_broken(changes.broken);
-  header.set_edits(changes.edits);
-  header.set_advance_rate(advance_rate);
-  header.set_selection(selection);
-  header.set_rows_dealt(rows_dealt);
-  header.set_share(share);
   std::vector<std::span<const float>> arrays;
   for (const Arrays& tensor : tensors) {
     wire::Tensor& entry = *header.mutable_exchange()->add_tensors();
@@ -115,7 +128,12 @@ absl::StatusOr<ReplicaState> ReplicaState::Portable(std::span<const ReplicaState
   for (const ReplicaState& state : states) unsent.push_back(UnsentOf(state, furthest));
   THRESHER_ASSIGN_OR_RETURN(ClientState mean, ClientState::Portable(unsent));
   ReplicaState merged = {furthest.send, 0, 0, {}, {}, furthest.job, furthest.job_id};
+  merged.site_rank = furthest.site_rank;
+  merged.site_size = furthest.site_size;
   for (const ReplicaState& state : states) {
+    if (state.site_rank != merged.site_rank || state.site_size != merged.site_size) {
+      return Invalid("cannot merge the states: they are of different ranks within their sites");
+    }
     if (state.send != merged.send || (state.exchange.step == furthest.exchange.step &&
                                       !std::ranges::equal(state.tensors, furthest.tensors, {},
                                                           &Arrays::shared, &Arrays::shared))) {

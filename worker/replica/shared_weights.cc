@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "kernels/streams.h"
 #include "worker/replica/boosts.h"
 #include "worker/replica/options.h"
 #include "worker/round/pushed_buffers.h"
@@ -18,21 +19,9 @@ std::span<std::byte> BytesOf(const VectorArray& array, const Backend& backend) {
 
 }  // namespace
 
-template <typename Work>
-auto SharedWeights::Borrowing(Work work) -> decltype(work()) {
-  std::optional<void*> stream;
-  for (const Buffer& buffer : buffers_) {
-    if (buffer.size == 0 || std::exchange(stream, buffer.stream) == buffer.stream) continue;
-    THRESHER_RETURN_IF_ERROR(backend_.Borrow(buffer));
-  }
-  auto result = work();
-  THRESHER_RETURN_IF_ERROR(backend_.GiveBack());
-  return result;
-}
-
 template <typename Visitor>
 absl::Status SharedWeights::ForEachPart(Range window, Visitor visit) {
-  return Borrowing([&] {
+  return Borrowing(backend_, buffers_, [&] {
     auto tensor = static_cast<size_t>(std::ranges::upper_bound(offsets_, window.begin) -
                                       offsets_.begin() - 1);
     for (; tensor < buffers_.size() && offsets_[tensor] < window.end; ++tensor) {
@@ -48,8 +37,6 @@ absl::Status SharedWeights::ForEachPart(Range window, Visitor visit) {
 
 absl::StatusOr<std::unique_ptr<SharedWeights>> SharedWeights::Create(
     const Config& config, CarriedState& carried, std::span<const Buffer> buffers) {
-  const auto first = std::ranges::find_if(buffers, &Buffer::size);
-  THRESHER_RETURN_IF_ERROR(carried.MoveTo(first->cuda_device));
   std::unique_ptr<SharedWeights> made(new SharedWeights(config, carried));
   THRESHER_RETURN_IF_ERROR(made->Bind(buffers));
   THRESHER_RETURN_IF_ERROR(made->AddArrays());
@@ -57,26 +44,11 @@ absl::StatusOr<std::unique_ptr<SharedWeights>> SharedWeights::Create(
 }
 
 absl::Status SharedWeights::Bind(std::span<const Buffer> buffers) {
-  const std::vector<Tensor>& tensors = config_.layout.tensors();
-  if (buffers.size() != tensors.size()) {
-    return Invalid("there are %d buffers; expected one for each of the %d tensors", buffers.size(),
-                   tensors.size());
-  }
   PushedBuffers checked(config_.layout, /*written=*/true);
   THRESHER_RETURN_IF_ERROR(checked.AddAll(buffers));
   std::vector<uint64_t> offsets = {0};
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    offsets.push_back(offsets.back() + buffers[i].size * SizeOf(buffers[i].dtype));
-    if (buffers[i].size == 0) continue;
-    if (buffers[i].cuda_device != device_) {
-      return Invalid("tensor %s is %s and the replica is %s", Quote(tensors[i].name),
-                     DescribeDevice(buffers[i].cuda_device), DescribeDevice(device_));
-    }
-    if (!buffers_.empty() && buffers[i].dtype != buffers_[i].dtype) {
-      return Invalid("tensor %s has changed its type", Quote(tensors[i].name));
-    }
-    THRESHER_RETURN_IF_ERROR(backend_.CheckBuffer(buffers[i]));
-  }
+  for (const Buffer& each : buffers)
+    offsets.push_back(offsets.back() + each.size * SizeOf(each.dtype));
   const std::span<const Piece> pieces = *checked.Whole();
   weights_.assign(pieces.begin(), pieces.end());
   buffers_.assign(buffers.begin(), buffers.end());
@@ -126,12 +98,15 @@ absl::StatusOr<float> SharedWeights::Absorb(float limit) {
 
 absl::Status SharedWeights::TakeChange(float limit) {
   if (held() && detached_) return absl::OkStatus();
+  const float moved = held() ? 0 : MoveLookAhead();
   Sharing sharing = sharing_;
   if (held()) {
     // No more change is coming, so none is advanced, and the old need not make room by decaying.
     sharing.advance_rate = 0;
   } else {
-    sharing.kept = static_cast<float>(1 - config_.spec.replication().decay());
+    sharing.kept = static_cast<float>(1 - strength_ * config_.spec.replication().decay()) + moved;
+    sharing.advance_rate = std::min(sharing.advance_rate,
+                                    std::max(strength_ * sharing.advance_rate, kLeastAdvanceRate));
     sharing.limit = limit;
   }
   THRESHER_ASSIGN_OR_RETURN(Survey survey, Run(Sweep::kAbsorb, sharing));
@@ -145,6 +120,20 @@ absl::Status SharedWeights::TakeChange(float limit) {
   }
   if (!held() && largest_change_ <= limit) NotePeaks();
   return absl::OkStatus();
+}
+
+// The weights stay put while their base moves, so the next sweep finds that many times e missing
+// from their change. The steps are small, or that would look like an edit.
+float SharedWeights::MoveLookAhead() {
+  constexpr float kStep = 1.0F / 32;
+  const float full = static_cast<float>(config_.spec.replication().look_ahead());
+  const float before = sharing_.look_ahead;
+  const float wanted = std::lerp(1.0F, full, strength_);
+  const bool at_an_end = wanted == full || wanted == 1;
+  if (at_an_end || std::abs(wanted - before) >= kStep) {
+    sharing_.look_ahead = std::clamp(wanted, before - kStep, before + kStep);
+  }
+  return sharing_.look_ahead - before;
 }
 
 absl::Status SharedWeights::AbsorbTheRest() {
@@ -186,23 +175,15 @@ absl::Status SharedWeights::Apply(std::span<const Update> updates, WireType wire
   // Once the base has moved away from held weights, their change can no longer be told.
   if (held()) THRESHER_RETURN_IF_ERROR(TakeChange(/*limit=*/0));
   fingerprint_.reset();
+  if (!all.waiting()) strength_ = StrengthOfStep(config_, all);
   const Sharing sharing = ForResult(sharing_, config_, stats.workers, all);
-  return Borrowing([&] { return backend_.Share(weights_, sharing, updates, wire); });
+  return Borrowing(backend_, buffers_,
+                   [&] { return backend_.Share(weights_, sharing, updates, wire); });
 }
 
-absl::Status SharedWeights::Show() {
-  if (shown()) return Precondition("the shared weights are already being shown");
-  std::vector<std::byte> own(sharing_.shared != nullptr ? size_bytes() : 0);
-  THRESHER_RETURN_IF_ERROR(Read(0, own));
-  own_weights_ = std::move(own);
-  return sharing_.shared != nullptr ? Run(Sweep::kShow, sharing_).status() : absl::OkStatus();
-}
-
-absl::Status SharedWeights::Hide() {
-  if (!shown()) return Precondition("the shared weights are not being shown");
-  THRESHER_RETURN_IF_ERROR(Write(0, *own_weights_));
-  own_weights_.reset();
-  return absl::OkStatus();
+absl::Status SharedWeights::Show(bool on) {
+  shown_ = on;
+  return on && sharing_.shared != nullptr ? Run(Sweep::kShow, sharing_).status() : absl::OkStatus();
 }
 
 std::vector<std::pair<DType, Range>> SharedWeights::RunsOfOneType() const {
@@ -218,10 +199,6 @@ std::vector<std::pair<DType, Range>> SharedWeights::RunsOfOneType() const {
 }
 
 absl::Status SharedWeights::Read(uint64_t offset, std::span<std::byte> out) {
-  if (shown() && !own_weights_->empty()) {
-    std::copy_n(own_weights_->data() + offset, out.size(), out.begin());
-    return absl::OkStatus();
-  }
   return ForEachPart({offset, offset + out.size()}, [&](void* data, size_t at, size_t size) {
     return backend_.Download(data, out.subspan(at, size));
   });
@@ -337,7 +314,8 @@ std::vector<Piece> SharedWeights::PiecesOf(void* data, DType dtype) const {
 }
 
 absl::StatusOr<Survey> SharedWeights::Run(Sweep sweep, const Sharing& sharing) {
-  return Borrowing([&] { return backend_.SweepWeights(sweep, weights_, sharing); });
+  return Borrowing(backend_, buffers_,
+                   [&] { return backend_.SweepWeights(sweep, weights_, sharing); });
 }
 
 }  // namespace thresher

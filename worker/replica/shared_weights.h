@@ -19,13 +19,13 @@ namespace thresher {
 // A replica that sends gradients has no arrays: its weights are the shared ones.
 class SharedWeights {
  public:
-  // Moves the back end to the weights' device, and takes the memory for the arrays there. `config`
-  // and `carried` outlive every call.
+  // Takes the memory for the arrays. The back end is on the weights' device. `config` and `carried`
+  // outlive every call.
   static absl::StatusOr<std::unique_ptr<SharedWeights>> Create(const Config& config,
                                                                CarriedState& carried,
                                                                std::span<const Buffer> buffers);
 
-  // After Create, the buffers keep their sizes, types and device.
+  // For buffers that Holding::Bind has accepted.
   absl::Status Bind(std::span<const Buffer> buffers);
 
   const Sharing& sharing() const { return sharing_; }
@@ -63,14 +63,12 @@ class SharedWeights {
   absl::Status Apply(std::span<const Update> updates, WireType wire, const wire::ReplicaStatus& all,
                      StepStats& stats);
 
-  absl::Status Show();
-  absl::Status Hide();
-  bool shown() const { return own_weights_.has_value(); }
+  // Puts the shared weights in the buffers. The caller keeps the own ones, and puts them back.
+  absl::Status Show(bool on);
+  bool shown() const { return shown_; }
 
-  // The weights' bytes, with the tensors end to end. While the shared weights are shown, Read gives
-  // this worker's own.
+  // The weights' bytes, with the tensors end to end.
   uint64_t size_bytes() const { return offsets_.back(); }
-  uint64_t offset_bytes(size_t tensor) const { return offsets_[tensor]; }
   // The longest ranges of them that have one type, in order.
   std::vector<std::pair<DType, Range>> RunsOfOneType() const;
   absl::Status Read(uint64_t offset, std::span<std::byte> out);
@@ -90,24 +88,20 @@ class SharedWeights {
 
  private:
   SharedWeights(const Config& config, CarriedState& carried)
-      : config_(config),
-        backend_(carried.backend()),
-        progress_(carried.progress()),
-        device_(carried.device()) {}
+      : config_(config), backend_(carried.backend()), progress_(carried.progress()) {}
 
   absl::Status AddArrays();
   // A piece for each tensor in one of the arrays.
   std::vector<Piece> PiecesOf(void* data, DType dtype) const;
   absl::StatusOr<Survey> Run(Sweep sweep, const Sharing& sharing);
   absl::Status TakeChange(float limit);
+  // Towards what `strength_` asks for. Returns by how much.
+  float MoveLookAhead();
   void NotePeaks();
   // For one tensor of MoveShared.
   absl::Status Follow(size_t tensor, const float* moved);
   // Whether tensors with small changes are boosted. The other methods choose by rules of their own.
   bool boosts() const { return config_.spec.method() == "trim" && !config_.shape.dense(); }
-  // Returns work(), which is ordered with the buffers' streams.
-  template <typename Work>
-  auto Borrowing(Work work) -> decltype(work());
   // Calls visit(address, offset in `window`, size) for each tensor's part of those bytes.
   template <typename Visitor>
   absl::Status ForEachPart(Range window, Visitor visit);
@@ -115,8 +109,8 @@ class SharedWeights {
   const Config& config_;
   Backend& backend_;
   Progress& progress_;  // If it boosts, the method's state is the tensors' peaks.
-  const std::optional<int> device_;
   Sharing sharing_;
+  float strength_ = 1;  // See StrengthOfStep.
   std::vector<Buffer> buffers_;
   std::vector<uint64_t> offsets_;
   std::vector<Piece> weights_;
@@ -128,7 +122,7 @@ class SharedWeights {
   double distance_ = 0;
   float largest_change_ = 0;  // It is 0 once Absorb has returned it.
   bool detached_ = false;
-  std::optional<std::vector<std::byte>> own_weights_;
+  bool shown_ = false;
 };
 
 }  // namespace thresher

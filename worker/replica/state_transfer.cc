@@ -37,72 +37,69 @@ absl::Status StateTransfer::Begin(bool with_bulk) {
   return absl::OkStatus();
 }
 
-void StateTransfer::Observe(Vote& vote, absl::Time now) {
+absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
   const wire::RosterUpdate* update = rosters_.update();
   if (staging_ && update != nullptr && state_ != State::kVerifying) {
     // Members are at most a round apart.
     staging_->Advance(rosters_.fetcher(), std::max<uint64_t>(1, update->head().step()) - 1);
   }
-  vote.near = !before_claim_ && update != nullptr && rosters_.IsNearHead();
+  const bool needless = !before_claim_ && update != nullptr && rosters_.IsNearHead();
+  const News news = Observe(now);
+  ReportProgress(now, /*last=*/false);
+  if (news == News::kGarbled || needless) {
+    THRESHER_RETURN_IF_ERROR(End(news == News::kGarbled ? State::kGarbled : State::kAbandoned));
+    return true;
+  }
+  if (news == News::kPending) return false;
+  THRESHER_RETURN_IF_ERROR(news == News::kFailed ? Retry(now) : GoOn(now));
+  return true;
+}
+
+StateTransfer::News StateTransfer::Observe(absl::Time now) {
+  const auto here_if = [](bool condition) { return condition ? News::kHere : News::kPending; };
+  const wire::RosterUpdate* update = rosters_.update();
   const Position target = FromWire(snapshots_.step.header.position());
   switch (state_) {
     case State::kChoosingDonor:
       if (now >= wake_at_) wake_at_ = absl::InfiniteFuture();
-      vote.pending =
-          update == nullptr || update->donors().empty() || wake_at_ != absl::InfiniteFuture();
-      if (vote.pending) break;
-      vote.donor = update->donors(
-          static_cast<int>(num_retries_ % static_cast<uint64_t>(update->donors_size())));
-      if (request_.item() == wire::Fetch::ITEM_STEP) {
-        // A worker that has trained less can have had more rounds than the job.
-        const uint64_t own = rosters_.result_log().committed().step;
-        vote.step =
-            std::max(std::min(own, update->head().step()), staging_ ? staging_->latest_step() : 0);
-      }
-      break;
+      return here_if(update != nullptr && !update->donors().empty() &&
+                     wake_at_ == absl::InfiniteFuture());
     case State::kAwaitingSnapshot:
-    case State::kFetchingSnapshot: ObserveDownload(vote, now); break;
-    case State::kFetchingWeights: vote.pending = !staging_->whole(); break;
+    case State::kFetchingSnapshot: return ObserveDownload(now);
+    case State::kFetchingWeights: return here_if(staging_->whole());
     case State::kFetchingResults:
-      vote.failed = !staging_->whole() || staging_->IsPast(target);
-      vote.pending = !staging_->HasRecordsUpTo(target);
-      break;
-    default: vote.garbled = !staging_->BringTo(target, snapshots_.step.header.fingerprint());
+      if (!staging_->whole() || staging_->IsPast(target)) return News::kFailed;
+      return here_if(staging_->HasRecordsUpTo(target));
+    default:
+      return staging_->BringTo(target, snapshots_.step.header.fingerprint()) ? News::kHere
+                                                                             : News::kGarbled;
   }
-  ReportProgress(now, /*last=*/false);
 }
 
-void StateTransfer::ObserveDownload(Vote& vote, absl::Time now) {
-  if (download_) download_->Advance(rosters_.fetcher());
-  vote.failed = download_ && download_->failed();
+StateTransfer::News StateTransfer::ObserveDownload(absl::Time now) {
+  download_->Advance(rosters_.fetcher());
+  if (download_->failed()) return News::kFailed;
   if (state_ == State::kAwaitingSnapshot) {
-    vote.pending = !download_->started();
-    vote.failed |= vote.pending && now >= wake_at_;
-    if (vote.pending || vote.failed || !sends_gradients()) return;
+    if (!download_->started()) return now >= wake_at_ ? News::kFailed : News::kPending;
+    if (!sends_gradients()) return News::kHere;
     const auto first =
         download_->bytes().first(std::min<size_t>(download_->bytes().size(), kFetchBytes));
     wire::SnapshotHeader& header = opened_.emplace().header;
-    vote.garbled = !SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header) ||
-                   header.weights_bytes() != weights_.size_bytes() ||
-                   rosters_.IsForeign(header.position());
-    return;
+    const bool fits = SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header) &&
+                      header.weights_bytes() == weights_.size_bytes() &&
+                      !rosters_.IsForeign(header.position());
+    return fits ? News::kHere : News::kGarbled;
   }
-  if (download_ && download_->whole()) {
-    fetched_bytes_ += download_->size_bytes();
-    opened_ = Snapshot::Open(std::move(*download_).Finish());
-    download_.reset();
-  }
-  vote.pending = download_.has_value();
-  vote.garbled = !download_ && (!opened_ || rosters_.IsForeign(opened_->header.position()));
+  if (!download_->whole()) return News::kPending;
+  fetched_bytes_ += download_->size_bytes();
+  opened_ = Snapshot::Open(std::move(*download_).Finish());
+  download_.reset();
+  return opened_ && !rosters_.IsForeign(opened_->header.position()) ? News::kHere : News::kGarbled;
 }
 
-absl::Status StateTransfer::Decide(const Tally& tally, absl::Time now) {
-  if (tally.Any(&Vote::garbled)) return End(State::kGarbled);
-  if (tally.All(&Vote::near)) return End(State::kAbandoned);
-  if (tally.Any(&Vote::failed)) return Retry(now);
-  if (tally.Any(&Vote::pending)) return absl::OkStatus();
+absl::Status StateTransfer::GoOn(absl::Time now) {
   switch (state_) {
-    case State::kChoosingDonor: StartDownload(tally, now); break;
+    case State::kChoosingDonor: StartDownload(now); break;
     case State::kAwaitingSnapshot:
       state_ = State::kFetchingSnapshot;
       wake_at_ = absl::InfiniteFuture();
@@ -138,10 +135,15 @@ void StateTransfer::AskFor(wire::Fetch::Item item) {
   state_ = State::kChoosingDonor;
 }
 
-void StateTransfer::StartDownload(const Tally& tally, absl::Time now) {
-  request_.set_worker(tally.first().donor);
+void StateTransfer::StartDownload(absl::Time now) {
+  const wire::RosterUpdate& update = *rosters_.update();
+  request_.set_worker(
+      update.donors(static_cast<int>(num_retries_ % static_cast<uint64_t>(update.donors_size()))));
   request_.set_key((key_ = Mix(key_ + 1)) | 1);
-  request_.mutable_position()->set_step(tally.Max(&Vote::step));
+  // A worker that has trained less can have had more rounds than the job.
+  const uint64_t own = std::min(rosters_.result_log().committed().step, update.head().step());
+  const uint64_t least = std::max(own, staging_ ? staging_->latest_step() : 0);
+  request_.mutable_position()->set_step(request_.item() == wire::Fetch::ITEM_STEP ? least : 0);
   download_.emplace(request_, note_);
   wake_at_ = now + patience_;
   state_ = State::kAwaitingSnapshot;

@@ -8,7 +8,6 @@
 #include "worker/replica/progress_log.h"
 #include "worker/replica/snapshot.h"
 #include "worker/replica/staging.h"
-#include "worker/replica/vote.h"
 
 namespace thresher {
 
@@ -39,28 +38,32 @@ class StateTransfer {
     Snapshot step;
   };
 
-  // `worker` and `weights` outlive this. `note` is from Handover::describe. `seed` is the same on
-  // all slices, and differs between attempts.
+  // `worker` and `weights` outlive this. `note` is from Handover::describe. `seed` differs
+  // between attempts.
   StateTransfer(Worker& worker, SharedWeights& weights, const Log& log, Payload note,
                 uint64_t seed);
   absl::Status Begin(bool with_bulk);
 
   State state() const { return state_; }
-  // Sends the requests that are due, and says what has come.
-  void Observe(Vote& vote, absl::Time now);
-  absl::Status Decide(const Tally& tally, absl::Time now);
-  // When to observe again, if no message comes before.
+  // Sends the requests that are due, and acts on what has come. False means that it is waiting.
+  absl::StatusOr<bool> Advance(absl::Time now);
+  // When to advance again, if no message comes before.
   absl::Time next_tick() const { return wake_at_; }
 
   // In kDone.
   Snapshots TakeSnapshots() { return std::move(snapshots_); }
 
  private:
+  // Of what the state waits for.
+  enum class News : uint8_t { kPending, kHere, kFailed, kGarbled };
+
   bool sends_gradients() const { return config_.spec.replication().sends_gradients(); }
-  void ObserveDownload(Vote& vote, absl::Time now);
+  News Observe(absl::Time now);
+  News ObserveDownload(absl::Time now);
+  absl::Status GoOn(absl::Time now);
   void ReportProgress(absl::Time now, bool last);
   void AskFor(wire::Fetch::Item item);
-  void StartDownload(const Tally& tally, absl::Time now);
+  void StartDownload(absl::Time now);
   absl::Status TakeSnapshot(absl::Time now);
   // After the donor has refused, died or been too slow.
   absl::Status Retry(absl::Time now);

@@ -15,7 +15,7 @@ Record RecordOf(const wire::RecordHeader& header, Payload bytes) {
   const Position before = FromWire(header.position());
   const wire::ReplicaStatus& all = header.replica_status();
   return {before, before.After(header.roster(), header.job(), header.skipped(), all.steps()),
-          std::move(bytes), all.jumped()};
+          std::move(bytes)};
 }
 
 absl::StatusOr<Selection> SelectionOf(const wire::RecordHeader::Part& part, const Payload& bytes,

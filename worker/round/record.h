@@ -17,7 +17,6 @@ struct Record {
   Position before;
   Position after;
   Payload bytes;
-  bool shows_edit = false;  // All replicas have edited their weights.
 };
 
 // Gathers the replies of one round.

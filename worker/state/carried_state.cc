@@ -42,22 +42,6 @@ absl::Status Accumulate(Backend& backend, Gradient gradient, uint64_t begin, std
   return absl::OkStatus();
 }
 
-CudaOptions CudaOptionsFor(const Config& config, int device) {
-  const JobShape& shape = config.shape;
-  // A few megabytes, so that the samples of many small tensors fit one launch.
-  const uint64_t least = std::min<uint64_t>(shape.num_grains(), (1 << 18) / shape.grain());
-  return {.device = device,
-          .num_grains = shape.num_grains(),
-          .grain = shape.grain(),
-          // The warm-up's larger selections are brief, and not worth memory for the whole run.
-          .selected = std::max(least, shape.TargetCount(config.spec.warmup_steps())),
-          .wire = shape.wire(),
-          .pieces = config.most_pieces,
-          .offload = config.offload,
-          .timeout = config.timeout,
-          .interrupted = config.interrupted};
-}
-
 absl::Status CheckOwner(const Config& config, const ClientState& state) {
   if (int64_t{state.world_size} != config.shape.world_size()) {
     return Invalid("its world_size is %d and this client's is %d; only a portable state can move",
@@ -98,6 +82,33 @@ std::string DescribeDevice(std::optional<int> device) {
   return device ? absl::StrCat("on CUDA device ", *device) : "in host memory";
 }
 
+std::optional<int> DeviceOf(std::span<const Buffer> buffers) {
+  const auto first = std::ranges::find_if(buffers, &Buffer::size);
+  return first != buffers.end() ? first->cuda_device : std::nullopt;
+}
+
+CudaOptions CudaOptionsFor(const Config& config) {
+  const JobShape& shape = config.shape;
+  // A few megabytes, so that the samples of many small tensors fit one launch.
+  const uint64_t least = std::min<uint64_t>(shape.num_grains(), (1 << 18) / shape.grain());
+  return {.num_grains = shape.num_grains(),
+          .grain = shape.grain(),
+          // The warm-up's larger selections are brief, and not worth memory for the whole run.
+          .selected = std::max(least, shape.TargetCount(config.spec.warmup_steps())),
+          .wire = shape.wire(),
+          .pieces = config.most_pieces,
+          .offload = config.offload,
+          .timeout = config.timeout,
+          .interrupted = config.interrupted};
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::optional<int> device, CudaOptions options,
+                                                     int threads) {
+  if (!device) return MakeCpuBackend(options.num_grains, options.grain, threads);
+  options.device = *device;
+  return MakeCudaBackend(options);
+}
+
 CarriedState::CarriedState(const Config& config, std::unique_ptr<Backend> backend, Plan first_plan)
     : config_(config), first_plan_(std::move(first_plan)), backend_(std::move(backend)) {
   progress_.assignment = first_plan_.ForPartition(config.rank);
@@ -108,10 +119,8 @@ absl::Status CarriedState::MoveTo(std::optional<int> device) {
   if (device == device_) return absl::OkStatus();
   const JobShape& shape = config_.shape;
   const uint64_t size = shape.num_grains() * shape.grain();
-  THRESHER_ASSIGN_OR_RETURN(
-      std::unique_ptr<Backend> next,
-      device ? MakeCudaBackend(CudaOptionsFor(config_, *device))
-             : MakeCpuBackend(shape.num_grains(), shape.grain(), config_.threads));
+  THRESHER_ASSIGN_OR_RETURN(std::unique_ptr<Backend> next,
+                            MakeBackend(device, CudaOptionsFor(config_), config_.threads));
   const bool all_zero = progress_.step == 0 && !loaded_;
   std::vector<float> chunk;
   for (uint64_t begin = 0; begin < size && !all_zero; begin += chunk.size()) {

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cuda/options.h"
 #include "thresher/state.h"
 #include "worker/config.h"
 #include "worker/step/step.h"
@@ -16,6 +17,15 @@ namespace thresher {
 
 // As in "the buffer is ...".
 std::string DescribeDevice(std::optional<int> device);
+
+// That of the first which has any values.
+std::optional<int> DeviceOf(std::span<const Buffer> buffers);
+
+// What the job's back end needs on a CUDA device, but for the number of that.
+CudaOptions CudaOptionsFor(const Config& config);
+// On that device, or else on the host.
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(std::optional<int> device, CudaOptions options,
+                                                     int threads);
 
 // The state without what ties it to one rank of a job of one size.
 ClientState WithoutOwner(ClientState state);

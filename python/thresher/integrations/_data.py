@@ -118,9 +118,8 @@ def deal(loader: Any, replica: Replica, undo: contextlib.ExitStack) -> bool:
             return False
     else:
         return False
-    # Under tensor parallelism, several of a site's ranks read the same batch.
     readers = getattr(own, "num_processes", getattr(rows, "num_replicas", 1))
-    if readers != len(replica._site.ranks) or getattr(own, "split_batches", False):
+    if readers != replica._site.readers or getattr(own, "split_batches", False):
         return False
     sampler = BatchSampler(replica, len(inner.dataset), batches.batch_size, shuffle=shuffle)
     _set(inner, "batch_sampler", _Dealt(own, sampler))

@@ -113,7 +113,7 @@ class Run:
     def set_samples(self, batch_size: int | None, accumulation: int) -> None:
         """From a rank's batch, unless the user has given them or its size is not known."""
         if (replica := self.replica) is not None and batch_size and not self._has_samples:
-            replica.samples = batch_size * accumulation * len(replica._site.ranks)
+            replica.samples = batch_size * accumulation * replica._site.readers
 
     @property
     def stop_requested(self) -> bool:
@@ -130,7 +130,6 @@ class Run:
         hashes = torch.zeros(replica.workers)
         hashes[replica.member] = _data.hash_of_streams(loaders) if self.divides_data else -1
         replica._core._average(hashes.numpy())
-        replica._site.meet()
         alike = (hashes == hashes[replica.member]).tolist()
         self._turn_in_streams = _data.Turn(sum(alike[: replica.member]), sum(alike))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import time
 import weakref
@@ -25,7 +26,7 @@ from thresher.torch import (
     _optimizer,
     _passes,
     _recipe,
-    _site,
+    _shards,
     _tensors,
     _undoing,
 )
@@ -74,7 +75,8 @@ def attach(
         adapt_optimizer: For gradients, as in `register`.
         max_grad_norm: Clips each worker's gradient to this L2 norm, just before the step.
         will_train: Parameters that are frozen or in no optimizer now, and are trained later.
-        interface: For embedded shards, as in `register`. So are the next three.
+        interface: For embedded shards, as in `register`. So are the next three. A site's ranks also
+            reach their first through it.
         advertise: See `interface`.
         port: See `interface`.
         metrics_port: See `interface`.
@@ -97,7 +99,7 @@ def attach(
     if send == "updates":
         _undoing.refuse_those_with_modes(optimizer)
     first = next(iter(_tensors.parameters_of(optimizers)))
-    site = Site(model, _site.local(first).device, _site.patience(options))
+    site = Site(model, _shards.local(first).device)
     trained = Trained(module, optimizers, site, will_train)
     _passes.refuse_captured(optimizers, trained.device)
     rest = Rest(module, trained, site)
@@ -113,21 +115,20 @@ def attach(
     with contextlib.ExitStack() as job, contextlib.ExitStack() as undo:
         placement = _embedded.Placement(interface, advertise, port, metrics_port)
         if elastic:
-            access, server = (
-                _find_elastic_job(site, given, placement) | {"_handover": handover},
-                None,
-            )
+            access, server = _find_elastic_job(site, given, placement), None
         else:
             access, server = _find_job(module, site, trained.device, given, placement, job)
         shapes = (f"{name} of shape {tuple(each)}" for name, each in trained.shapes().items())
-        layout = [site.description, *shapes, *trained.describe(), *rest.describe()]
+        layout = [*shapes, *trained.describe(), *rest.describe()]
         given |= {"send": send, "layout": layout, "_notes": notes, "_syncs_edits": False}
-        if elastic:
-            core = _connect(site, trained, undo, access | given | {"_started": started})
-        else:
-            core = _join(site, trained, rest, undo, access | given, resumes=resumes)
+        given |= access | {"site": _site_options(site, trained, placement)}
+        own = {"_handover": handover, "_started": started} if elastic else {"_starts_later": True}
+        core = undo.enter_context(thresher.Replica(trained.parts(), **given, **own))
+        if not elastic:
+            _start_alike(core, site, rest, resumes=resumes)
         site.share(trained.parameters.values())
-        notes.buffers.size_pieces(core.density * sum(map(len, trained.parts().values())))
+        num_values = torch.tensor([sum(map(len, trained.parts().values()))])
+        notes.buffers.size_pieces(core.density * int(site.sum(num_values)))
         notes.buffers.reset()
 
         gradients: Gradients | None = None
@@ -156,7 +157,7 @@ def attach(
         )
         with replica._steps.hooking(hooks):
             for each in adapted if core.density < 1 else ():
-                announce = core.member == site.slice == 0
+                announce = core.member == site.rank == 0
                 parameters = trained.parameters.values()
                 hooks.callback(
                     _recipe.Adapter(each, parameters, core.density, announce=announce).close
@@ -185,7 +186,7 @@ def _check_arguments(
         raise ValueError("optimizer has none, or one twice; expected each of the model's once")
     if any(each in _attached for each in optimizers):
         raise ValueError("thresher is already attached to this optimizer; finish() or close() that")
-    if derived := sorted(options.keys() & {"slice", "num_slices", "layout", "stream"}):
+    if derived := sorted(options.keys() & {"slice", "num_slices", "site", "layout", "stream"}):
         raise TypeError(f"{derived[0]} cannot be set: it comes from the model")
     if "scaler" in options:
         raise TypeError("attach needs no scaler; use the GradScaler as you would without thresher")
@@ -212,7 +213,7 @@ def _find_job(
     """The options that say which job this is, where its shards are, and which worker this is."""
     known = _options.from_environment("servers", "job", "run") | given
     external = "servers" in known
-    _embedded.check_shards(external, placement, given)
+    _check_shards(site, external, placement, given)
     world = None
     if dist.is_initialized():
         world = Group(
@@ -242,7 +243,7 @@ def _find_job(
         sites = sorted(set(world.gather(lambda: tuple(site.ranks))))
         place = {"rank": sites.index(tuple(site.ranks)), "world_size": len(sites)}
         access, server = _job.meet(world, module, known, placement, cleanup)
-    if place["world_size"] == 1 and site.slice == 0:
+    if place["world_size"] == 1 and site.rank == 0:
         _log.warning("thresher: this is the job's only worker, so nothing is gained by attaching")
     return access | place, server
 
@@ -256,7 +257,7 @@ def _find_elastic_job(
             "an elastic job needs shards of its own, since any worker may die; start those, and "
             "pass servers= or set THRESHER_SERVERS"
         )
-    _embedded.check_shards(True, placement, given)
+    _check_shards(site, True, placement, given)
     if not dist.is_initialized():
         return {"elastic": True}
     place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
@@ -282,37 +283,31 @@ def _given_place(given: dict[str, Any], site: Site, world: Group | None) -> dict
     return place
 
 
-def _connect(
-    site: Site, trained: Trained, cleanup: contextlib.ExitStack, options: dict[str, Any]
-) -> thresher.Replica:
-    """In an elastic job, the slices agree on each step of joining, failures included."""
-    place: dict[str, Any] = {"slice": site.slice, "num_slices": len(site.ranks)}
-    return cleanup.enter_context(thresher.Replica(trained.parts(), **place, **options))
+def _check_shards(
+    site: Site, external: bool, placement: _embedded.Placement, given: dict[str, Any]
+) -> None:
+    unused = dataclasses.replace(placement, interface=None) if site.group else placement
+    _embedded.check_shards(external, unused, given)
 
 
-def _join(
-    site: Site,
-    trained: Trained,
-    rest: Rest,
-    cleanup: contextlib.ExitStack,
-    options: dict[str, Any],
-    *,
-    resumes: bool,
-) -> thresher.Replica:
-    """Joins a job that is not elastic. Unless any worker resumes, all get rank 0's weights."""
-    made: list[thresher.Replica] = []
-    resuming = torch.tensor([float(resumes)])
+def _site_options(
+    site: Site, trained: Trained, placement: _embedded.Placement
+) -> thresher.SiteOptions | None:
+    if (group := site.group) is None:
+        return None
+    host = _embedded.host_of_first(group, placement)
 
-    def connect(now: bool) -> None:
-        if now:
-            made.append(_connect(site, trained, cleanup, options | {"_starts_later": True}))
-            made[0]._average(resuming.numpy())
+    def gather(own: bytes) -> list[bytes]:
+        return group.gather(lambda: own)
 
-    # Every site has a slice 0, so there a difference in layout shows at once.
-    site.gather(lambda: connect(site.slice == 0), "of this site could not join")
-    site.gather(lambda: connect(site.slice > 0), "of this site could not join")
-    if not (resumes := site.sum(resuming).item() > 0):
-        site.gather(made[0]._restart, "of this site could not join")
-    rest.copy_first(made[0], frozen_only=resumes)
-    rest.copy_unsaved(made[0])
-    return made[0]
+    return thresher.SiteOptions(group.rank, group.size, gather, host, trained.runs())
+
+
+def _start_alike(core: thresher.Replica, site: Site, rest: Rest, *, resumes: bool) -> None:
+    """In a job that is not elastic: unless any worker resumes, all get rank 0's weights."""
+    resuming = site.sum(torch.tensor([float(resumes)]))
+    core._average(resuming.numpy())
+    if not (resumes := resuming.item() > 0):
+        core._restart()
+    rest.copy_first(core, frozen_only=resumes)
+    rest.copy_unsaved(core)

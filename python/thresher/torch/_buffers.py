@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from thresher.torch import _site
+from thresher.torch import _shards, _site
 from thresher.torch._site import Site
 from thresher.torch._tensors import plain_name
 
@@ -43,6 +43,11 @@ def slots_of(model: nn.Module, site: Site) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def is_whole(buffer: torch.Tensor, site: Site) -> bool:
+    """Whether every rank of the site has a copy of all of it."""
+    return not _shards.is_sharded(buffer) and not site.is_one_of_many(buffer)
+
+
 def is_statistic(name: str, buffer: torch.Tensor) -> bool:
     """Whether it is a running mean or variance, of which each worker has a sample."""
     return buffer.is_floating_point() and name.rpartition(".")[2].startswith("running_")
@@ -52,15 +57,17 @@ class SharedBuffers:
     """The buffers as all workers know them. They go with the shared weights.
 
     Running statistics become the workers' mean. Other buffers follow the first worker's, as they do
-    under DistributedDataParallel. This rank's parts lie end to end in one run of bytes, with the
-    statistics first and in fp32. That run is cut into pieces, and those that change take turns.
+    under DistributedDataParallel. They lie end to end in one run of bytes, with the statistics
+    first and in fp32. That run is cut into pieces, and those that change take turns.
+
+    A site sends its first rank's. A buffer that is sharded, or a rank's own, waits for a sync.
     """
 
     def __init__(self, model: nn.Module, site: Site, device: torch.device) -> None:
-        self._site = site
         self._device = device
         slots = slots_of(model, site)
         buffers = {name: getattr(*slot) for name, slot in slots.items()}
+        buffers = {name: each for name, each in buffers.items() if is_whole(each, site)}
         by_size = sorted(buffers, key=lambda name: buffers[name].nbytes)
         totals = itertools.accumulate(buffers[name].nbytes for name in by_size)
         names = [name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_BYTES]
@@ -72,7 +79,6 @@ class SharedBuffers:
         self._starts = [0, *itertools.accumulate(size + -size % _WORD for size in self._sizes)]
         self._piece_bytes = _LEAST_PIECE_BYTES
         self._hidden: dict[torch.Tensor, torch.Tensor] = {}  # The own values of those shown.
-        self.moved = False  # Whether a result has changed this rank's parts since `share`.
         self.reset()
 
     def size_pieces(self, selected: float) -> None:
@@ -109,16 +115,10 @@ class SharedBuffers:
         # A value that all workers agree on, such as a count, keeps the steps that it took since.
         own, before, result = (each.view(torch.int32) for each in (own, before, result))
         self._scatter(begin, own.where(before == result, result).view(torch.uint8))
-        self.moved = True
 
     def revert_statistics(self) -> None:
         """Goes back to the shared running statistics, since broken weights spoil its own."""
         self._scatter(0, self._shared[: self._starts[self._num_statistics]])
-
-    def share(self) -> None:
-        """Call it on every rank of the site, once any has `moved`."""
-        self.moved = False
-        self._site.share(self._tensors())
 
     @contextlib.contextmanager
     def shown(self, *, keeps_edits: bool) -> Iterator[None]:
@@ -126,7 +126,6 @@ class SharedBuffers:
         before = {slot: each for slot in self._slots if (each := getattr(*slot)) is not None}
         self._hidden = {each: each.clone() for each in before.values()}
         self._scatter(0, self._shared)
-        self._site.share(self._tensors())
         shown = {each: each.clone() for each in self._hidden} if keeps_edits else {}
         try:
             yield
@@ -193,14 +192,11 @@ class SharedBuffers:
         begin, end = self._range(piece)
         return max(0, min(end, self._starts[self._num_statistics]) - begin)
 
-    def _tensors(self) -> list[torch.Tensor]:
-        return [each for slot in self._slots if (each := getattr(*slot)) is not None]
-
     def _bytes_of(self, place: int) -> torch.Tensor:
-        """A view of this rank's part, unless it is a statistic that is not in fp32."""
+        """A view, unless it is a statistic that is not in fp32."""
         if (buffer := getattr(*self._slots[place])) is None:
             return torch.empty(0, dtype=torch.uint8)
-        part = self._site.part(buffer)
+        part = _site.flat(buffer)
         return (part.float() if place < self._num_statistics else part).view(torch.uint8)
 
     def _overlaps(self, begin: int, end: int) -> Iterator[tuple[int, torch.Tensor, slice, slice]]:
@@ -229,4 +225,4 @@ class SharedBuffers:
             own[there] = values[here]
             buffer = getattr(*self._slots[place])
             if place < self._num_statistics and buffer.dtype != torch.float32:
-                self._site.part(buffer).copy_(own.view(torch.float32))
+                _site.flat(buffer).copy_(own.view(torch.float32))

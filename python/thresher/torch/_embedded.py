@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -104,6 +105,18 @@ def start_shards(
     }, server
 
 
+def host_of_first(group: Group, placement: Placement) -> str:
+    """The address at which the group's other ranks can reach its first."""
+    placement = placement.or_from_environment()
+    if placement.interface in ("0.0.0.0", "::"):
+        placement = Placement()
+    ranks = group.gather(lambda: _locate(placement, ""), "has no address")
+    if all(each.loopback == ranks[0].loopback for each in ranks):
+        return "127.0.0.1"
+    hosts = group.gather(lambda: group.rank == 0 and _choose_host(ranks, 0, placement), "failed")
+    return str(hosts[0])
+
+
 def start_alone(cleanup: contextlib.ExitStack) -> tuple[dict[str, Any], thresher.Server]:
     """As `start_shards`, for a job's only worker, which has no process group.
 
@@ -157,6 +170,8 @@ def _choose_host(ranks: list[_Whereabouts], rank: int, placement: Placement) -> 
             return address
     if alone:
         return "127.0.0.1"
+    if address := _network.address_towards(socket.gethostname()):
+        return address
     raise ValueError("cannot tell which address the other nodes can reach; pass interface=")
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 import thresher
 from thresher import _core
-from thresher.torch import _model, _site, _slices
+from thresher.torch import _model, _shards, _slices
 from thresher.torch._group import Group
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
@@ -52,15 +52,10 @@ class Gradients:
                 raise TypeError(
                     f"the gradient of {name!r} is sparse; make it dense, or send updates"
                 )
-            if _site.local(gradient).stride() != _site.local(parameter).stride():
+            if _shards.local(gradient).stride() != _shards.local(parameter).stride():
                 gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
             gradients[name] = gradient
         return gradients
-
-    def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
-        """The norm of the whole site's gradient."""
-        parts = self._trained.parts(gradients).values() if gradients else ()
-        return _slices.norm(parts, self._site.group, torch.float32)
 
 
 class Clipper(Gradients):
@@ -73,7 +68,8 @@ class Clipper(Gradients):
     @torch.no_grad()
     def prepare(self, first: Optimizer) -> None:
         gradients = self._present()
-        norm = self._norm(gradients) / loss_scale(first)
+        parts = self._trained.parts(gradients).values() if gradients else ()
+        norm = _slices.norm(parts, self._site.group, torch.float32) / loss_scale(first)
         self.spoilt = not math.isfinite(norm)
         if not self.spoilt and norm > self._max_norm:
             for gradient in gradients.values():
@@ -115,10 +111,8 @@ class Averager(Gradients):
         notes.unused = [name not in present for name in parts]
         notes.loss_scale = loss_scale(first)
         notes.settings = struct.pack(f"<{len(own)}d", *own)
-        if self._site.group is not None:
-            notes.norm = self._norm(present)  # An Inf or NaN then skips all slices.
         self.spoilt = self._replica._before_step(parts, notes).skipped
-        used = [name for name, unused in zip(parameters, notes.unused, strict=False) if not unused]
+        used = [name for name, unused in zip(parameters, notes.unused, strict=True) if not unused]
         self._share({name: gradients[name] for name in used}, parts)
         for name in used:
             parameters[name].grad = gradients[name]
@@ -144,10 +138,9 @@ class Averager(Gradients):
     def _share(self, gradients: dict[str, torch.Tensor], parts: dict[str, torch.Tensor]) -> None:
         """Gives the results in `parts` to the other ranks that hold the same `gradients`."""
         site, parameters = self._site, self._trained.parameters
-        site.meet()
         for holders, names in itertools.groupby(gradients, lambda n: site._holders(parameters[n])):
             if holders is not None:
-                flats = {n: _model.in_bucket_order(_site.local(gradients[n])) for n in names}
+                flats = {n: _model.in_bucket_order(_shards.local(gradients[n])) for n in names}
                 buckets = [_slices.Bucket([len(flat)], flat, parts[n]) for n, flat in flats.items()]
                 _slices.share(buckets, Group(holders, self._trained.device), skipped=self.spoilt)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,10 +23,10 @@ class Group:
         self.rank: int = dist.get_rank(process_group)
         self.size: int = dist.get_world_size(process_group)
 
-    def subgroup(self, ranks: Sequence[int], name: str, least_seconds: float = 0) -> Group:
+    def subgroup(self, ranks: Sequence[int], name: str) -> Group:
         """Call it on each of `ranks`, and only there, with a name that no other group has had.
 
-        The new group has this one's back end and timeout, but waits at least `least_seconds`.
+        The new group has this one's back end and timeout.
 
         This needs private calls, since `new_group` names a group by counting the groups that the
         process has made. Ranks with different counts would wait for each other under different
@@ -46,7 +45,7 @@ class Group:
                 backend,
                 c10d._get_default_store(),
                 cast(Any, name),
-                timeout=max(timeout, timedelta(seconds=least_seconds)),
+                timeout=timeout,
             )
         assert isinstance(made, dist.ProcessGroup)  # This rank is a member.
         c10d._world.pg_group_ranks[made] = {member: rank for rank, member in enumerate(members)}

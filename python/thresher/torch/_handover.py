@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,20 +11,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from thresher import _core, _data, _handover
-from thresher.torch import _site
+from thresher.torch import _shards
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
 
-class _Shard(NamedTuple):
-    """This rank's part of a DTensor."""
+class _Sent(NamedTuple):
+    """A tensor from another worker. It stays on the CPU until its shard is known."""
 
-    local: torch.Tensor
+    whole: torch.Tensor
+    on_device: bool
+    was_sharded: bool
 
 
 class Handover(_handover.Handover):
-    """Each rank of a site gets its own from the same rank of another site.
+    """Tensors travel whole, and every rank of a site gets the state of another site's first.
 
     The optimizers' settings always travel, since a scheduler's state lacks the rate. So do the
     frozen weights and buffers that differ. The optimizers' state travels with gradients, or if they
@@ -61,34 +64,36 @@ class Handover(_handover.Handover):
             if part != (_core.Part.STEP if large else _core.Part.BULK) and not self._steps(each):
                 saved["objects"][name] = each.state_dict()
         if part != _core.Part.STEP:
-            saved["rest"] = self._rest.parts_unlike(note)
+            saved["rest"] = self._rest.those_unlike(note)
             for number, each in enumerate(self._optimizers):
                 if part == _core.Part.WHOLE or any(each is o for o in self._objects.values()):
-                    saved["moments"][number] = [each.state.get(p) for p in parameters_of([each])]
+                    saved["moments"][number] = self._moments(each)
         if part != _core.Part.BULK:
             saved["groups"] = [list(map(_settings, o.param_groups)) for o in self._optimizers]
-        return _data.dumps(saved, _describe)
+        return _data.dumps(saved, self._describe)
 
     @torch.no_grad()
     def load(self, part: _core.Part, data: bytes) -> None:
-        saved = _data.loads(data, self._tensor)
+        saved, device = _data.loads(data, _tensor), self._trained.device
         if "rest" in saved:
-            self._rest.put(saved["rest"])
+            self._rest.put({name: each.whole for name, each in saved["rest"].items()})
         # In place: this may run within a step, where load_state_dict() would leave stale groups.
-        for number, states in saved["moments"].items():
+        for number, (states, *by_rank) in saved["moments"].items():
             optimizer = self._optimizers[number]
-            for parameter, state in zip(parameters_of([optimizer]), states, strict=True):
+            states += _data.loads(by_rank[self._site.rank], _tensor) if by_rank else []
+            shared, own = self._parameters(optimizer)
+            for parameter, state in zip(shared + own, states, strict=True):
                 optimizer.state.pop(parameter, None)
                 if state is not None:
-                    optimizer.state[parameter] = _sharded_like(parameter, state)
+                    optimizer.state[parameter] = _sharded_like(parameter, state, device)
         for name, state in saved["objects"].items():
             each = self._objects[name]
-            each.load_state_dict(_sharded_like(each.state_dict(), state))
+            each.load_state_dict(_sharded_like(each.state_dict(), state, device))
         if "groups" not in saved:
             return
         for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
-                for key, value in settings.items():
+                for key, value in _sharded_like(None, settings, device).items():
                     own = group.get(key)
                     group[key] = own.copy_(value) if torch.is_tensor(own) else value
         self._site.share(self._trained.parameters.values())
@@ -96,27 +101,41 @@ class Handover(_handover.Handover):
     def describe(self) -> bytes:
         return self._rest.fingerprints()
 
-    def sum(self, numbers: list[int]) -> list[int]:
-        return self._site.sum(torch.tensor(numbers, dtype=torch.int64)).tolist()
+    def _parameters(self, optimizer: Optimizer) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """Those that the site's ranks have in common, and this rank's own."""
+        every, is_own = parameters_of([optimizer]), self._site.is_one_of_many
+        return list(itertools.filterfalse(is_own, every)), list(filter(is_own, every))
+
+    def _moments(self, optimizer: Optimizer) -> list[Any]:
+        """The states of the common parameters, and then each rank's of its own, if any has some."""
+        shared, own = (list(map(optimizer.state.get, each)) for each in self._parameters(optimizer))
+        if not self._site.has_own:
+            return [shared]
+        return [shared, *self._site.gather(lambda: _data.dumps(own, _describe))]
+
+    def _describe(self, value: object) -> _data.Foreign | None:
+        """Only the first rank's bytes are used, so the others just help to gather."""
+        return _describe(value, is_used=self._site.rank == 0)
 
     def _steps(self, each: object) -> bool:
         return any(each is optimizer for optimizer in self._optimizers)
 
-    def _tensor(self, array: _data.Foreign) -> torch.Tensor | _Shard:
-        dtype, shape, on_device, sharded = array.description
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(array.raw))
-        tensor = tensor.to(self._trained.device if on_device else "cpu")
-        return _Shard(tensor) if sharded else tensor
+
+def _tensor(array: _data.Foreign) -> _Sent:
+    dtype, shape, on_device, sharded = array.description
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(array.raw))
+    return _Sent(tensor, on_device, sharded)
 
 
-def _describe(value: object) -> _data.Foreign | None:
+def _describe(value: object, *, is_used: bool = True) -> _data.Foreign | None:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return None
-    local = _site.local(value).detach()
-    dtype, sharded = str(local.dtype).removeprefix("torch."), _site.mesh_of(value) is not None
-    raw = local.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return _data.Foreign([dtype, list(local.shape), not local.is_cpu, sharded], raw)
+    whole = _shards.whole(value)
+    dtype = str(whole.dtype).removeprefix("torch.")
+    raw = (whole.cpu().contiguous() if is_used else torch.zeros(0)).view(-1).view(torch.uint8)
+    description = [dtype, list(whole.shape), not whole.is_cpu, _shards.is_sharded(value)]
+    return _data.Foreign(description, raw.numpy())
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,22 +149,25 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _sharded_like(model: Any, value: Any) -> Any:
-    """`value` with each shard as a DTensor. `model` is one of those, or is nested as `value` is."""
-    if isinstance(value, _Shard):
-        if _site.mesh_of(model) is None or _site.local(model).shape != value.local.shape:
-            raise ValueError("a DTensor in the others' state is sharded unlike this worker's")
-        whole = torch.empty_like(model, dtype=value.local.dtype)
-        _site.local(whole).copy_(value.local)
-        return whole
-    if torch.is_tensor(value) and torch.is_tensor(model) and value.shape == model.shape:
-        # A fused optimizer needs its moments in the parameter's order of memory.
-        plain = _site.mesh_of(model) is None and value.device == model.device
-        return torch.empty_like(model, dtype=value.dtype).copy_(value) if plain else value
+def _sharded_like(model: Any, value: Any, device: torch.device) -> Any:
+    """`value` with its tensors laid out like `model`, which is one or is nested as `value` is."""
+    if isinstance(value, _Sent):
+        fits = torch.is_tensor(model) and value.whole.shape == model.shape
+        if fits and (value.on_device or _shards.local(model).is_cpu):
+            # A fused optimizer also needs its moments in the parameter's order of memory.
+            tensor = torch.empty_like(model, dtype=value.whole.dtype)
+            _shards.put(tensor, value.whole)
+            return tensor
+        if value.was_sharded and _shards.mesh_of(model) is not None:
+            raise ValueError(
+                "a DTensor in the others' state has the shape of none of this worker's"
+            )
+        return value.whole.to(device if value.on_device else "cpu")
     if type(value) is dict:
         within = model.get if isinstance(model, Mapping) else lambda _: model
-        return {key: _sharded_like(within(key), each) for key, each in value.items()}
-    if type(value) is list:
-        alike = isinstance(model, list) and len(model) == len(value)
-        return [_sharded_like(model[i] if alike else model, each) for i, each in enumerate(value)]
+        return {key: _sharded_like(within(key), each, device) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        alike = isinstance(model, list | tuple) and len(model) == len(value)
+        models = model if alike else [model] * len(value)
+        return type(value)(_sharded_like(*each, device) for each in zip(models, value, strict=True))
     return value

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 import thresher
 from thresher import _core
 from thresher._schedules import Schedules
-from thresher.torch import _site
+from thresher.torch import _shards
 from thresher.torch._checkpoint import Portable
 from thresher.torch._copies import LeftOutOfCopies
 from thresher.torch._gradients import Averager, Gradients
@@ -35,7 +35,7 @@ from thresher.torch._undoing import CollectiveWatch, UndoWatch
 class Replica(LeftOutOfCopies):
     """What `attach` returns. The model and its optimizers keep it alive.
 
-    In a site of several ranks, call each method on all of them, and figures are a rank's own.
+    In a site of several ranks, call each method on all of them. The figures are the site's.
 
     Attributes:
         server: This rank's embedded shard, if it has one.
@@ -100,7 +100,6 @@ class Replica(LeftOutOfCopies):
         self._settled = False
         self._finished = False
         self._showing = False
-        self._stop_requested = False  # By another worker's `_sync`.
         self._stop_shard = job.close
         weakref.finalize(self, _close, core, job)
         if handover is not None:
@@ -203,7 +202,12 @@ class Replica(LeftOutOfCopies):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The next five are also for the trainers' callbacks.
+    # The next six are also for the trainers' callbacks.
+
+    @property
+    def _stop_requested(self) -> bool:
+        """By another worker's `_sync`."""
+        return self._core._stop_requested
 
     @contextlib.contextmanager
     def _show(self, *, keeps_edits: bool) -> Iterator[None]:
@@ -247,9 +251,6 @@ class Replica(LeftOutOfCopies):
         self._share_weights()
         self._buffers.reset()
         self._note_new_weights()
-        self._stop_requested |= bool(
-            self._site.sum(torch.tensor([int(self._core._stop_requested)]))
-        )
 
     def _finish(self, merge: _core.Merge) -> None:
         if not self._finished:
@@ -297,8 +298,7 @@ class Replica(LeftOutOfCopies):
         results = self._count_results()
         outcome = self._core._after_step()
         self._core._follow_steps(self._schedules)
-        if outcome != _core.Outcome.NOTHING or self._undo_watch is None:
-            self._spread(outcome)
+        self._act_on(outcome)
         if self._undo_watch is not None:
             self._undo_watch.after_result(applied=self._count_results() != results)
 
@@ -306,35 +306,33 @@ class Replica(LeftOutOfCopies):
         stats = self._core.stats
         return 0 if stats is None else stats.step + (not stats.skipped)
 
-    def _spread(self, outcome: _core.Outcome) -> None:
-        """Gives every rank of the site what an exchange has brought to any."""
-        own = [outcome == _core.Outcome.REVERTED, outcome == _core.Outcome.EDITED]
-        own += [outcome == _core.Outcome.MOVED, self._core._stop_requested, self._buffers.moved]
-        sums = self._site.sum(torch.tensor(own).int()).tolist()
-        reverted, edited, moved, stop, buffers_moved = sums
-        self._stop_requested |= stop > 0
-        if reverted or edited or moved:
-            self._share_weights()
-        if reverted:
+    def _act_on(self, outcome: _core.Outcome) -> None:
+        if outcome in (_core.Outcome.NOTHING, _core.Outcome.STARTED):
+            return
+        self._share_weights()
+        if outcome == _core.Outcome.REVERTED:
             self._buffers.revert_statistics()
-        if reverted or buffers_moved:
-            self._buffers.share()
-        if reverted or edited:  # An edit in one slice can hide that another was reverted.
+        if outcome != _core.Outcome.MOVED:  # An edit can hide that the weights were reverted.
             _zero_non_finite(self._optimizers)
-        if edited:
+        if outcome == _core.Outcome.EDITED:
             self.sync()
 
     def _load(self, choose: Callable[[], Mapping[str, Any]]) -> None:
-        def load() -> None:
-            self._core.load_state_dict(self._states.own_parts(state := choose()))
-            self._buffers.load_state_dict(state.get("buffers"))
-            if self._undo_watch is not None:
-                self._undo_watch.resume(int(state["exchange"]["step"]))
-            self._loaded = state
-            self._num_loads += 1
+        state: Mapping[str, Any] = {}
+        parts: dict[str, Any] = {}
+
+        def prepare() -> None:
+            nonlocal state, parts
+            parts = self._states.own_parts(state := choose())
 
         self._follow_weights()
-        self._site.gather(load, "of this site could not load")
+        self._site.gather(prepare, "of this site could not load")
+        self._core.load_state_dict(parts)
+        self._buffers.load_state_dict(state.get("buffers"))
+        if self._undo_watch is not None:
+            self._undo_watch.resume(int(state["exchange"]["step"]))
+        self._loaded = state
+        self._num_loads += 1
         self._share_weights()
         self._note_new_weights()
         self._begun = True
@@ -392,4 +390,4 @@ def _zero_non_finite(optimizers: Sequence[Optimizer]) -> None:
         for state in optimizer.state.values():
             for value in state.values() if isinstance(state, Mapping) else ():
                 if torch.is_tensor(value) and value.is_floating_point():
-                    _site.local(value).detach().nan_to_num_(0, 0, 0)
+                    _shards.local(value).detach().nan_to_num_(0, 0, 0)

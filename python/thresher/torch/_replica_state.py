@@ -11,10 +11,13 @@ import torch
 
 import thresher
 from thresher import _core, _replica_state
-from thresher.torch import _checkpoint, _site
+from thresher.torch import _checkpoint, _shards
 from thresher.torch._buffers import SharedBuffers
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
+
+# In version 1, a rank that holds no values has this tensor.
+_FILLER = "(none)"
 
 
 class States:
@@ -38,22 +41,23 @@ class States:
 
     def portable(self) -> dict[str, Any]:
         for name, parameter in self._trained.parameters.items():
-            if self._site.group is not None and self._site.is_own(parameter):
+            if self._site.is_one_of_many(parameter):
                 raise ValueError(
                     f"each rank has a {name!r} of its own, which a portable state cannot hold; "
                     "save replica.state_dict() on every rank"
                 )
         state = self._replica.state_dict(portable=True)
         # torch.distributed.checkpoint loads only a checkpoint that has all of this state's keys.
-        for key in (*_replica_state.JOB_FIELDS, "rows_dealt"):
+        for key in (*_replica_state.JOB_FIELDS, *_replica_state.SITE_FIELDS, "rows_dealt"):
             state.pop(key, None)
         for key in ("method_state", "slice", "num_slices"):
             del state["exchange"][key]
-        for kind in _kinds_in(state):
-            flats = state[kind]
+        # A rank that holds no values has no arrays.
+        for kind in max(self._site.gather(lambda: _kinds_in(state)), key=len):
+            flats = state.get(kind, {})
             state[kind] = {name: self._empty(name) for name in self._trained.parameters}
-            for name, whole in state[kind].items():
-                self._site.part(whole).copy_(torch.from_numpy(flats.pop(name)))
+            for name in list(flats):
+                self._site.part(state[kind][name]).copy_(torch.from_numpy(flats.pop(name)))
             self._site.share(state[kind].values())
         return state
 
@@ -65,21 +69,19 @@ class States:
             return _map(state, lambda _, flat: torch.as_tensor(flat).cpu())
         if state["exchange"].get("world_size") != 0:
             raise ValueError("the state lacks layout; expected what state_dict() gave")
-        parts = _map(state, self._own_part)
-        for name, placeholder in self._trained.parts().items():
-            for kind in _kinds_in(parts) if name not in self._trained.parameters else ():
-                parts[kind][name] = placeholder.cpu()
-        place = {"slice": self._site.slice, "num_slices": len(self._site.ranks)}
-        return parts | {"exchange": {**state["exchange"], **place}}
+        place = {"site_rank": self._site.rank, "site_size": len(self._site.ranks)}
+        return _map(state, self._own_part) | place
 
     def choose(self, states: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """From the exact states of all of a job's ranks, the state that this rank should load."""
         _checkpoint.check_list(states, _replica_state.check_layout)
         for state in states:
             self._check_fit(state)
-        alike = [each for each in states if each["exchange"].get("slice") == self._site.slice]
+        alike = [each for each in states if _rank_in_site(each) == self._site.rank]
         if not alike:
-            raise ValueError(f"none of the states is of slice {self._site.slice}; expected all")
+            raise ValueError(
+                f"none of the states is of rank {self._site.rank} in a site; expected all"
+            )
         if all(each["exchange"]["world_size"] == 0 for each in alike):  # An elastic job's.
             return max(alike, key=lambda each: int(each["step"]))
         own = (self._replica.member, self._replica.workers)
@@ -114,11 +116,11 @@ class States:
         return {"layout": self._layout(), "shapes": self._trained.shapes(), **buffers}
 
     def _layout(self) -> list[str]:
-        return [self._site.description, *self._trained.describe()]
+        return [self._site.description, *self._trained.describe(of_shards=True)]
 
     def _empty(self, name: str) -> torch.Tensor:
         parameter = self._trained.parameters[name].detach()
-        if _site.mesh_of(parameter) is not None:
+        if _shards.mesh_of(parameter) is not None:
             return torch.empty_like(parameter, dtype=torch.float32)
         return torch.empty_like(parameter, dtype=torch.float32, device="cpu")
 
@@ -126,20 +128,25 @@ class States:
         if (parameter := self._trained.parameters.get(name)) is None:
             raise ValueError(f"the state has {name!r}, which this replica does not train")
         _checkpoint.check_whole(name, saved, parameter)
-        mesh = _site.mesh_of(parameter)
-        if mesh is not None and _site.mesh_of(saved) is None:
+        mesh = _shards.mesh_of(parameter)
+        if mesh is not None and _shards.mesh_of(saved) is None:
             from torch.distributed.tensor import distribute_tensor  # It takes long to import.
 
             placements = parameter.placements  # type: ignore[attr-defined]
             saved = distribute_tensor(saved, mesh, placements, src_data_rank=None)
         whole = self._empty(name)
-        if _site.local(saved).shape != _site.local(whole).shape:
+        if _shards.local(saved).shape != _shards.local(whole).shape:
             raise ValueError(
                 f"the state's {name!r} is sharded otherwise than the model's; save and load it "
                 "with torch.distributed.checkpoint"
             )
-        _site.local(whole).copy_(_site.local(saved))
+        _shards.local(whole).copy_(_shards.local(saved))
         return self._site.part(whole, parameter).cpu()
+
+
+def _rank_in_site(state: Mapping[str, Any]) -> int:
+    """Version 1 calls it a slice."""
+    return int(state.get("site_rank", state["exchange"].get("slice", 0)))
 
 
 def _kinds_in(state: Mapping[str, Any]) -> list[str]:
@@ -148,7 +155,7 @@ def _kinds_in(state: Mapping[str, Any]) -> list[str]:
 
 def _map(state: Mapping[str, Any], convert: Callable[[str, Any], Any]) -> dict[str, Any]:
     converted = {
-        kind: {name: convert(name, array) for name, array in state[kind].items()}
+        kind: {name: convert(name, array) for name, array in state[kind].items() if name != _FILLER}
         for kind in _kinds_in(state)
     }
     return {**state, **converted}

@@ -10,15 +10,16 @@ import torch
 from torch import nn
 
 import thresher
-from thresher.torch import _buffers, _fingerprints, _site
+from thresher.torch import _buffers, _fingerprints, _shards, _site, _wholes
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, plain_name
+from thresher.torch._wholes import Whole
 
 _log = logging.getLogger("thresher")
 
 
 class Rest:
-    """Only the tensors that differ between the workers are ever sent.
+    """Only the tensors that differ between the workers are ever sent. Every rank makes each call.
 
     Attributes:
         others: Tensors outside the model that a sync merges too, such as an average of its weights.
@@ -32,19 +33,23 @@ class Rest:
         self._fingerprinter = _fingerprints.Fingerprinter(trained.device)
 
     def describe(self) -> list[str]:
-        lines = []
-        for name, tensor in (self._frozen() | self._buffers()).items():
-            shard = _site.local(tensor)
-            strides = "" if shard.is_contiguous() else f" and strides {shard.stride()}"
-            lines.append(f"{name}, {shard.dtype} of shape {tuple(shard.shape)}{strides}")
+        lines, buffers = [], self._buffers()
+        for name, each in self._all().items():
+            line = f"{name}, {each.dtype} of shape {tuple(each.shape)}"
+            # Workers must agree on which buffers they exchange during training.
+            if each.tensor is not None and name in buffers:
+                line += (
+                    "" if each.tensor.is_contiguous() else f" and strides {each.tensor.stride()}"
+                )
+                line += ", sharded" if _shards.is_sharded(each.tensor) else ""
+            lines.append(line)
         return lines
 
     def copy_first(self, replica: thresher.Replica, *, frozen_only: bool = False) -> None:
         """Gives every worker rank 0's values."""
         buffers = {} if frozen_only else self._buffers()
-        differing = self._differing(replica, self._frozen() | buffers)
-        self._copy(replica, list(differing.values()))
-        self._site.share((differing | buffers).values())
+        self._site.share(buffers.values())
+        _copy(replica, self._differing(replica, self._frozen() | buffers))
 
     def copy_unsaved(self, replica: thresher.Replica) -> None:
         """The same for buffers that no checkpoint holds, such as random features.
@@ -61,16 +66,12 @@ class Rest:
             for name, each in unsaved.items()
             if each is not None and _buffers.can_travel(each, self._site)
         }
-        forms = [repr((usable[n].shape, usable[n].dtype)) if n in usable else "" for n in unsaved]
-        unlike = self._unlike(
-            replica, torch.tensor([_fingerprints.of_data(each) for each in forms])
-        )
-        alike = {
-            n: usable[n] for n, odd in zip(unsaved, unlike, strict=True) if n in usable and not odd
-        }
-        differing = self._differing(replica, alike)
-        self._copy(replica, list(differing.values()))
-        self._site.share(differing.values())
+        own = {n: repr((usable[n].shape, usable[n].dtype)) if n in usable else "" for n in unsaved}
+        first, *others = self._site.gather(lambda: own)
+        forms = {n: form * all(each.get(n) == form for each in others) for n, form in first.items()}
+        unlike = _unlike(replica, torch.tensor(list(map(_fingerprints.of_data, forms.values()))))
+        alike = {n: usable[n] for n, odd in zip(forms, unlike, strict=True) if forms[n] and not odd}
+        _copy(replica, self._differing(replica, alike))
 
     def merge(self, replica: thresher.Replica, *, averages: bool) -> None:
         """Within a sync: gives every worker the mean, or else the first worker's values.
@@ -80,45 +81,45 @@ class Rest:
         """
         others = {f"(other).{number}": each for number, each in enumerate(self.others)}
         frozen, buffers = self._frozen() | others, self._buffers()
-        means = {name for name, each in frozen.items() if each.is_floating_point()}
-        means |= {name for name, each in buffers.items() if _buffers.is_statistic(name, each)}
-        means = means if averages else set()
         if self._site.group is not None:
             self._average_in_site(each for each in buffers.values() if each.is_floating_point())
+        self._site.share(buffers.values())
+
+        copied = {name for name, each in buffers.items() if not _buffers.is_statistic(name, each)}
+        if self._site.has_own:
+            copied = copied.union(*self._site.gather(lambda: copied))
+
+        def is_averaged(each: Whole) -> bool:
+            return averages and each.dtype.is_floating_point and each.name not in copied
+
         differing = self._differing(replica, frozen | buffers)
-        self._copy(replica, [each for name, each in differing.items() if name not in means])
-        parts = (self._site.part(each) for name, each in differing.items() if name in means)
-        for bucket in _site.in_buckets(parts, lambda part: 4 * len(part)):
+        _copy(replica, list(itertools.filterfalse(is_averaged, differing)))
+        for bucket in _site.in_buckets(filter(is_averaged, differing), lambda each: each.nbytes):
             _average(replica, bucket)
-        self._site.share((differing | buffers).values())
 
     def fingerprints(self) -> bytes:
-        """Of this rank's parts."""
-        parts = list(map(self._site.part, (self._frozen() | self._buffers()).values()))
-        return self._fingerprinter.of_each(parts).cpu().numpy().tobytes()
+        return self._fingerprints_of(self._all().values()).numpy().tobytes()
 
-    def parts_unlike(self, fingerprints: bytes) -> dict[str, torch.Tensor]:
-        """What the same rank of another site lacks."""
+    def those_unlike(self, fingerprints: bytes) -> dict[str, torch.Tensor]:
+        """What the worker with those fingerprints lacks."""
         own = self.fingerprints()
         return {
-            name: self._site.part(tensor)
-            for i, (name, tensor) in enumerate((self._frozen() | self._buffers()).items())
+            name: each.read()
+            for i, (name, each) in enumerate(self._all().items())
             if own[8 * i :][:8] != fingerprints[8 * i :][:8]
         }
 
-    def put(self, parts: Mapping[str, torch.Tensor]) -> None:
-        """Takes what `parts_unlike` gave. Call it on every rank."""
-        tensors = self._frozen() | self._buffers()
-        for name, part in parts.items():
-            self._site.part(tensors[name]).copy_(part)
-        changed = self._site.sum(torch.tensor([0, *(int(name in parts) for name in tensors)]))[1:]
-        self._site.share(each for each, flag in zip(tensors.values(), changed, strict=True) if flag)
+    def put(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Takes what `those_unlike` gave."""
+        own = self._all()
+        for name, values in tensors.items():
+            own[name].write(values)
 
     def _average_in_site(self, buffers: Iterable[torch.Tensor]) -> None:
         whole = (
             each.data
             for each in buffers
-            if _site.mesh_of(each) is None and not self._site.is_own(each)
+            if _shards.mesh_of(each) is None and not self._site.is_own(each)
         )
         for bucket in _site.in_buckets(whole, lambda each: 8 * each.numel()):
             # In float64, equal values keep their bits.
@@ -137,28 +138,35 @@ class Rest:
         slots = _buffers.slots_of(self._module, self._site)
         return {name: getattr(*slot) for name, slot in slots.items()}
 
+    def _all(self) -> dict[str, Whole]:
+        return _wholes.wholes(self._site, self._frozen() | self._buffers())
+
+    def _fingerprints_of(self, tensors: Iterable[Whole]) -> torch.Tensor:
+        return _wholes.fingerprints(self._site, self._fingerprinter, tensors)
+
     def _differing(
         self, replica: thresher.Replica, tensors: Mapping[str, torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        own = self._fingerprinter.of_each(list(map(self._site.part, tensors.values()))).cpu()
-        return dict(itertools.compress(tensors.items(), self._unlike(replica, own)))
+    ) -> list[Whole]:
+        wholes = _wholes.wholes(self._site, tensors).values()
+        return list(itertools.compress(wholes, _unlike(replica, self._fingerprints_of(wholes))))
 
-    def _unlike(self, replica: thresher.Replica, own: torch.Tensor) -> list[bool]:
-        """For each number: whether any rank has another than the same rank of the first worker."""
-        if len(own) == 0:
-            return []
-        first = own.clone()
-        replica._broadcast(first.view(torch.uint8).numpy())
-        shares = (own != first).float()
-        replica._average(shares.numpy())
-        return (self._site.sum(shares) > 0).tolist()
 
-    def _copy(self, replica: thresher.Replica, tensors: list[torch.Tensor]) -> None:
-        parts = [part.view(torch.uint8) for part in map(self._site.part, tensors) if len(part) > 0]
-        # Long parts are cut, so that the progress shows.
-        pieces = [piece for part in parts for piece in part.split(_site.BUCKET_BYTES)]
-        done, total = 0, sum(map(len, pieces))
-        for bucket in _site.in_buckets(pieces, len):
+def _unlike(replica: thresher.Replica, own: torch.Tensor) -> list[bool]:
+    """For each number: whether any worker has another than the first."""
+    if len(own) == 0:
+        return []
+    first = own.clone()
+    replica._broadcast(first.view(torch.uint8).numpy())
+    shares = (own != first).float()
+    replica._average(shares.numpy())
+    return (shares > 0).tolist()
+
+
+def _copy(replica: thresher.Replica, tensors: list[Whole]) -> None:
+    done, total = 0, sum(each.nbytes for each in tensors)
+    for bucket in _site.in_buckets(tensors, lambda each: each.nbytes):
+        packed = torch.cat([each.read().view(-1).view(torch.uint8) for each in bucket])
+        for piece in packed.split(_site.BUCKET_BYTES):  # So that the progress shows.
             if total > 1e6:
                 _log.warning(
                     "thresher: frozen weights or buffers differ, so all get the first worker's: "
@@ -166,19 +174,18 @@ class Rest:
                     done / 1e6,
                     total / 1e6,
                 )
-            packed = torch.cat([piece.cpu() for piece in bucket])
-            replica._broadcast(packed.numpy())
-            for piece, received in zip(bucket, packed.split(list(map(len, bucket))), strict=True):
-                piece.copy_(received)
-            done += len(packed)
+            replica._broadcast(piece.numpy())
+            done += len(piece)
+        for each, raw in zip(bucket, packed.split([b.nbytes for b in bucket]), strict=True):
+            each.write(raw.clone().view(each.dtype))  # The copy is aligned for that type.
 
 
-def _average(replica: thresher.Replica, parts: list[torch.Tensor]) -> None:
+def _average(replica: thresher.Replica, tensors: list[Whole]) -> None:
     """Over the workers that count, and whose value is finite. Without any, a value stays."""
-    own = torch.cat([part.cpu().float() for part in parts])
+    own = torch.cat([each.read().view(-1).float() for each in tensors])
     counts = own.isfinite() & (not replica._left_out)
     packed = torch.stack([own.where(counts, 0), counts.float()])
     replica._average(packed.view(-1).numpy())
     means = torch.where(packed[1] > 0, packed[0] / packed[1], own)
-    for part, mean in zip(parts, means.split(list(map(len, parts))), strict=True):
-        part.copy_(mean)
+    for each, mean in zip(tensors, means.split([t.shape.numel() for t in tensors]), strict=True):
+        each.write(mean)

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
@@ -29,7 +28,8 @@ class BatchSampler(Sampler[list[int]]):
         replica: What `attach` has returned. Unless its `samples` is set, this sets it to the rows
             of one step.
         num_rows: The length of the data set, which is the same on all workers.
-        batch_size: For each rank of this site. Workers may differ in it.
+        batch_size: For each rank of this site. Workers may differ in it. Under tensor parallelism,
+            the ranks that work on one batch get the same rows.
         seed: The same on all workers.
         shuffle: With False, every epoch has the data set's own order.
         accumulation: How many batches go into a step. Workers may differ in it.
@@ -53,7 +53,7 @@ class BatchSampler(Sampler[list[int]]):
         self.num_rows, self.batch_size = num_rows, batch_size
         self._replica = replica
         self._seed = operator.index(seed) if shuffle else None
-        self._count = batch_size * len(replica._site.ranks)  # In a batch of the whole site.
+        self._count = batch_size * replica._site.readers  # In a batch of the whole site.
         self._epoch = 0
         self._held: list[int] | None = None  # The places of a batch that begins the next epoch.
         self._num_loads: int | None = None  # Of the replica's state, when this last looked.
@@ -81,7 +81,7 @@ class BatchSampler(Sampler[list[int]]):
             if begin // self.num_rows != self._epoch and not first:
                 return
             self._epoch, self._held, first = begin // self.num_rows, None, False
-            own = places[self._replica._site.slice * self.batch_size :][: self.batch_size]
+            own = places[self._replica._site.reader * self.batch_size :][: self.batch_size]
             yield [self._row_at(place) for place in own]
 
     def _notice_loads(self) -> None:
@@ -95,14 +95,12 @@ class BatchSampler(Sampler[list[int]]):
         """In the job's sequence."""
         if self._turns:
             return self._turns.next_places()
-        site, places = self._replica._site, [0] * self._count
-        if site.slice == 0:
-            places.clear()
-            # Rows in hand are read late, or never if the worker dies, so they stay a small share.
-            most_ahead = max(2 * self._count, self.num_rows // (4 * self._replica.workers))
-            while missing := self._count - len(places):
-                places += self._replica._core._draw_rows(missing, min(most_ahead, 2**32))
-        return site.sum(torch.tensor(places)).tolist() if site.group else places
+        places: list[int] = []
+        # Rows in hand are read late, or never if the worker dies, so they stay a small share.
+        most_ahead = max(2 * self._count, self.num_rows // (4 * self._replica.workers))
+        while missing := self._count - len(places):
+            places += self._replica._core._draw_rows(missing, min(most_ahead, 2**32))
+        return places
 
     def _row_at(self, place: int) -> int:
         epoch, place = divmod(place, self.num_rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from thresher.torch import _model, _site
+from thresher.torch import _model, _shards
 from thresher.torch._tensors import Trained
 
 _TENSORS = 16
@@ -13,12 +13,12 @@ _VALUES = 256  # Of each.
 
 class Sample:
     def __init__(self, trained: Trained) -> None:
-        held = [each for each in trained.parameters.values() if _site.local(each).numel() > 0]
+        held = [each for each in trained.parameters.values() if _shards.local(each).numel() > 0]
         held = [each for each in held if each.requires_grad]
         self.parameters = held[::-1][:: max(1, -(-len(held) // _TENSORS))][::-1]
 
     def views(self) -> list[torch.Tensor]:
-        flats = (_model.in_bucket_order(_site.local(each).data) for each in self.parameters)
+        flats = (_model.in_bucket_order(_shards.local(each).data) for each in self.parameters)
         # An odd stride does not keep to the same few columns.
         return [flat[:: len(flat) // _VALUES | 1][:_VALUES] for flat in flats]
 

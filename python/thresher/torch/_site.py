@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,36 +15,19 @@ from torch import nn
 from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
-from thresher import _core
-from thresher.torch import _layout, _model
+from thresher.torch import _layout, _model, _shards
 from thresher.torch._fingerprints import Fingerprinter
 from thresher.torch._group import Group
+from thresher.torch._shards import local, mesh_of
 
 T = TypeVar("T")
 
 # Bounds the copies that are made to move many tensors at once.
 BUCKET_BYTES = 64 << 20
 
-# For each default group: the sites' own groups, by their ranks and their patience.
+# For each default group: the sites' own groups, by their ranks.
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Group]]
 _groups = weakref.WeakKeyDictionary()
-
-
-def patience(options: Mapping[str, Any]) -> float:
-    """How many seconds a rank waits for another that is busy with the slow link.
-
-    Each of that rank's waits ends at its `timeout`, but a transfer of the model is many of them.
-    """
-    return 12 * float(options.get("timeout") or _core.Options().timeout)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, or a plain tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def mesh_of(tensor: torch.Tensor) -> Any:
-    return getattr(tensor, "device_mesh", None)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -69,24 +52,30 @@ def in_buckets(items: Iterable[T], size_bytes: Callable[[T], int]) -> Iterator[l
 
 
 class Site:
-    """Each value of a tensor is in the part of exactly one rank, which exchanges it.
+    """Each value of a tensor is in the part of exactly one rank, which keeps its state.
 
     A tensor that each rank has for itself, such as its own expert, is wholly in that rank's part.
     So it is shared with the same rank of the other sites.
 
     Attributes:
         ranks: In the default process group, or [0] without one.
-        group: None for a site of one process. It is not the user's group, whose timeout a wait
-            for the slow link would exceed.
-        description: How it is made up, for other sites to compare.
+        group: None for a site of one process.
+        description: How it is made up. An exact state loads only where that is the same.
+        has_own: Whether it has several ranks, and any has a tensor of its own.
+        readers: How many different batches its ranks read in a step. Under tensor parallelism,
+            several read the same.
+        reader: Which of those this rank reads.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, patience: float) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         ddp = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
         self._sharded = [each for each in model.modules() if _is_a(each, "FSDPModule")]
         self.reshard()
         meshes = list({mesh_of(each): None for each in model.parameters()}.keys() - {None})
-        teams = {tuple(sorted(each.mesh.flatten().tolist())) for each in meshes}
+        self._mesh = max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
+        # FSDP2 leaves a tensor that tensor parallelism has not cut on its own axes alone.
+        spanning = [each for each in meshes if not _is_within(each, self._mesh)]
+        teams = {tuple(sorted(each.mesh.flatten().tolist())) for each in spanning}
         teams |= {tuple(dist.get_process_group_ranks(each.process_group)) for each in ddp}
         if len(teams) > 1:
             raise ValueError(
@@ -98,33 +87,35 @@ class Site:
         self.group: Group | None = None
         self.description = "one process"
         if len(self.ranks) > 1 and meshes:
-            self.group = _own_group(*_group_around(self.ranks, meshes[0]), patience)
+            self.group = _own_group(*_group_around(self.ranks, self._mesh))
             shapes = sorted({" x ".join(map(str, each.shape)) for each in meshes})
             kind = "FSDP2" if self._sharded else "DTensors"
             self.description = f"{kind} over {' and '.join(shapes)} ranks"
         elif len(self.ranks) > 1:
             users = Group(ddp[0].process_group, device)
-            self.group = _own_group(users, list(range(users.size)), patience)
+            self.group = _own_group(users, list(range(users.size)))
             self.description = f"DDP over {len(self.ranks)} ranks"
         ignored = list(_ignored_by_ddp(model))
         # A module may replace its buffers, so they are looked up each time.
         self._own_buffers = [(module, name) for module, name in ignored if name in module._buffers]
         self._own = {getattr(module, name) for module, name in ignored}
         self._own |= self._find_own(model, ddp) if self.group else set()
+        self.has_own = bool(self.group and self.sum(torch.tensor([len(self._own)])))
+        self.reader, self.readers = self._find_reader(ddp)
 
     @property
-    def slice(self) -> int:
+    def rank(self) -> int:
         return self.group.rank if self.group else 0
-
-    def meet(self) -> None:
-        """Waits for the site's ranks, so that none waits for the slow link in the user's groups."""
-        self.sum(torch.zeros(1))
 
     def is_own(self, tensor: torch.Tensor) -> bool:
         """Whether each rank has a tensor of its own in this one's place."""
         return tensor in self._own or any(
             tensor is getattr(module, name) for module, name in self._own_buffers
         )
+
+    def is_one_of_many(self, tensor: torch.Tensor) -> bool:
+        """`is_own`, in a site of several ranks."""
+        return self.group is not None and self.is_own(tensor)
 
     def stays_here(self, tensor: torch.Tensor) -> bool:
         """Whether it is a rank's own, and the other workers are ranks of the same process group."""
@@ -136,28 +127,29 @@ class Site:
 
         `like` is the model's tensor that it belongs to, if it is a gradient or a state.
         """
-        flat = _flat(tensor)
-        if (holders := self._holders(tensor if like is None else like)) is None:
-            return flat
-        width = _layout.slice_size(len(flat), holders.size())
-        return flat[holders.rank() * width :][:width]
+        values = flat(tensor)
+        part = self._range(len(values), tensor if like is None else like)
+        return values[part.start : part.stop]
+
+    def runs(self, tensor: torch.Tensor) -> tuple[int, Any]:
+        """Where `part` is in the whole tensor, as in `thresher.SiteOptions`."""
+        return tensor.numel(), _shards.runs(tensor, self._range(local(tensor).numel(), tensor))
 
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives each rank's part to the others that hold those values. Call it on every rank."""
         if self.group is None:
             return
-        self.meet()
         for holders, alike in itertools.groupby(tensors, self._holders):
             if holders is not None:
-                flats = map(_flat, alike)
-                for bucket in in_buckets(flats, lambda flat: flat.nbytes):
+                flats = map(flat, alike)
+                for bucket in in_buckets(flats, lambda each: each.nbytes):
                     _all_gather(bucket, Group(holders, self.group.device))
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Over the ranks, on the CPU."""
         return self.group.sum(values) if self.group else values.cpu()
 
-    def gather(self, work: Callable[[], T], failure: str) -> list[T]:
+    def gather(self, work: Callable[[], T], failure: str = "of this site has failed") -> list[T]:
         """See `Group.gather`."""
         return self.group.gather(work, failure) if self.group else [work()]
 
@@ -181,16 +173,38 @@ class Site:
         rows = self.group.stack(torch.cat([own, own.new_zeros(1)]))
         return set(itertools.compress(plain, (rows != rows[0]).any(0).tolist()))
 
+    def _find_reader(self, ddp: list[DistributedDataParallel]) -> tuple[int, int]:
+        if self.group is None or ddp:
+            return self.rank, len(self.ranks)
+        # FSDP2 has no public way to its mesh, whose ranks read different batches.
+        states = (each._get_fsdp_state() for each in self._sharded)  # type: ignore[operator]
+        groups = filter(None, (state._fsdp_param_group for state in states))
+        teams = (group.mesh_info.mesh.mesh.flatten().tolist() for group in groups)
+        readers = max(teams, key=len, default=[dist.get_rank()])
+        return readers.index(dist.get_rank()), len(readers)
+
+    def _range(self, size: int, tensor: torch.Tensor) -> range:
+        """This rank's part of its shard of the tensor, which has `size` values."""
+        if (holders := self._holders(tensor)) is None:
+            return range(size)
+        width = _layout.slice_size(size, holders.size())
+        return range(size)[holders.rank() * width :][:width]
+
     def _holders(self, tensor: Any) -> dist.ProcessGroup | None:
         """The ranks that hold the same values, unless this is the only one."""
         if self.group is None:
             return None
         if (mesh := mesh_of(tensor)) is None:
             return None if self.is_own(tensor) else self.group.process_group
-        axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
-        if any(tensor.placements[axis].is_partial() for axis in axes):
+        placements = list(tensor.placements)
+        if any(each.is_partial() and mesh.size(axis) > 1 for axis, each in enumerate(placements)):
             raise ValueError(f"a tensor is placed as {tensor.placements}; expected no Partial")
-        copied = [axis for axis in axes if tensor.placements[axis].is_replicate()]
+        is_cut = [not each.is_replicate() for each in placements]
+        if _is_within(mesh, self._mesh):
+            by_name, mesh = dict(zip(mesh.mesh_dim_names, is_cut, strict=True)), self._mesh
+            is_cut = [by_name.get(name, False) for name in mesh.mesh_dim_names]
+        axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
+        copied = [axis for axis in axes if not is_cut[axis]]
         if copied == axes:
             return self.group.process_group
         if len(copied) > 1:
@@ -209,9 +223,15 @@ def refuse_first_fsdp(model: nn.Module) -> None:
         )
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """Writing to this does not spoil a graph that has yet to run backward, as in a GAN's loop."""
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """The shard in the order of memory. Writing to it spoils no graph, as in a GAN's loop."""
     return _model.in_bucket_order(local(tensor).data)
+
+
+def _is_within(mesh: Any, larger: Any) -> bool:
+    """Whether it is made of some of the larger one's axes."""
+    names, others = mesh.mesh_dim_names or (), larger.mesh_dim_names or ()
+    return bool(names) and set(names) < set(others)
 
 
 def _is_a(module: nn.Module, name: str) -> bool:
@@ -241,19 +261,19 @@ def _group_around(ranks: list[int], mesh: Any) -> tuple[Group, list[int]]:
     return Group(dist.distributed_c10d._get_default_group(), device), ranks
 
 
-def _own_group(users: Group, members: list[int], patience: float) -> Group:
+def _own_group(users: Group, members: list[int]) -> Group:
     made = _groups.setdefault(dist.distributed_c10d._get_default_group(), {})
     ranks = [dist.get_global_rank(users.process_group, each) for each in members]
-    key = (tuple(ranks), users.device.type, dist.get_backend(users.process_group), patience)
+    key = (tuple(ranks), users.device.type, dist.get_backend(users.process_group))
     if key not in made:
         name = f"thresher-site-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
-        made[key] = users.subgroup(members, name, patience)
+        made[key] = users.subgroup(members, name)
     return made[key]
 
 
 def _all_gather(flats: list[torch.Tensor], group: Group) -> None:
-    widths = [_layout.slice_size(len(flat), group.size) * flat.element_size() for flat in flats]
-    raw = [flat.view(torch.uint8) for flat in flats if len(flat) > 0]
+    widths = [_layout.slice_size(len(each), group.size) * each.element_size() for each in flats]
+    raw = [each.view(torch.uint8) for each in flats if len(each) > 0]
     widths = [width for width in widths if width > 0]
     if not raw:
         return

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 import thresher
-from thresher.torch import _optimizer, _site
+from thresher.torch import _optimizer, _shards
 from thresher.torch._gradients import Averager, Gradients, loss_scale
 from thresher.torch._optimizer import Call
 from thresher.torch._passes import is_capturing
@@ -184,7 +184,7 @@ class StepWatch:
         gradients = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
         if _optimizer.closure_of(*call) or not gradients or any(g.is_sparse for g in gradients):
             return False
-        nonzero = any(_site.local(each).any() for each in gradients)
+        nonzero = any(_shards.local(each).any() for each in gradients)
         return not self._site.sum(torch.tensor([int(nonzero)])).item()
 
     def _refuse_stranger(self, optimizer: Optimizer, *_: object) -> None:
@@ -224,7 +224,9 @@ def _marks_of(optimizer: Optimizer, stepping: Optimizer) -> list[object]:
     They include the gradients' norms, since unscaling does not change a tensor's `_version`.
     """
     gradients = [each.grad for each in parameters_of([optimizer]) if each.grad is not None]
-    norms = [torch.linalg.vector_norm(_site.local(each), dtype=torch.float32) for each in gradients]
+    norms = [
+        torch.linalg.vector_norm(_shards.local(each), dtype=torch.float32) for each in gradients
+    ]
     bits = torch.stack(norms).view(torch.int32).tolist() if norms else []
     return [loss_scale(stepping), *bits, *((id(each), each._version) for each in gradients)]
 

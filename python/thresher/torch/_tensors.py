@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import thresher
-from thresher.torch import _model, _site
+from thresher.torch import _model, _shards, _site
 from thresher.torch._site import Site
-
-# For a rank whose parts are all empty, since an exchange needs a value.
-_PLACEHOLDER = "(none)"
 
 _log = logging.getLogger("thresher")
 
@@ -42,7 +40,7 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[nn.Parameter]:
 
 
 def _form_of(parameter: torch.Tensor) -> tuple[torch.Size, tuple[int, ...]]:
-    return _site.local(parameter).shape, _site.local(parameter).stride()
+    return _shards.local(parameter).shape, _shards.local(parameter).stride()
 
 
 class Trained:
@@ -78,13 +76,8 @@ class Trained:
         self._members = set(self.parameters.values())
         self._check()
         self._align()
-        self._placeholder = {}
-        if not any(len(site.part(each)) for each in self.parameters.values()):
-            self._placeholder[_PLACEHOLDER] = torch.zeros(
-                1, dtype=torch.float32, device=self.device
-            )
         self._forms = {name: _form_of(each) for name, each in self.parameters.items()}
-        self._sharded = any(_site.local(each) is not each for each in self._members)
+        self._sharded = any(_shards.local(each) is not each for each in self._members)
         self._addresses = self._locate()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -92,7 +85,7 @@ class Trained:
 
     @property
     def device(self) -> torch.device:
-        return _site.local(next(iter(self.parameters.values()))).device
+        return _shards.local(next(iter(self.parameters.values()))).device
 
     def name_of(self, parameter: nn.Parameter) -> str | None:
         """None unless it is the model's or an optimizer's."""
@@ -100,20 +93,22 @@ class Trained:
 
     def parts(self, tensors: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
         """Of the parameters, or of tensors that are laid out as they are."""
-        parts = {
+        return {
             name: self._site.part(each, self.parameters[name])
             for name, each in (tensors or self.parameters).items()
         }
-        return parts | {
-            name: each.clone() if tensors else each for name, each in self._placeholder.items()
-        }
 
-    def describe(self) -> list[str]:
-        """What the parts' sizes do not say."""
-        shards = {name: _site.local(each) for name, each in self.parameters.items()}
+    def runs(self) -> dict[str, tuple[int, Any]]:
+        """As `thresher.SiteOptions` takes them."""
+        shared = {n: p for n, p in self.parameters.items() if not self._site.is_own(p)}
+        return {name: self._site.runs(each) for name, each in shared.items()}
+
+    def describe(self, *, of_shards: bool = False) -> list[str]:
+        """What the sizes of the whole tensors, or of this rank's shards, do not say."""
+        tensors = {n: _shards.local(p) if of_shards else p for n, p in self.parameters.items()}
         return [
             f"{name} with strides {each.stride()}"
-            for name, each in shards.items()
+            for name, each in tensors.items()
             if not each.is_contiguous()
         ]
 
@@ -153,13 +148,13 @@ class Trained:
 
     def _align(self) -> None:
         """Weights that are mapped from a safetensors file can lie at any address."""
-        for each in map(_site.local, self.parameters.values()):
+        for each in map(_shards.local, self.parameters.values()):
             if each.data_ptr() % each.element_size():
                 each.data = each.data.clone()
 
     def _restore_order(self, name: str) -> bool:
         parameter, (shape, strides) = self.parameters[name], self._forms[name]
-        values = _site.local(parameter)
+        values = _shards.local(parameter)
         if values.shape != shape:
             raise thresher.Error(
                 f"parameter {name} had the shape {tuple(shape)} when thresher was attached, and "
@@ -168,7 +163,7 @@ class Trained:
             )
         if all(a == b or n < 2 for n, a, b in zip(shape, strides, values.stride(), strict=True)):
             return False
-        for each in map(_site.local, filter(torch.is_tensor, (parameter, parameter.grad))):
+        for each in map(_shards.local, filter(torch.is_tensor, (parameter, parameter.grad))):
             each.data = each.new_empty_strided(shape, strides).copy_(each.detach())
         return True
 
@@ -176,7 +171,7 @@ class Trained:
         # This runs twice in every step, so it spends no bytecode on each plain tensor.
         shards: Collection[torch.Tensor] = self.parameters.values()
         if self._sharded:
-            shards = list(map(_site.local, shards))
+            shards = list(map(_shards.local, shards))
         addresses: list[object] = [
             *map(torch.Tensor.data_ptr, shards),
             *map(torch.Tensor.stride, shards),
@@ -189,7 +184,7 @@ class Trained:
         if not self.parameters:
             raise ValueError("none of the optimizer's parameters requires a gradient")
         for name, parameter in self.parameters.items():
-            if nn.parameter.is_lazy(parameter) or _site.local(parameter).is_meta:
+            if nn.parameter.is_lazy(parameter) or _shards.local(parameter).is_meta:
                 raise ValueError(
                     f"parameter {name!r} has no values yet; initialise the model first"
                 )
@@ -198,4 +193,6 @@ class Trained:
                     f"parameter {name!r} is not plain memory: it has gaps, or is sparse, quantised "
                     "or a tensor subclass"
                 )
-        _model.check_parameters({name: _site.local(each) for name, each in self.parameters.items()})
+        _model.check_parameters(
+            {name: _shards.local(each) for name, each in self.parameters.items()}
+        )

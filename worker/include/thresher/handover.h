@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -12,7 +11,7 @@
 namespace thresher {
 
 // Each is optional, runs on the program's thread within a call of the replica, and must not call
-// the replica. The slices of a worker make the same calls in the same order.
+// the replica.
 struct Handover {
   enum class Part : uint8_t {
     // With updates: what is large, and may be some steps old. The job goes on while it travels.
@@ -31,8 +30,6 @@ struct Handover {
   // A short account of state that `save` can leave out where it is equal, such as frozen weights.
   // Workers start as equals only if it is.
   std::function<absl::StatusOr<std::string>()> describe;
-  // Needed with slices: replaces each number by its sum over this worker's slices, modulo 2^64.
-  std::function<absl::Status(std::span<uint64_t> numbers)> sum;
 };
 
 }  // namespace thresher

@@ -22,6 +22,9 @@ namespace thresher {
 struct Weights {
   std::string name;
   Buffer buffer;
+  // In a site: which values the buffer has. Without that, the tensor is this rank's own, and is
+  // shared only with the same rank of the other sites.
+  std::optional<TensorPart> part = std::nullopt;
 };
 
 // What goes with a step's gradients.
@@ -58,6 +61,9 @@ struct SyncOptions {
 // A call that is refused for its arguments or its timing changes nothing. After any other error the
 // replica is ended, but can still show its shared weights and save its state.
 //
+// In a site, every rank makes each call that is not const. Only SetSamples, Rebind and SaveArray
+// need no other rank. Gradients come in a buffer for each tensor, and a state has the rank's parts.
+//
 // Not thread-safe, and of no use in a forked child.
 class Replica {
  public:
@@ -76,7 +82,7 @@ class Replica {
     // They were broken, as by Inf or NaN, and are now the shared weights. The optimizer's state may
     // need mending too.
     kReverted,
-    // Only without `syncs_edits`: all workers have edited their weights. Sync now, on every slice.
+    // Only without `syncs_edits`: all workers have edited their weights. Sync now.
     kEdited,
   };
   // Counts the step, applies the result that is due, and starts the next exchange.
@@ -182,6 +188,8 @@ class Replica {
   };
   explicit Replica(std::unique_ptr<Impl, Deleter> impl);
   absl::Status Sync(const SyncOptions& options);
+  absl::Status BeforeStepOfSite(std::span<const Buffer> gradients, GradientNotes& notes);
+  absl::StatusOr<ReplicaState> Save(bool portable, bool with_values);
 
   std::unique_ptr<Impl, Deleter> impl_;
 };

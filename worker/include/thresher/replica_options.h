@@ -11,6 +11,7 @@
 #include "thresher/handover.h"
 #include "thresher/notes.h"
 #include "thresher/options.h"
+#include "thresher/site.h"
 
 namespace thresher {
 
@@ -41,7 +42,7 @@ struct ReplicaOptions : ClientOptions {
   // ---- The same on every rank.
 
   Send send = Send::kUpdates;
-  // Lines that the ranks only compare. The first says how a worker is made up.
+  // Lines that the ranks only compare.
   std::vector<std::string> layout;
 
   // ---- Likewise, and only for updates.
@@ -78,6 +79,8 @@ struct ReplicaOptions : ClientOptions {
 
   // ---- This rank's own.
 
+  // For a worker of several processes. `rank` and `world_size` then count sites.
+  SiteOptions site;
   // How many samples each step trains on, which weighs this worker against the others. With 0 it
   // counts as much as the one with the most.
   double samples = 0;

@@ -63,6 +63,9 @@ struct ReplicaState {
   std::string selection = {};  // Coded. For the next exchange, if that is to take one round trip.
   uint64_t rows_dealt = 0;     // To all workers, by Replica::DrawRows.
   float share = 0;             // Of the job's work, or 0 if all workers count alike.
+  // Whose parts of the tensors it has, as in SiteOptions.
+  int site_rank = 0;
+  int site_size = 1;
 };
 
 }  // namespace thresher
