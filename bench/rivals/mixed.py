@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -226,18 +226,19 @@ def quality(bench: Bench) -> Table:
 
 
 def promise(bench: Bench) -> Table:
-    yield "Beside the fastest", "Seed", "Loss", "The fastest alone"
-    usual = Fleet("transformer", 0.01, 0.9, 1000, step_seconds=0.04, batch_sizes=[16] * 4)
-    fleets = {
-        "Three at a tenth of its speed": replace(usual, speeds=(1, 0.1, 0.1, 0.1)),
-        "One with a sixteenth of its batch": replace(usual, speeds=(1, 1), batch_sizes=(16, 1)),
-        "That one at four times its speed": replace(usual, speeds=(1, 4), batch_sizes=(16, 1)),
-    }
-    for seed in range(3):
-        alone = bench.alone(replace(usual, seed=seed))
+    """The rules for weak workers were chosen on the first task, and not on the second."""
+    yield "Task", "Beside the fastest", "Seed", "Loss", "The fastest alone"
+    for (task, rate), seed in product([("transformer", 0.01), ("trial", 0.004)], range(3)):
+        usual = Fleet(task, rate, 0.9, 1000, step_seconds=0.04, batch_sizes=[16] * 4, seed=seed)
+        fleets = {
+            "Three at a tenth of its speed": replace(usual, speeds=(1, 0.1, 0.1, 0.1)),
+            "One with a sixteenth of its batch": replace(usual, speeds=(1, 1), batch_sizes=(16, 1)),
+            "That one at four times its speed": replace(usual, speeds=(1, 4), batch_sizes=(16, 1)),
+        }
+        alone = bench.alone(usual)
         for name, fleet in fleets.items():
-            loss = bench.run(replace(fleet, seed=seed))[0].loss
-            yield name, str(seed), f"{loss:.3f} ({loss / alone - 1:+.1%})", f"{alone:.3f}"
+            loss = bench.run(fleet)[0].loss
+            yield task, name, str(seed), f"{loss:.3f} ({loss / alone - 1:+.1%})", f"{alone:.3f}"
 
 
 def links(bench: Bench) -> Table:

@@ -8,10 +8,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from models import Net, assert_same_bits, assert_same_on_all_ranks, batch, gradients, hooked, noise
+import thresher
+from models import Net, assert_same_bits, assert_same_on_all_ranks, batch, gradients, noise
 from thresher.torch import _slices, attach
 from thresher.torch._group import Group
 from thresher.torch._layout import RankLayout, slice_size
+from thresher.torch._model import in_bucket_order
 
 # With three ranks, some slices are short and some are empty.
 SIZES = [1, 200, 0, 4, 33]
@@ -56,27 +58,33 @@ def test_every_rank_gets_the_results_of_all_slices_at_any_density():
 
 
 def through_both(rank):
-    """No tensor needs padding with three ranks, so a node and a site are cut alike."""
+    """A client of its own gets the gradient that DDP has averaged, in the order of memory."""
 
     def make():
         module = Net().to(memory_format=torch.channels_last)
-        module.head.bias = None
-        return module, torch.optim.SGD(module.parameters(), 0.1)
+        return module, DistributedDataParallel(module), torch.optim.SGD(module.parameters(), 0.1)
 
     options = {"density": 0.02, "wire": "fp32"}
-    (first, first_optimizer), (second, second_optimizer) = make(), make()
-    node, _ = hooked(first, by_node=True, **options)
-    site = DistributedDataParallel(second)
-    with attach(site, second_optimizer, send="gradients", **options):
+    (first, plain, first_optimizer), (second, site, second_optimizer) = make(), make()
+    sizes = {name: each.numel() for name, each in first.named_parameters()}
+    with (
+        thresher.Server(metrics_listen=None) as shard,
+        thresher.Client(servers=shard.address, tensors=sizes, **options) as client,
+        attach(site, second_optimizer, send="gradients", **options),
+    ):
         for step in range(4):
-            for model, optimizer in ((node, first_optimizer), (site, second_optimizer)):
+            for model, optimizer in ((plain, first_optimizer), (site, second_optimizer)):
                 optimizer.zero_grad()
                 model(batch(rank, step)).backward()
+                if model is plain:
+                    client.all_reduce(
+                        {n: in_bucket_order(p.grad) for n, p in first.named_parameters()}
+                    )
                 optimizer.step()
             assert_same_on_all_ranks(gradients(second))
             torch.testing.assert_close(gradients(second), gradients(first))
             assert 0 < sum(each.count_nonzero() for each in gradients(second).values()) < 110
 
 
-def test_a_site_that_sends_gradients_gets_the_results_of_a_node_under_the_hook():
+def test_a_site_that_sends_gradients_gets_the_results_of_one_client():
     ranks.run(through_both, 3)

@@ -81,8 +81,8 @@ class Handover(_handover.Handover):
         for number, (states, *by_rank) in saved["moments"].items():
             optimizer = self._optimizers[number]
             states += _data.loads(by_rank[self._site.rank], _tensor) if by_rank else []
-            shared, own = self._parameters(optimizer)
-            for parameter, state in zip(shared + own, states, strict=True):
+            parameters = itertools.chain(*self._parameters(optimizer))
+            for parameter, state in zip(parameters, states, strict=True):
                 optimizer.state.pop(parameter, None)
                 if state is not None:
                     optimizer.state[parameter] = _sharded_like(parameter, state, device)

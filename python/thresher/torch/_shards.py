@@ -59,7 +59,9 @@ def _box(tensor: Any) -> list[range]:
     offsets = [0] * tensor.ndim
     if is_sharded(tensor):
         # torch.distributed.checkpoint places shards by this too. PyTorch 2.4 has only this name.
-        from torch.distributed._tensor._utils import compute_local_shape_and_global_offset
+        from torch.distributed._tensor._utils import (  # type: ignore[import-not-found]
+            compute_local_shape_and_global_offset,
+        )
 
         placed = compute_local_shape_and_global_offset(
             tensor.shape, tensor.device_mesh, tensor.placements

@@ -72,7 +72,7 @@ class Site:
         self._sharded = [each for each in model.modules() if _is_a(each, "FSDPModule")]
         self.reshard()
         meshes = list({mesh_of(each): None for each in model.parameters()}.keys() - {None})
-        self._mesh = max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
+        self._mesh: Any = max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
         # FSDP2 leaves a tensor that tensor parallelism has not cut on its own axes alone.
         spanning = [each for each in meshes if not _is_within(each, self._mesh)]
         teams = {tuple(sorted(each.mesh.flatten().tolist())) for each in spanning}
