@@ -93,14 +93,17 @@ def test_a_newcomer_gets_the_model_and_the_schedule(job, tmp_path, options, mome
 
 
 def lives_as_site(rank, kind, options, directory, founder):
-    model, rows = make(kind, seed=int(founder))
+    model = Mlp(seed=int(founder))
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    model._ddp_params_and_buffers_to_ignore = ["cache"]  # It is each rank's own.
+    model, rows = make(kind, model=model)
     return live(model, rows, options, directory, founder=founder, moments=True)
 
 
 @pytest.mark.parametrize(
     ("first", "second", "send"),
     [
-        (("fsdp", 2), ("ddp", 2), "gradients"),
+        (("fsdp", 2), ("ddp", 3), "gradients"),
         (("tp", 2), ("fsdp", 3), "updates"),
         (("plain", 1), ("tp", 2), "updates"),
     ],

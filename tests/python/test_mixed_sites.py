@@ -1,5 +1,6 @@
 """Jobs whose sites differ in size and layout."""
 
+import functools
 import time
 
 import pytest
@@ -65,6 +66,30 @@ def test_sites_of_any_layout_equal_single_processes(sites, options, shard):
     options = options | EXACT
     expected = run_job(trains, SINGLE, shard, **options)
     assert_near(run_job(trains, sites, shard, **options), expected)
+
+
+def resumes(rank, kind, options, directory):
+    """The first run saves at step 7, and the second goes on from what all ranks have saved."""
+    model, rows = make(kind)
+    optimizer = adamw(model)
+    replica = attach(model, optimizer, **options)
+    own = directory / f"{options['rank']}-{rank}"
+    if own.exists():
+        optimizer.load_state_dict(torch.load(own.with_suffix(".adam"), weights_only=False))
+        replica.load_state_dicts([torch.load(each) for each in sorted(directory.glob("?-?"))])
+    else:
+        train(model, optimizer, replica.member, 7, rows)
+        torch.save(optimizer.state_dict(), own.with_suffix(".adam"))
+        torch.save(replica.state_dict(), own)
+    train(model, optimizer, replica.member, range(replica.step, 13), rows)
+    replica.finish()
+    return weights(model)
+
+
+def test_sites_of_any_layout_resume_bit_for_bit(shard, tmp_path):
+    function = functools.partial(resumes, directory=tmp_path)
+    expected = run_job(function, MIXED, shard, run="first")
+    assert_same_bits(run_job(function, MIXED, shard, run="second"), expected)
 
 
 def has_frozen_weights_and_buffers(rank, kind, options):

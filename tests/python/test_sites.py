@@ -158,7 +158,9 @@ def has_an_expert(rank, kind, site, shard, send):
         wrapped = DistributedDataParallel(model)
     else:
         wrapped = fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]), ignored_params={model.expert})
-    optimizer = torch.optim.SGD(wrapped.parameters(), 0.125)
+    common = [each for each in wrapped.parameters() if each is not model.expert]
+    groups = [{"params": common}, {"params": [model.expert], "lr": 0.125 * (1 + rank)}]
+    optimizer = torch.optim.SGD(groups, 0.125)
     place = {"servers": shard, "rank": site, "world_size": 2}
     options = {"outer_lr": 1} if send == "updates" else {}
     replica = attach(wrapped, optimizer, send=send, **EXACT, **place, **options)
@@ -175,7 +177,7 @@ def has_an_expert(rank, kind, site, shard, send):
 @pytest.mark.parametrize(("kind", "send"), [("ddp", "gradients"), ("fsdp", "updates")])
 def test_a_ranks_own_parameter_is_shared_only_with_that_rank_of_other_sites(kind, send, shard):
     ends = in_threads(lambda site: ranks.run(has_an_expert, 2, kind, site, shard, send), 2)
-    assert ends == [[[0.5] * 4, [-0.5] * 4]] * 2
+    assert ends == [[[0.5] * 4, [-3.0] * 4]] * 2
 
 
 def waits_for_a_late_site(rank, site, shard):

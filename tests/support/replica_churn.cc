@@ -66,6 +66,7 @@ struct Site {
   bool entered_after_restart = false;  // Of the lead shard, where it may have met another job.
   bool afflicted = false;              // The job has had a reason to drop it.
   bool has_fallen_behind = false;      // As when another has brought a further checkpoint.
+  bool was_set_back = false;  // It had to take the job's state after it had come to its last step.
   absl::Time busy_until = absl::InfinitePast();
   Position reached;
   std::vector<ProgramCheckpoint> saved;  // After each step.
@@ -248,6 +249,7 @@ class ReplicaChurn : Schedule {
            program.machine().step());
     }
     site.has_fallen_behind |= site.founder && state == ReplicaMachine::State::kCatchingUp;
+    site.was_set_back |= state == ReplicaMachine::State::kCatchingUp && stage == Stage::kBeginSync;
     // At its own pace, one that misses a restarted shard's roster catches up only after its step.
     const RosterClient* rosters = program.worker().roster_client();
     site.has_fallen_behind |=
@@ -330,7 +332,8 @@ class ReplicaChurn : Schedule {
                                                program.failure().message());
     }
     // One that was dropped may get the end of a job whose other workers take fewer steps.
-    if (program.machine().step() < (site.afflicted ? script_.steps - 2 : program.script().steps)) {
+    const bool dropped = site.afflicted || (own_pace() && site.was_set_back);
+    if (program.machine().step() < (dropped ? script_.steps - 2 : program.script().steps)) {
       return Broken("worker %d has finished early", program.number());
     }
     if (site.origin && program.weights()[0] != site.origin) {

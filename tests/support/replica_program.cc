@@ -89,7 +89,7 @@ void ReplicaProgram::KeepPace() {
 }
 
 ProgramCheckpoint ReplicaProgram::Save() {
-  ReplicaState state = machine_->SaveState(/*portable=*/false);
+  ReplicaState state = machine_->SaveState();
   const SharedWeights& shared = machine_->weights();
   THRESHER_ASSERT(
       holding_->Save(shared.sharing(), shared.detached(), Holding::Extent::kExact, state).ok());

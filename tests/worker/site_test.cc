@@ -128,7 +128,11 @@ TEST_F(LoneSite, ResumesBitForBitFromEachRanksOwnState) {
                           {"it is of rank 1 in a site of 3, and this is rank 2 of 3"}));
     ReplicaState older = states[rank];
     older.step -= rank;
-    EXPECT_TRUE(FailsWith(replica.LoadState(older), {"rank 1 of this site has one of step 8"}));
+    EXPECT_TRUE(
+        FailsWith(replica.LoadState(older), {"rank 1 of this site has one of updates at step 8"}));
+    ReplicaState foreign = states[rank];
+    foreign.exchange.rank = rank == 2 ? 1 : 0;
+    EXPECT_TRUE(FailsWith(replica.LoadState(foreign), {"rank 2 of this site", "of worker 1"}));
     ASSERT_OK(replica.LoadState(states[rank]));
     parts.Train(replica, Send::kUpdates, 20);
   });
@@ -145,17 +149,38 @@ TEST_F(LoneSite, RefusesUnlikeCallsAndGoesOn) {
   });
 }
 
-TEST_F(LoneSite, FailsOnEveryRankWithTheReasonOfOne) {
+TEST_F(LoneSite, FailsOnEveryRankWithTheReasonOfOneAndCanStillSave) {
   for (const size_t culprit : {0U, 2U}) {
     Run([culprit](size_t rank, Replica& replica, Parts& parts) {
       parts.Train(replica, Send::kUpdates, 5);
+      const ReplicaState before = replica.SaveState().value();
       if (rank == culprit) return replica.NoteFailure("no more memory");
       const absl::Status error = replica.AfterStep().status();
       EXPECT_TRUE(FailsWith(
           error, {absl::StrCat("rank ", culprit, " of this site has failed"), "no more memory"}));
       EXPECT_EQ(CauseOf(error).cause, Cause::kRankFailed);
+      EXPECT_TRUE(replica.SaveState().value() == before);
     });
   }
+}
+
+TEST_F(LoneSite, SavesStatesThatFitTogetherWhenOneRankIsInterrupted) {
+  std::array<ReplicaState, 3> states;
+  OnSite(options_, 3, 1, [&](ReplicaOptions own, Parts& parts) {
+    bool interrupted = false;
+    own.interrupted = [&] { return interrupted; };
+    Replica replica = Replica::Create(own, parts.Describe(parts.values)).value();
+    parts.Train(replica, Send::kUpdates, 5);
+    interrupted = own.site.rank == 1;
+    // The first is late, so that the other is interrupted while it waits.
+    if (own.site.rank == 0) absl::SleepFor(absl::Milliseconds(100));
+    while (replica.AfterStep().ok()) absl::SleepFor(absl::Milliseconds(30));
+    states.at(static_cast<size_t>(own.site.rank)) = replica.SaveState().value();
+  });
+  Run([&](size_t rank, Replica& replica, Parts& parts) {
+    ASSERT_OK(replica.LoadState(states[rank]));
+    parts.Train(replica, Send::kUpdates, states[0].step + 9);
+  });
 }
 
 TEST_F(LoneSite, RefusesPartsThatDoNotMakeUpTheTensors) {

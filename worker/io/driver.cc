@@ -92,7 +92,7 @@ absl::StatusOr<StepStats> Driver::Wait() {
   return Finish();
 }
 
-ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
+ReplicaMachine::Work Driver::Run(ReplicaMachine& machine, absl::FunctionRef<void()> at_end) {
   using enum ReplicaMachine::State;
   using Work = ReplicaMachine::Work;
   const absl::Time called = MonotonicNow();
@@ -118,6 +118,7 @@ ReplicaMachine::Work Driver::Run(ReplicaMachine& machine) {
     quiet = work == Work::kWait && Turn().has_value();
   }
   total_traffic_ = transport_.traffic();
+  if (work == Work::kNone) at_end();
   if (pacing() || (worker_->sealed() && (work == Work::kNone || worker_->waiting()))) {
     RunInBackground();
   }

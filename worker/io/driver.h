@@ -56,7 +56,8 @@ class Driver {
   absl::StatusOr<StepStats> Wait();
   // Advances the machine, whose worker is this one, until its call is over or it has work that
   // needs no lock. The bytes of its collectives count for the next step, and their time for none.
-  ReplicaMachine::Work Run(ReplicaMachine& machine);
+  // If the call is over, at_end() runs before the background has the worker again.
+  ReplicaMachine::Work Run(ReplicaMachine& machine, absl::FunctionRef<void()> at_end);
   // See Replica::DrawRows.
   absl::StatusOr<Range> DrawRows(uint64_t count, uint64_t most_held);
   // Whether another worker is waiting for this one's snapshot. Takes no lock.

@@ -24,16 +24,25 @@ absl::StatusOr<ReplicaState> ProgressFor(const SiteOptions& site, const ReplicaS
                  progress.site_size, site.rank, site.size);
 }
 
-// Fails unless each rank's notes have the same step.
-absl::Status CheckSameStep(std::span<Packet> notes, uint64_t step) {
+// What the states of one site's ranks have in common. Slices had rounds of their own.
+std::string OriginOf(const ReplicaState& state) {
+  const ClientState& exchange = state.exchange;
+  return absl::StrFormat(
+      "%s at step %d%s%s%s", NameOf(state.send), state.step,
+      exchange.num_slices > 1 ? "" : absl::StrCat(" and exchange ", exchange.step),
+      state.portable() ? "" : absl::StrCat(" of worker ", exchange.rank),
+      state.job_id == 0 ? "" : absl::StrFormat(" in run %x", state.job_id));
+}
+
+absl::Status CheckSameOrigin(std::span<Packet> notes, const std::string& own) {
   for (size_t rank = 0; rank < notes.size(); ++rank) {
-    uint64_t other = 0;
+    std::string other;
     THRESHER_RETURN_IF_ERROR(notes[rank].Take(other));
-    if (other == step) continue;
+    if (other == own) continue;
     return Invalid(
-        "cannot load the state: rank %d of this site has one of step %d, and the first "
-        "rank one of step %d",
-        rank, other, step);
+        "cannot load the state: rank %d of this site has one of %s, and the first rank "
+        "one of %s",
+        rank, other, own);
   }
   return absl::OkStatus();
 }
@@ -152,7 +161,7 @@ absl::Status Replica::BeforeStepOfSite(std::span<const Buffer> gradients, Gradie
     GradientNotes all = notes;
     THRESHER_ASSIGN_OR_RETURN(all.unused, JoinUnused(site, impl_->notes(), whole.size()));
     impl_->machine().BeforeStep(whole, all);
-    THRESHER_RETURN_IF_ERROR(impl_->driver().Run());
+    THRESHER_RETURN_IF_ERROR(impl_->RunMachine());
     unused.assign(all.unused.begin(), all.unused.end());
     notes.settings = all.settings;
     return absl::OkStatus();
@@ -241,16 +250,8 @@ absl::Status Replica::Average(std::span<float> values) {
 }
 
 absl::StatusOr<ReplicaState> Replica::Save(bool portable, bool with_values) {
-  std::string bytes;
-  const auto save_progress = [&] {
-    bytes = HeaderOfProgress(impl_->machine().SaveState(portable)).SerializeAsString();
-    return absl::OkStatus();
-  };
-  THRESHER_RETURN_IF_ERROR(impl_->Together(
-      {"SaveState"}, [&] { return impl_->driver().With(save_progress); }, bytes));
-  wire::ReplicaHeader header;
-  if (!header.ParseFromString(bytes)) return absl::InternalError("a state's header is damaged");
-  ReplicaState state = ProgressIn(header);
+  THRESHER_ASSIGN_OR_RETURN(ReplicaState state, impl_->SaveProgress());
+  if (portable) state = PortableProgress(state);
   state.site_rank = impl_->options().site.rank;
   state.site_size = impl_->options().site.size;
   using enum Holding::Extent;
@@ -289,12 +290,12 @@ absl::Status Replica::LoadState(const ReplicaState& state) {
   if (site != nullptr && !site->is_first()) refusal.Update(flaw);
   if (site != nullptr) site->SetState(&state);
   const auto load = [&] {
-    THRESHER_RETURN_IF_ERROR(CheckSameStep(impl_->notes(), state.step));
+    THRESHER_RETURN_IF_ERROR(CheckSameOrigin(impl_->notes(), OriginOf(state)));
     impl_->machine().LoadState(*progress, flaw, [&] { return impl_->LoadValues(state); });
-    return impl_->driver().Run();
+    return impl_->RunMachine();
   };
   refusal = WithContext(refusal, "cannot load the state");
-  return impl_->Together({"LoadState", NotesUnless(refusal, Packet::Of(state.step))}, load);
+  return impl_->Together({"LoadState", NotesUnless(refusal, Packet::Of(OriginOf(state)))}, load);
 }
 
 uint64_t Replica::skipped_steps() const { return impl_->view().skipped_steps; }

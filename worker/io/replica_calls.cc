@@ -5,10 +5,10 @@
 
 namespace thresher {
 
-absl::Status MachineDriver::Run() {
+absl::Status MachineDriver::Run(absl::FunctionRef<void()> at_end) {
   THRESHER_ASSIGN_OR_RETURN(Driver* const own, driver());
   while (machine_->busy()) {
-    if (own->Run(*machine_) == ReplicaMachine::Work::kSave) machine_->Save();
+    if (own->Run(*machine_, at_end) == ReplicaMachine::Work::kSave) machine_->Save();
   }
   return machine_->result();
 }
@@ -44,7 +44,7 @@ absl::Status Replica::Impl::Start(const std::vector<Weights>& weights) {
   }
   return Together(std::move(entry), [&] {
     THRESHER_RETURN_IF_ERROR(MakeDriver(weights));
-    return driver_->Run();
+    return RunMachine();
   });
 }
 
@@ -86,6 +86,25 @@ absl::Status Replica::Impl::Meet(Entry entry) {
   if (!site_) return entry.notes.status();
   THRESHER_ASSIGN_OR_RETURN(notes_, site_->Meet(entry.name, std::move(entry.notes)));
   return absl::OkStatus();
+}
+
+absl::Status Replica::Impl::RunMachine() {
+  return driver_->Run([&] {
+    if (!site_) return;
+    progress_ = HeaderOfProgress(machine().SaveState()).SerializeAsString();
+    has_progressed_ = true;
+  });
+}
+
+absl::StatusOr<ReplicaState> Replica::Impl::SaveProgress() {
+  THRESHER_RETURN_IF_ERROR(CheckProcess());
+  if (!site_) {
+    return driver_->With([&]() -> absl::StatusOr<ReplicaState> { return machine().SaveState(); });
+  }
+  wire::ReplicaHeader header;
+  if (!header.ParseFromString(progress_)) return absl::InternalError("a state's header is damaged");
+  header.set_step(view_.step);  // Most steps need nothing of the worker.
+  return ProgressIn(header);
 }
 
 absl::Status Replica::Impl::LoadValues(const ReplicaState& state) {

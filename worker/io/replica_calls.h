@@ -44,8 +44,8 @@ class MachineDriver : public ForkGuard {
   ~MachineDriver() { Close(); }
 
   ReplicaMachine& machine() { return *machine_; }
-  // Runs the call that the machine has begun.
-  absl::Status Run();
+  // Runs the call that the machine has begun. See Driver::Run.
+  absl::Status Run(absl::FunctionRef<void()> at_end);
   // For what needs no other worker.
   template <typename Call>
   auto With(Call call) {
@@ -86,13 +86,17 @@ class Replica::Impl {
     absl::Status status;
     if (site_ && !site_->is_first()) {
       THRESHER_ASSIGN_OR_RETURN(Packet reply, site_->Follow(entry.name, entry.notes));
-      THRESHER_RETURN_IF_ERROR(reply.Take(status, view_));
+      std::string progress;
+      THRESHER_RETURN_IF_ERROR(reply.Take(status, view_, progress));
+      if (!progress.empty()) progress_ = std::move(progress);
       return status.ok() ? reply.Take(results...) : status;
     }
     status = Meet(std::move(entry));
     if (status.ok()) status = call();
     if (driver_) view_ = driver_->View();
-    if (site_) site_->Return(Packet::Of(status, view_, results...));
+    if (site_)
+      site_->Return(Packet::Of(status, view_,
+                               std::exchange(has_progressed_, false) ? progress_ : "", results...));
     return status;
   }
 
@@ -101,7 +105,7 @@ class Replica::Impl {
   absl::Status Run(Entry entry, Begin begin, Results&... results) {
     const auto run = [&] {
       begin(machine());
-      return driver_->Run();
+      return RunMachine();
     };
     return Together(std::move(entry), run, results...);
   }
@@ -118,6 +122,10 @@ class Replica::Impl {
     };
     return driver_ ? driver_->With(run) : run();
   }
+  // Runs the call that the first rank's machine has begun.
+  absl::Status RunMachine();
+  // As ReplicaMachine::SaveState. It needs no other rank.
+  absl::StatusOr<ReplicaState> SaveProgress();
   // Within the machine's LoadState.
   absl::Status LoadValues(const ReplicaState& state);
 
@@ -138,6 +146,10 @@ class Replica::Impl {
   std::optional<Holding> holding_;  // Unless the site has it.
   std::vector<Packet> notes_;       // Each rank's, for the present call.
   ReplicaView view_;
+  // In a site: a ReplicaHeader as of the last call that the worker had a part in. So every rank can
+  // save its state after another has failed.
+  std::string progress_;
+  bool has_progressed_ = false;  // Since the others were last sent that.
 };
 
 }  // namespace thresher

@@ -109,9 +109,13 @@ absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr
     }
     if (order == Order::kClosed) {
       first_has_closed_ = true;
-    } else {
-      links_->Send(SiteLinks::kCalls, 0, Packet::Of(Obey(order, packet), std::string()));
+      continue;
     }
+    const absl::Status status = Obey(order, packet);
+    links_->Send(SiteLinks::kCalls, 0, Packet::Of(status, std::string()));
+    // The others may be waiting for this rank within the program's function. Only a failure to save
+    // leaves the replica usable.
+    if (!status.ok() && order > Order::kSave) return links_->Break(status);
   }
 }
 

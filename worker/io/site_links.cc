@@ -156,8 +156,10 @@ absl::StatusOr<Packet> SiteLinks::Receive(Lane lane, uint32_t rank,
   std::deque<Packet>& packets = lanes_[lane].peers[rank].packets;
   absl::Time give_up = absl::InfiniteFuture();
   for (Collect(lane, kTick * packets.empty()); packets.empty(); Collect(lane, kTick)) {
-    if (const absl::Status error = keep_waiting(); !error.ok()) return Break(error);
-    if (!health().ok()) give_up = std::min(give_up, MonotonicNow() + kLastWords);
+    const absl::Status error = Break(keep_waiting());
+    // The first rank may yet say how far a call has got, which a saved state must know.
+    if (!error.ok() && lane != kCalls) return error;
+    if (!error.ok()) give_up = std::min(give_up, MonotonicNow() + kLastWords);
     if (MonotonicNow() >= give_up) return health();
   }
   Packet packet = std::move(packets.front());

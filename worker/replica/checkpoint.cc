@@ -13,16 +13,26 @@ Send SendOf(const Config& config) {
 
 }  // namespace
 
-ReplicaState Checkpoint::Save(bool portable) const {
+ReplicaState PortableProgress(const ReplicaState& state) {
+  return {.send = state.send,
+          .step = state.step,
+          .exchange = WithoutOwner(state.exchange),
+          .tensors = {},
+          .job = state.job,
+          .job_id = state.job_id,
+          .rows_dealt = state.rows_dealt};
+}
+
+ReplicaState Checkpoint::Save() const {
   ReplicaState state;
   state.send = SendOf(config);
   state.exchange = carried.SaveProgress();
   // At the workers' own pace, the plan may be from a later round than the arrays.
-  if (portable || config.shape.own_pace()) {
+  if (config.shape.own_pace()) {
     state.exchange = WithoutOwner(std::move(state.exchange));
+    state.exchange.method.clear();
   }
-  if (config.shape.own_pace()) state.exchange.method.clear();
-  if (!portable) state.advance_rate = weights.sharing().advance_rate;
+  state.advance_rate = weights.sharing().advance_rate;
   if (!state.portable()) {
     state.selection = SaveSelection(carried.progress().selection, config.shape);
     state.share = carried.progress().share;

@@ -12,9 +12,12 @@ namespace thresher {
 wire::ReplicaHeader HeaderOfProgress(const ReplicaState& state);
 ReplicaState ProgressIn(const wire::ReplicaHeader& header);
 
+// Without what only its own worker can use, and without an exchange under way.
+ReplicaState PortableProgress(const ReplicaState& state);
+
 // All but a state's `step` and `due`, which the caller keeps.
 struct Checkpoint {
-  ReplicaState Save(bool portable) const;
+  ReplicaState Save() const;
   // `values` is what Holding::Check has said.
   absl::Status Check(const ReplicaState& state, const absl::Status& values) const;
   // For a state that has passed Check, once its values are in place.

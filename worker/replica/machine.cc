@@ -69,13 +69,13 @@ void ReplicaMachine::TakeCommit(const absl::StatusOr<StepStats>& stats) {
   Fail(stats.ok() ? Applied(*stats) : stats.status());
 }
 
-ReplicaState ReplicaMachine::SaveState(bool portable) {
-  ReplicaState state = checkpoint().Save(portable);
+ReplicaState ReplicaMachine::SaveState() {
+  ReplicaState state = checkpoint().Save();
   state.step = step_;
   state.rows_dealt = worker_.rows().dealt();
   if (pacer_) state.exchange.step = pacer_->backlog().first_step().value_or(state.exchange.step);
-  state.due = portable ? 0 : due_;
-  if (!portable) state.changes = watch_.changes();
+  state.due = due_;
+  state.changes = watch_.changes();
   state.job_id = rosters_ != nullptr ? rosters_->result_log().committed().job : 0;
   if (state.job_id != 0) state.job = config_.job;
   return state;

@@ -103,7 +103,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
 
   SharedWeights& weights() { return *weights_; }
   // Without tensors.
-  ReplicaState SaveState(bool portable);
+  ReplicaState SaveState();
 
   uint64_t step() const { return step_; }
   uint64_t skipped_steps() const { return skipped_steps_; }

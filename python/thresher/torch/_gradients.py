@@ -110,13 +110,19 @@ class Averager(Gradients):
         notes = _core.GradientNotes()
         notes.unused = [name not in present for name in parts]
         notes.loss_scale = loss_scale(first)
-        notes.settings = struct.pack(f"<{len(own)}d", *own)
+        packed = self._site.of_each_optimizer(struct.pack(f"<{len(own)}d", *own))
+        notes.settings = b"".join(packed)
         self.spoilt = self._replica._before_step(parts, notes).skipped
         used = [name for name, unused in zip(parameters, notes.unused, strict=True) if not unused]
         self._share({name: gradients[name] for name in used}, parts)
         for name in used:
             parameters[name].grad = gradients[name]
-        self._agree(settings, own, notes.settings)
+        if len(notes.settings) != sum(map(len, packed)):
+            raise thresher.Error(
+                "the workers' optimizers differ in their kinds or groups", cause="mismatch"
+            )
+        offset = sum(map(len, packed[: self._site.own_optimizer]))
+        self._agree(settings, iter(struct.unpack_from(f"<{len(own)}d", notes.settings, offset)))
 
     def enter(self, optimizer: Optimizer) -> None:
         for group, key, value in self._agreed:
@@ -149,13 +155,8 @@ class Averager(Gradients):
             for group in optimizer.param_groups:
                 yield from ((group, key) for key in _SETTINGS if _numbers(group.get(key)))
 
-    def _agree(self, settings: list[tuple[_Group, str]], own: list[float], packed: bytes) -> None:
+    def _agree(self, settings: list[tuple[_Group, str]], firsts: Iterator[float]) -> None:
         self._agreed = []
-        if len(packed) != 8 * len(own):
-            raise thresher.Error(
-                "the workers' optimizers differ in their kinds or groups", cause="mismatch"
-            )
-        firsts = iter(struct.unpack(f"<{len(own)}d", packed))
         for group, key in settings:
             mine = _numbers(value := group[key])
             if (first := [next(firsts) for _ in mine]) == mine:

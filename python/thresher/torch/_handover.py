@@ -69,7 +69,8 @@ class Handover(_handover.Handover):
                 if part == _core.Part.WHOLE or any(each is o for o in self._objects.values()):
                     saved["moments"][number] = self._moments(each)
         if part != _core.Part.BULK:
-            saved["groups"] = [list(map(_settings, o.param_groups)) for o in self._optimizers]
+            groups = [list(map(_settings, each.param_groups)) for each in self._optimizers]
+            saved["groups"] = self._of_each_rank(groups)
         return _data.dumps(saved, self._describe)
 
     @torch.no_grad()
@@ -78,9 +79,9 @@ class Handover(_handover.Handover):
         if "rest" in saved:
             self._rest.put({name: each.whole for name, each in saved["rest"].items()})
         # In place: this may run within a step, where load_state_dict() would leave stale groups.
-        for number, (states, *by_rank) in saved["moments"].items():
+        for number, (states, by_rank) in saved["moments"].items():
             optimizer = self._optimizers[number]
-            states += _data.loads(by_rank[self._site.rank], _tensor) if by_rank else []
+            states += self._of_this_rank(by_rank)
             parameters = itertools.chain(*self._parameters(optimizer))
             for parameter, state in zip(parameters, states, strict=True):
                 optimizer.state.pop(parameter, None)
@@ -91,7 +92,9 @@ class Handover(_handover.Handover):
             each.load_state_dict(_sharded_like(each.state_dict(), state, device))
         if "groups" not in saved:
             return
-        for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
+        for optimizer, groups in zip(
+            self._optimizers, self._of_this_rank(saved["groups"]), strict=True
+        ):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
                 for key, value in _sharded_like(None, settings, device).items():
                     own = group.get(key)
@@ -107,11 +110,15 @@ class Handover(_handover.Handover):
         return list(itertools.filterfalse(is_own, every)), list(filter(is_own, every))
 
     def _moments(self, optimizer: Optimizer) -> list[Any]:
-        """The states of the common parameters, and then each rank's of its own, if any has some."""
+        """The states of the common parameters, and then each rank's of its own."""
         shared, own = (list(map(optimizer.state.get, each)) for each in self._parameters(optimizer))
-        if not self._site.has_own:
-            return [shared]
-        return [shared, *self._site.gather(lambda: _data.dumps(own, _describe))]
+        return [shared, self._of_each_rank(own)]
+
+    def _of_each_rank(self, own: object) -> list[bytes]:
+        return self._site.of_each_optimizer(_data.dumps(own, _describe))
+
+    def _of_this_rank(self, every: list[bytes]) -> Any:
+        return _data.loads(every[self._site.own_optimizer], _tensor)
 
     def _describe(self, value: object) -> _data.Foreign | None:
         """Only the first rank's bytes are used, so the others just help to gather."""

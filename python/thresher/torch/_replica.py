@@ -170,7 +170,7 @@ class Replica(LeftOutOfCopies):
     def load_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Loads from what all the ranks of a job saved, in any order.
 
-        With as many workers it resumes bit for bit. With another number, of sites of the same
+        With as many workers it resumes bit for bit. With another number, if all sites have one
         layout, each takes the mean of what had not been sent.
         """
         self._load(lambda: self._states.choose(states))

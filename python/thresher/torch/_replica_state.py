@@ -75,25 +75,27 @@ class States:
     def choose(self, states: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """From the exact states of all of a job's ranks, the state that this rank should load."""
         _checkpoint.check_list(states, _replica_state.check_layout)
+        alike = [each for each in states if _rank_in_site(each) == self._site.rank]
+        fitting = [each for each in alike if each.get("layout") == self._layout()]
+        if fitting and all(each["exchange"]["world_size"] == 0 for each in states):  # Elastic.
+            return max(fitting, key=lambda each: (int(each["step"]), int(each["exchange"]["step"])))
+        own = (self._replica.member, self._replica.workers)
+        rounds = {each["exchange"]["step"] for each in alike}
+        for state in fitting if len(rounds) == 1 else ():
+            if (state["exchange"]["rank"], state["exchange"]["world_size"]) == own:
+                return state
         for state in states:
             self._check_fit(state)
-        alike = [each for each in states if _rank_in_site(each) == self._site.rank]
         if not alike:
             raise ValueError(
                 f"none of the states is of rank {self._site.rank} in a site; expected all"
             )
-        if all(each["exchange"]["world_size"] == 0 for each in alike):  # An elastic job's.
-            return max(alike, key=lambda each: int(each["step"]))
-        own = (self._replica.member, self._replica.workers)
-        if len(rounds := {each["exchange"]["step"] for each in alike}) > 1:
+        if len(rounds) > 1:
             warnings.warn(
                 f"the states were saved after {min(rounds)} to {max(rounds)} exchanges, so the run "
                 "goes on from the furthest, and not bit for bit; save at the same replica.step",
                 stacklevel=2,
             )
-        for state in alike if len(rounds) == 1 else ():
-            if (state["exchange"]["rank"], state["exchange"]["world_size"]) == own:
-                return state
         return thresher.portable_state(alike)
 
     def _check_fit(self, state: Mapping[str, Any]) -> None:

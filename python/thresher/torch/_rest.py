@@ -101,13 +101,14 @@ class Rest:
         return self._fingerprints_of(self._all().values()).numpy().tobytes()
 
     def those_unlike(self, fingerprints: bytes) -> dict[str, torch.Tensor]:
-        """What the worker with those fingerprints lacks."""
+        """What the worker with those fingerprints lacks. Only the first rank keeps it."""
         own = self.fingerprints()
-        return {
-            name: each.read()
+        read = (
+            (name, each.read())
             for i, (name, each) in enumerate(self._all().items())
             if own[8 * i :][:8] != fingerprints[8 * i :][:8]
-        }
+        )
+        return {name: values for name, values in read if self._site.rank == 0}
 
     def put(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Takes what `those_unlike` gave."""

@@ -25,8 +25,11 @@ def is_sharded(tensor: Any) -> bool:
 
 def whole(tensor: Any) -> torch.Tensor:
     """Call it on every rank of the tensor's mesh."""
-    values: torch.Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else local(tensor)
-    return values.detach()
+    if not is_sharded(tensor):
+        return local(tensor).detach()
+    # FSDP2 can keep a shard on the CPU, where the mesh's groups cannot read it.
+    values: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return values
 
 
 def put(tensor: torch.Tensor, values: torch.Tensor) -> None:

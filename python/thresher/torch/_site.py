@@ -62,6 +62,7 @@ class Site:
         group: None for a site of one process.
         description: How it is made up. An exact state loads only where that is the same.
         has_own: Whether it has several ranks, and any has a tensor of its own.
+        has_own_parameters: Likewise. Its ranks' optimizers may then differ.
         readers: How many different batches its ranks read in a step. Under tensor parallelism,
             several read the same.
         reader: Which of those this rank reads.
@@ -73,8 +74,8 @@ class Site:
         self.reshard()
         meshes = list({mesh_of(each): None for each in model.parameters()}.keys() - {None})
         self._mesh: Any = max(meshes, key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
-        # FSDP2 leaves a tensor that tensor parallelism has not cut on its own axes alone.
-        spanning = [each for each in meshes if not _is_within(each, self._mesh)]
+        self._data_mesh = _mesh_of_fsdp(self._sharded)
+        spanning = [each for each in meshes if not self._is_uncut(each)]
         teams = {tuple(sorted(each.mesh.flatten().tolist())) for each in spanning}
         teams |= {tuple(dist.get_process_group_ranks(each.process_group)) for each in ddp}
         if len(teams) > 1:
@@ -100,7 +101,9 @@ class Site:
         self._own_buffers = [(module, name) for module, name in ignored if name in module._buffers]
         self._own = {getattr(module, name) for module, name in ignored}
         self._own |= self._find_own(model, ddp) if self.group else set()
-        self.has_own = bool(self.group and self.sum(torch.tensor([len(self._own)])))
+        own = [len(self._own), sum(isinstance(each, nn.Parameter) for each in self._own)]
+        counts = self.sum(torch.tensor(own)).tolist() if self.group else [0, 0]
+        self.has_own, self.has_own_parameters = map(bool, counts)
         self.reader, self.readers = self._find_reader(ddp)
 
     @property
@@ -153,6 +156,15 @@ class Site:
         """See `Group.gather`."""
         return self.group.gather(work, failure) if self.group else [work()]
 
+    def of_each_optimizer(self, own: T) -> list[T]:
+        """What each rank has of its optimizers, or only this rank's if those are all alike."""
+        return self.gather(lambda: own) if self.has_own_parameters else [own]
+
+    @property
+    def own_optimizer(self) -> int:
+        """This rank's place in what `of_each_optimizer` gives."""
+        return self.rank if self.has_own_parameters else 0
+
     def reshard(self) -> None:
         """Drops FSDP's whole copies of the weights, which outlast a forward pass."""
         for module in self._sharded:
@@ -176,12 +188,14 @@ class Site:
     def _find_reader(self, ddp: list[DistributedDataParallel]) -> tuple[int, int]:
         if self.group is None or ddp:
             return self.rank, len(self.ranks)
-        # FSDP2 has no public way to its mesh, whose ranks read different batches.
-        states = (each._get_fsdp_state() for each in self._sharded)  # type: ignore[operator]
-        groups = filter(None, (state._fsdp_param_group for state in states))
-        teams = (group.mesh_info.mesh.mesh.flatten().tolist() for group in groups)
-        readers = max(teams, key=len, default=[dist.get_rank()])
+        mesh = self._data_mesh
+        readers = [dist.get_rank()] if mesh is None else mesh.mesh.flatten().tolist()
         return readers.index(dist.get_rank()), len(readers)
+
+    def _is_uncut(self, mesh: Any) -> bool:
+        """Whether it is FSDP2's alone, beside tensor parallelism that has left a tensor whole."""
+        names, every = mesh.mesh_dim_names or (), self._mesh.mesh_dim_names or ()
+        return bool(names) and set(names) < set(every) and mesh == self._data_mesh
 
     def _range(self, size: int, tensor: torch.Tensor) -> range:
         """This rank's part of its shard of the tensor, which has `size` values."""
@@ -200,7 +214,7 @@ class Site:
         if any(each.is_partial() and mesh.size(axis) > 1 for axis, each in enumerate(placements)):
             raise ValueError(f"a tensor is placed as {tensor.placements}; expected no Partial")
         is_cut = [not each.is_replicate() for each in placements]
-        if _is_within(mesh, self._mesh):
+        if self._is_uncut(mesh):
             by_name, mesh = dict(zip(mesh.mesh_dim_names, is_cut, strict=True)), self._mesh
             is_cut = [by_name.get(name, False) for name in mesh.mesh_dim_names]
         axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1]
@@ -228,10 +242,10 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return _model.in_bucket_order(local(tensor).data)
 
 
-def _is_within(mesh: Any, larger: Any) -> bool:
-    """Whether it is made of some of the larger one's axes."""
-    names, others = mesh.mesh_dim_names or (), larger.mesh_dim_names or ()
-    return bool(names) and set(names) < set(others)
+def _mesh_of_fsdp(modules: list[Any]) -> Any:
+    """Its ranks read different batches. FSDP2 has no public way to it."""
+    groups = filter(None, (each._get_fsdp_state()._fsdp_param_group for each in modules))
+    return max((each.mesh_info.mesh for each in groups), key=lambda m: m.size(), default=None)
 
 
 def _is_a(module: nn.Module, name: str) -> bool:

@@ -61,7 +61,7 @@ struct SyncOptions {
 // A call that is refused for its arguments or its timing changes nothing. After any other error the
 // replica is ended, but can still show its shared weights and save its state.
 //
-// In a site, every rank makes each call that is not const. Only SetSamples, Rebind and SaveArray
+// In a site, every rank makes each call that is not const. Only SetSamples, Rebind and saving
 // need no other rank. Gradients come in a buffer for each tensor, and a state has the rank's parts.
 //
 // Not thread-safe, and of no use in a forked child.
