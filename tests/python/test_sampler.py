@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -74,6 +75,19 @@ def test_workers_in_lockstep_take_turns_and_resume_at_the_same_rows(job):
     assert sum(map(len, read)) - ROWS < 21
     again = in_threads(lambda rank: work(rank, "second", states[rank])[0], 3)
     assert again == [each[70:] for each in read]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_portable_state_goes_on_after_the_rows_that_were_dealt(job, tmp_path):
+    first = Reader(shuffle=False, elastic=True, **job)
+    first.read(itertools.islice(first.sampler, 30))
+    dcp.save({"replica": first.replica.portable}, checkpoint_id=tmp_path)
+    first.replica.close()
+    second = Reader(shuffle=False, elastic=True, **job | {"job": "second"})
+    dcp.load({"replica": second.replica.portable}, checkpoint_id=tmp_path)
+    second.read(itertools.islice(second.sampler, 30)).replica.finish()
+    assert second.replica.step == 60
+    assert min(second.rows) > max(first.rows)
 
 
 def test_workers_in_lockstep_share_an_epoch_by_their_batches(job):

@@ -48,7 +48,9 @@ class States:
                 )
         state = self._replica.state_dict(portable=True)
         # torch.distributed.checkpoint loads only a checkpoint that has all of this state's keys.
-        for key in (*_replica_state.JOB_FIELDS, *_replica_state.SITE_FIELDS, "rows_dealt"):
+        # So it has only those of version 1, and `due`, which it has no use for, holds the rows.
+        state["due"] = state.pop("rows_dealt", 0)
+        for key in (*_replica_state.JOB_FIELDS, *_replica_state.SITE_FIELDS):
             state.pop(key, None)
         for key in ("method_state", "slice", "num_slices"):
             del state["exchange"][key]
@@ -70,7 +72,8 @@ class States:
         if state["exchange"].get("world_size") != 0:
             raise ValueError("the state lacks layout; expected what state_dict() gave")
         place = {"site_rank": self._site.rank, "site_size": len(self._site.ranks)}
-        return _map(state, self._own_part) | place
+        rows = {"due": 0, "rows_dealt": state.get("rows_dealt", state["due"])}
+        return _map(state, self._own_part) | place | rows
 
     def choose(self, states: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """From the exact states of all of a job's ranks, the state that this rank should load."""
