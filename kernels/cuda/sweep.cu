@@ -40,8 +40,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll 1
     for (uint32_t offset = tile.first + threadIdx.x; offset < tile.last; offset += kThreads) {
       const uint64_t i = tile.base + offset;
-      own.Join(
-          SweepValue(sweep, sharing, i, tile.piece.shift, static_cast<W*>(tile.piece.data)[i - tile.piece.begin]));
+      own.Join(SweepValue(sweep, sharing, i, tile.piece.shift,
+                          static_cast<W*>(tile.piece.data)[i - tile.piece.begin]));
     }
   });
   Report(own, tile, survey);

@@ -17,6 +17,9 @@ constexpr double kLeastPace = 1.0 / 64;
 // If its step lasts more than this many of the job's, its weight falls with the square of that.
 constexpr double kMostFreshSlowness = 4;
 constexpr double kMostSlowness = 1024;
+// With others who add this much to its work, the strongest does not dominate. It is below 1, so
+// that the noise in the paces of two equal workers does not count.
+constexpr double kFullCompany = 0.75;
 
 bool IsPositive(double value) { return value > 0 && std::isfinite(value); }
 
@@ -87,7 +90,8 @@ void Senders::Weigh() {
     steps += weights[rank] * own.steps;
     alike_ &= weights[rank] == 1;
   }
-  if (shape_.own_pace()) dominance_ = static_cast<float>(std::max(0.0, 2 - workers));
+  const double company = std::min(1.0, (workers - 1) / kFullCompany);
+  if (shape_.own_pace()) dominance_ = static_cast<float>(1 - company * company);
   // The paces are averages, and are too low for a while when several workers come back at once.
   const double divisor = std::max(workers, steps / steps_);
   for (size_t rank = 0; rank < ranks_.size() && !alike_; ++rank) {

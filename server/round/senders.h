@@ -42,7 +42,7 @@ class Senders {
   // Of the job's work.
   float Share(size_t rank) const { return ranks_[rank].share; }
   // At the workers' own pace, how nearly the strongest rank works alone. It is 1 if the others add
-  // nothing, and 0 once they add as much again. The automatic step fades as it grows.
+  // nothing, and 0 once they add nearly as much again. The automatic step fades as it grows.
   float dominance() const { return dominance_; }
   // The lowest that a rank picks for, or 0 unless the lead shard sets the density.
   double density() const { return density_; }

@@ -66,7 +66,7 @@ TEST(Senders, OnlyAVerySlowWorkerCountsLessForItsSpeed) {
 
 TEST(Senders, TheStrongestDominatesUntilTheOthersAddAsMuch) {
   EXPECT_EQ(Weigh({{0, 2, 2}}).second, 1);
-  EXPECT_EQ(Weigh({{16, 2, 2}, {4, 2, 2}}).second, 0.75);
+  EXPECT_EQ(Weigh({{16, 2, 2}, {6, 2, 2}}).second, 0.75);
   EXPECT_EQ(Weigh({{0, 2, 2}, {0, 1, 1}, {0, 1, 0}}).second, 0);
 }
 

@@ -333,7 +333,11 @@ class ReplicaChurn : Schedule {
     }
     // One that was dropped may get the end of a job whose other workers take fewer steps.
     const bool dropped = site.afflicted || (own_pace() && site.was_set_back);
-    if (program.machine().step() < (dropped ? script_.steps - 2 : program.script().steps)) {
+    // If all the others have then gone too, nobody has the later steps.
+    const auto is_lost = [&](const Site& each) { return &each == &site || each.afflicted; };
+    const bool survivor = own_pace() && site.was_set_back && std::ranges::all_of(sites_, is_lost);
+    if (!survivor &&
+        program.machine().step() < (dropped ? script_.steps - 2 : program.script().steps)) {
       return Broken("worker %d has finished early", program.number());
     }
     if (site.origin && program.weights()[0] != site.origin) {

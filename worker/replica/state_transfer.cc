@@ -7,6 +7,8 @@ namespace {
 
 // Donors that refuse are asked in turn, with this pause.
 constexpr absl::Duration kPause = absl::Milliseconds(50);
+// A restarted shard has heard from all who are there well before this.
+constexpr absl::Duration kLongestSetback = absl::Seconds(10);
 
 }  // namespace
 
@@ -43,7 +45,8 @@ absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
     // Members are at most a round apart.
     staging_->Advance(rosters_.fetcher(), std::max<uint64_t>(1, update->head().step()) - 1);
   }
-  const bool needless = !before_claim_ && update != nullptr && rosters_.IsNearHead();
+  const bool needless =
+      !before_claim_ && update != nullptr && (rosters_.IsNearHead() || HasGoneBack(*update, now));
   const News news = Observe(now);
   ReportProgress(now, /*last=*/false);
   if (news == News::kGarbled || needless) {
@@ -53,6 +56,14 @@ absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
   if (news == News::kPending) return false;
   THRESHER_RETURN_IF_ERROR(news == News::kFailed ? Retry(now) : GoOn(now));
   return true;
+}
+
+bool StateTransfer::HasGoneBack(const wire::RosterUpdate& update, absl::Time now) {
+  if (update.head().step() >= furthest_step_) {
+    furthest_step_ = update.head().step();
+    furthest_at_ = now;
+  }
+  return now > furthest_at_ + kLongestSetback;
 }
 
 StateTransfer::News StateTransfer::Observe(absl::Time now) {

@@ -58,6 +58,9 @@ class StateTransfer {
   enum class News : uint8_t { kPending, kHere, kFailed, kGarbled };
 
   bool sends_gradients() const { return config_.spec.replication().sends_gradients(); }
+  // Whether all who had the state that is being fetched have gone, so that nobody can give the
+  // rest.
+  bool HasGoneBack(const wire::RosterUpdate& update, absl::Time now);
   News Observe(absl::Time now);
   News ObserveDownload(absl::Time now);
   absl::Status GoOn(absl::Time now);
@@ -88,6 +91,8 @@ class StateTransfer {
   Snapshots snapshots_;
   uint64_t fetched_bytes_ = 0;  // In earlier downloads.
   uint64_t num_retries_ = 0;
+  uint64_t furthest_step_ = 0;  // That the job has had, and when it last did.
+  absl::Time furthest_at_;
   // How long a donor may take to answer. It does so only between its steps, however long those are.
   absl::Duration patience_ = absl::Seconds(5);
   absl::Time wake_at_ = absl::InfiniteFuture();
