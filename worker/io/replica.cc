@@ -206,7 +206,7 @@ void Replica::NoteFailure(const std::string& reason) { impl_->NoteFailure(reason
 absl::Status Replica::ShowSharedWeights() {
   const absl::Status kept = impl_->Locally(
       [](Holding& holding, const Sharing& sharing) { return holding.SetAside(sharing); });
-  const absl::Status status = impl_->Together({"ShowSharedWeights", NotesUnless(kept)}, [&] {
+  absl::Status status = impl_->Together({"ShowSharedWeights", NotesUnless(kept)}, [&] {
     return impl_->driver().With([&] { return impl_->machine().weights().Show(true); });
   });
   if (kept.ok() && !status.ok()) {

@@ -200,8 +200,8 @@ ReplicaOptions Site::OptionsForAll() {
   const auto share = [this](auto& function, auto pack) {
     if (!function) return;
     function = [this, pack, own = function](const auto&... arguments) {
-      return WithOthers([&](uint32_t) { return pack(arguments...); },
-                        [&] { return own(arguments...); });
+      return this->WithOthers([&](uint32_t) { return pack(arguments...); },
+                              [&] { return own(arguments...); });
     };
   };
   const auto as = [](Order order) {

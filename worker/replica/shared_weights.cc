@@ -126,7 +126,7 @@ absl::Status SharedWeights::TakeChange(float limit) {
 // from their change. The steps are small, or that would look like an edit.
 float SharedWeights::MoveLookAhead() {
   constexpr float kStep = 1.0F / 32;
-  const float full = static_cast<float>(config_.spec.replication().look_ahead());
+  const auto full = static_cast<float>(config_.spec.replication().look_ahead());
   const float before = sharing_.look_ahead;
   const float wanted = std::lerp(1.0F, full, strength_);
   const bool at_an_end = wanted == full || wanted == 1;
