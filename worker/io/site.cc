@@ -88,6 +88,7 @@ void Site::Return(const Packet& results) {
 
 absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr<Packet>& notes) {
   THRESHER_RETURN_IF_ERROR(links_->health());
+  ++handoffs_;
   links_->Send(
       SiteLinks::kCalls, 0,
       Packet::Of(call, notes.status(), notes.ok() ? notes->bytes() : std::span<const uint8_t>()));
@@ -100,6 +101,7 @@ absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr
   };
   while (true) {
     THRESHER_ASSIGN_OR_RETURN(Packet packet, links_->Receive(SiteLinks::kCalls, 0, keep_waiting));
+    ++handoffs_;
     Order order = {};
     THRESHER_RETURN_IF_ERROR(packet.Take(order));
     if (order == Order::kReturn) {
@@ -112,6 +114,7 @@ absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr
       continue;
     }
     const absl::Status status = Obey(order, packet);
+    ++handoffs_;
     links_->Send(SiteLinks::kCalls, 0, Packet::Of(status, std::string()));
     // The others may be waiting for this rank within the program's function. Only a failure to save
     // leaves the replica usable.
@@ -289,7 +292,10 @@ void Site::AnswerPasses() {
     absl::StatusOr<Packet> request = links_->Receive(SiteLinks::kPasses, 0, keep_waiting);
     if (!request.ok()) return;
     if (!lock) lock.lock();
-    links_->Send(SiteLinks::kPasses, 0, Wrap(part_->Answer(*request)));
+    ++handoffs_;
+    const Packet answer = Wrap(part_->Answer(*request));
+    ++handoffs_;
+    links_->Send(SiteLinks::kPasses, 0, answer);
     if (!part_->is_scaled()) lock.unlock();
   }
 }

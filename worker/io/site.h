@@ -109,6 +109,9 @@ class Site {
   std::mutex mutex_;
   std::optional<SitePart> part_;
   std::optional<Holding> holding_;
+  // The program's thread and the one that answers take turns at the weights, as the first rank's
+  // messages say. Each counts this up around those, which orders their accesses to memory too.
+  std::atomic<uint64_t> handoffs_ = 0;
   std::atomic<bool> stopping_ = false;
   std::thread answering_;
 };
