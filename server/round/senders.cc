@@ -62,7 +62,7 @@ bool Senders::even() const {
 }
 
 // The job moves as far in a round as its strongest worker would alone, in the direction of all the
-// work. A change already grows with its steps, so they are no part of its weight.
+// work. A change already grows with its steps, so their number is no part of its weight.
 void Senders::Weigh() {
   std::vector<double> weights(ranks_.size());
   std::ranges::transform(ranks_, weights.begin(), &Rank::samples);

@@ -13,7 +13,7 @@ namespace {
 
 // A status, and then the packet's bytes if there is one.
 Packet Wrap(const absl::StatusOr<Packet>& packet) {
-  return Packet::Of(packet.status(), packet.ok() ? packet->bytes() : std::span<const uint8_t>());
+  return Packet::Of(packet.status(), BytesIfAny(packet));
 }
 
 absl::StatusOr<Packet> Unwrap(Packet& wrapped, uint32_t rank) {
@@ -89,9 +89,7 @@ void Site::Return(const Packet& results) {
 absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr<Packet>& notes) {
   THRESHER_RETURN_IF_ERROR(links_->health());
   ++handoffs_;
-  links_->Send(
-      SiteLinks::kCalls, 0,
-      Packet::Of(call, notes.status(), notes.ok() ? notes->bytes() : std::span<const uint8_t>()));
+  links_->Send(SiteLinks::kCalls, 0, Packet::Of(call, notes.status(), BytesIfAny(notes)));
   ++num_calls_;
   // Once the first rank is in the call, each of its waits has a deadline.
   const absl::Time deadline = MonotonicNow() + options_.site.patience;
@@ -116,8 +114,8 @@ absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr
     const absl::Status status = Obey(order, packet);
     ++handoffs_;
     links_->Send(SiteLinks::kCalls, 0, Packet::Of(status, std::string()));
-    // The others may be waiting for this rank within the program's function. Only a failure to save
-    // leaves the replica usable.
+    // The orders after kSave run the program's functions, in which the other ranks may be waiting
+    // for this one. So a failure ends this rank's call at once. A failed save is not fatal.
     if (!status.ok() && order > Order::kSave) return links_->Break(status);
   }
 }

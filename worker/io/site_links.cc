@@ -23,8 +23,7 @@ constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
 
 // Gives every rank the first error of any, or else the first rank's packet.
 absl::StatusOr<Packet> Agree(const SiteOptions& options, const absl::StatusOr<Packet>& own) {
-  const Packet mine = Packet::Of(std::string(kVersion), own.status(),
-                                 own.ok() ? own->bytes() : std::span<const uint8_t>());
+  const Packet mine = Packet::Of(std::string(kVersion), own.status(), BytesIfAny(own));
   THRESHER_ASSIGN_OR_RETURN(const std::vector<std::string> all,
                             options.gather({mine.bytes().begin(), mine.bytes().end()}));
   if (std::ssize(all) != options.size) {
@@ -83,7 +82,7 @@ absl::StatusOr<Packet> SiteLinks::Listen(const std::string& host) {
   THRESHER_ASSIGN_OR_RETURN(const Address address, Address::Parse(host + ":1"));
   THRESHER_ASSIGN_OR_RETURN(const KeyPair keys, KeyPair::Generate());
   THRESHER_ASSIGN_OR_RETURN(const std::string secret, ReadSecretKey("key", keys.secret_key));
-  // Only who has the public key can complete a handshake, so that key is the site's password.
+  // A handshake needs the public key, so that key is the site's password.
   Packet directions = Packet::Of(keys.public_key);
   try {
     for (Socket& lane : lanes_) {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "common/faults.h"
 
 namespace thresher {
@@ -110,5 +110,10 @@ class Packet {
   std::vector<uint8_t> bytes_;
   size_t taken_ = 0;
 };
+
+// An error has no bytes.
+inline std::span<const uint8_t> BytesIfAny(const absl::StatusOr<Packet>& packet) {
+  return packet.ok() ? packet->bytes() : std::span<const uint8_t>();
+}
 
 }  // namespace thresher
