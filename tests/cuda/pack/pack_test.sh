@@ -12,9 +12,9 @@ pip_install accelerate msgpack numpy pytest 'torch==2.11.*' transformers
 cd "$work"
 mv made pack
 [[ -z $(find pack -type l) ]] || die "the pack has links"
-gunzip --keep pack/examples/train_cuda.gz
-[[ -x pack/examples/train_cuda ]] || die "the example cannot be run once it is unpacked"
-libraries=$(ldd pack/bin/* pack/examples/train_cuda pack/python/thresher/*.so | grep -F '=>')
+gunzip --keep pack/bin/*.gz
+[[ -x pack/bin/train_cuda ]] || die "the example cannot be run once it is unpacked"
+libraries=$(ldd pack/bin/{gpu_bench,gpu_test,train_cuda} pack/python/thresher/*.so | grep -F '=>')
 if grep -vF "=> $work/pack/" <<<"$libraries" | grep -vE '^\s*lib(c|gcc_s|m|resolv|stdc\+\+)\.so'; then
   die "the pack takes those libraries from this machine"
 fi
