@@ -55,14 +55,44 @@ networkPolicy:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
 
-# An example of an elastic job, as the Deployment RELEASE-workers. Scale it at any time.
+# The keeper runs in the first shard, and stores every elastic job on the volume RELEASE-keeper.
+keeper:
+  # true, false or auto. With auto, it runs while workers.enabled is true.
+  enabled: auto
+  # In Mi, Gi or Ti. Jobs may fill nine tenths of it, and each takes up to 20 bytes a parameter.
+  size: 10Gi
+  # The default is the cluster's default StorageClass.
+  storageClassName: ""
+  # A PersistentVolumeClaim of your own, to use in place of the chart's. Give its size above.
+  existingClaim: ""
+  # Overrides `resources` in the first shard. Each job takes up to 7 bytes of memory a parameter.
+  resources: {}
+
+# A Service RELEASE-N-external for each shard, for workers outside the cluster.
+external:
+  enabled: false
+  # LoadBalancer or NodePort.
+  type: LoadBalancer
+  # The first shard's port on the nodes. Each further shard has the next. 0 lets Kubernetes choose.
+  firstNodePort: 0
+  # The networks that a load balancer lets in, such as 203.0.113.0/24. The default is all.
+  sourceRanges: []
+  annotations: {}
+  # The shards' outside addresses, in order, such as 203.0.113.7:{30470..30473}. Pods then use them
+  # too. Set this if there are several shards, and one job has workers both inside and outside.
+  servers: ""
+
+# An example of an elastic job, as a Job that completes when the training has ended.
 workers:
   enabled: false
+  # Change it at any time. 0 suspends the Job.
   replicas: 2
+  # How often each worker is started again after it has failed. Evictions do not count.
+  retries: 6
   # Build it from deploy/training/Dockerfile.
   image: thresher-train:cpu
   command: [python, elastic.py]
-  args: [--steps=200000, --stay]
+  args: [--steps=200000]
   job: train
   # The Secret with worker.key and shard.pub. The default is RELEASE-worker-keys.
   keysSecret: ""

@@ -11,6 +11,7 @@ from commands import DEPLOY, run, until
 CONTROLLERS = [
     "--controllers=deployment,replicaset,job,disruption,serviceaccount",
     "--controllers=nodelifecycle,taint-eviction-controller",
+    "--controllers=garbagecollector,pvc-protection",
     "--node-monitor-period=500ms",
 ]
 
@@ -41,7 +42,12 @@ def name_of(item):
 
 
 def live_pods():
-    return [pod for pod in get("pods") if "deletionTimestamp" not in pod["metadata"]]
+    return [pod for pod in get("pods") if _is_live(pod)]
+
+
+def _is_live(pod):
+    ended = pod["status"]["phase"] in ("Failed", "Succeeded")
+    return not ended and "deletionTimestamp" not in pod["metadata"]
 
 
 def wait_for_pods(count):
@@ -51,6 +57,30 @@ def wait_for_pods(count):
 
 def selected(labels, pods):
     return [pod for pod in pods if labels.items() <= pod["metadata"]["labels"].items()]
+
+
+def shard_of(pod):
+    return pod["metadata"]["labels"]["thresher/shard"]
+
+
+def set_status(kind, name, **status):
+    kubectl("patch", kind, name, "--subresource=status", "--patch", json.dumps({"status": status}))
+
+
+def evict(pod):
+    """As `kubectl drain` does."""
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": pod["metadata"]}
+    url = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{name_of(pod)}/eviction"
+    kubectl("create", "--raw", url, "-f", "-", input=json.dumps(eviction))
+
+
+def report_exit(pod, code):
+    """Says that the pod has ended, and so long ago that its Job's back-off is over."""
+    (container,) = pod["spec"]["containers"]
+    ended = {"terminated": {"exitCode": code, "finishedAt": "2020-01-01T00:00:00Z"}}
+    status = {"name": container["name"], "image": container["image"], "state": ended}
+    phase = "Failed" if code else "Succeeded"
+    set_status("pod", name_of(pod), phase=phase, containerStatuses=[status])
 
 
 def port_number(pod, port):

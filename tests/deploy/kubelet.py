@@ -47,6 +47,11 @@ class Pod:
     def write_volumes(self, secrets):
         for volume in self.spec["volumes"]:
             directory = self.directory / volume["name"]
+            if (claim := volume.get("persistentVolumeClaim")) and not directory.exists():
+                # Beside the pods' directories, so that the next pod finds it again.
+                lasting = self.directory.with_name(f"claim-{claim['claimName']}")
+                lasting.mkdir(exist_ok=True)
+                directory.symlink_to(lasting)
             directory.mkdir(exist_ok=True)
             if secret := volume.get("secret"):
                 # Here the files are the user's own. In a cluster they are root's.
@@ -125,7 +130,9 @@ class Kubelet:
         for pod in gone:
             pod.terminate()
         for pod in gone:
-            assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0, pod.log()
+            code = pod.process.wait(pod.spec["terminationGracePeriodSeconds"])
+            # A Job would count a worker that exits with 0 as finished.
+            assert code == (0 if pod.container["name"] == "shard" else 143), pod.log()
             del self.pods[pod.name]
 
         new = [

@@ -15,6 +15,7 @@ from cluster import (
     name_of,
     port_number,
     selected,
+    shard_of,
     wait_for_pods,
 )
 from commands import DEPLOY, ROOT, run_documented
@@ -23,10 +24,6 @@ pytestmark = pytest.mark.usefixtures("namespace")
 
 PODS = {"base": 4, "monitoring": 4, "train-cpu": 6, "train-gpu": 6}
 PODS |= {"train-embedded": 2, "train-site": 2}
-
-
-def shard_of(pod):
-    return pod["metadata"]["labels"]["thresher/shard"]
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,26 @@
 """Where Kubernetes' own scheduler and controllers put shards, and when they move them."""
 
-import json
 from collections import Counter
 
 import pytest
 
-from cluster import component, create, get, helm_install, kubectl, live_pods, name_of, wait_for_pods
+from cluster import (
+    component,
+    create,
+    evict,
+    get,
+    helm_install,
+    kubectl,
+    live_pods,
+    name_of,
+    set_status,
+    wait_for_pods,
+)
 from commands import need, until
 
 
 def ready(status):
     return [{"type": "Ready", "status": status}]
-
-
-def set_status(kind, name, **status):
-    kubectl("patch", kind, name, "--subresource=status", "--patch", json.dumps({"status": status}))
 
 
 @pytest.fixture
@@ -76,12 +82,7 @@ def test_a_shard_leaves_an_unreachable_node(place_shards):
     assert name_of(pod) in map(name_of, get("pods")), "no kubelet has confirmed its end"
 
 
-def test_one_shard_is_disrupted_at_a_time(place_shards, namespace):
-    def evict(pod):
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": pod["metadata"]}
-        url = f"/api/v1/namespaces/{namespace}/pods/{name_of(pod)}/eviction"
-        kubectl("create", "--raw", url, "-f", "-", input=json.dumps(eviction))
-
+def test_one_shard_is_disrupted_at_a_time(place_shards):
     first, second, *_ = place_shards([None] * 2)
     kubectl("wait", "--for=jsonpath={.status.disruptionsAllowed}=1", "pdb/thresher")
     evict(first)

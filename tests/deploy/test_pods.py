@@ -10,8 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from cluster import apply, helm_install, kubectl, live_pods, name_of, wait_for_pods
-from commands import DEPLOY, ROOT, require, run_documented, until
+from cluster import (
+    apply,
+    evict,
+    helm_install,
+    kubectl,
+    live_pods,
+    name_of,
+    report_exit,
+    wait_for_pods,
+)
+from commands import DEPLOY, ROOT, require, run, run_documented, until
 from kubelet import Image, Kubelet, python_files
 from testbed.hosts import hosts
 
@@ -114,7 +123,7 @@ def test_elastic_workers_are_scaled_up_and_leave_cleanly(kubelet):
     kubelet.sync()
     [shard], [first] = kubelet.running("shard"), kubelet.running("train")
     until(lambda: "workers 1" in first.log(), "the first worker to train", 120)
-    kubectl("scale", "deployment/thresher-workers", "--replicas=2")
+    helm_install("--reset-then-reuse-values", "--set=workers.replicas=2")
     wait_for_pods(3)
     kubelet.sync()
     [second] = [pod for pod in kubelet.running("train") if pod is not first]
@@ -122,12 +131,57 @@ def test_elastic_workers_are_scaled_up_and_leave_cleanly(kubelet):
     assert int(re.search(r"member 1 begins at step (\d+)", second.log())[1]) >= 50
 
     first.terminate()
-    assert first.process.wait(30) == 0
+    assert first.process.wait(30) == 143
     until(lambda: "workers 1" in second.log(), "the second to go on alone")
     drops = re.findall(
         r'_drops_total{cause="(\w+)".*} [1-9]', shard.fetch("metrics", "/metrics")[1]
     )
     assert drops == ["left"]
+
+
+@pytest.mark.usefixtures("_training_image")
+def test_an_elastic_job_outlives_all_of_its_pods_and_completes(kubelet, keys, tmp_path):
+    def start_pods():
+        wait_for_pods(3)
+        kubelet.sync()
+        (worker,) = kubelet.running("train")
+        began = until(lambda: re.search(r"begins at step (\d+)", worker.log()), "a worker", 120)
+        return worker, int(began[1])
+
+    def train_to_the_end(worker):
+        assert worker.process.wait(240) == 0
+        report_exit(worker.manifest, 0)
+        kubectl("wait", "--for=condition=Complete", "jobs", "--all")
+        del kubelet.pods[worker.name]
+        return float(re.search(r"accuracy (\S+)", worker.log())[1])
+
+    workers = "workers.enabled=true,workers.replicas=1,workers.args={--steps=1000}"
+    helm_install("--set=shards=2", f"--set={workers}")
+    worker, step = start_pods()
+    assert step == 0
+    until(lambda: re.search(r"^step [3-9]\d\d ", worker.log(), re.MULTILINE), "300 steps", 120)
+    for pod in live_pods():
+        evict(pod)
+    kubelet.sync()
+    report_exit(worker.manifest, worker.process.returncode)
+
+    worker, step = start_pods()
+    assert 200 < step < 1000
+    accuracy = train_to_the_end(worker)
+    assert accuracy > 0.8
+
+    # Other arguments make a new Job, which finds nothing left to do.
+    helm_install("--reuse-values", "--set=workers.args={--steps=1000,--batch-size=8}")
+    worker, step = start_pods()
+    assert step == 1000
+    assert train_to_the_end(worker) == accuracy
+
+    shards = kubelet.running("shard")
+    servers = ",".join(f"{pod.host.address}:7470" for pod in shards)
+    pull = ["thresher", "pull", "train", "--out", tmp_path / "model", "--servers", servers]
+    pull += ["--key=worker.key", "--server-keys=shard.pub", "--json"]
+    pulled = json.loads(run(*shards[0].host.prefix, *pull, cwd=keys))
+    assert (pulled["step"], pulled["finished"]) == (1000, True)
 
 
 @pytest.mark.usefixtures("_training_image")

@@ -1,6 +1,7 @@
 {{- /* Not a StatefulSet, which would not replace a pod whose node is unreachable. */}}
 {{- range $index := until (int .Values.shards) }}
 {{- $shard := printf "%s-%d" $.Release.Name $index }}
+{{- $keeps := and (eq $index 0) (include "thresher.keeps" $) }}
 {{- with $ }}
 ---
 apiVersion: apps/v1
@@ -47,6 +48,11 @@ spec:
             - --metrics-listen=0.0.0.0:7471
             - --key=/run/thresher/shard.key
             - --allowed-keys=/run/thresher/allowed.pub
+            {{- if $keeps }}
+            # Not the volume's top, which may hold lost+found.
+            - --keep=/var/lib/thresher/jobs
+            - --keep-bytes={{ include "thresher.keepBytes" . }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -67,7 +73,11 @@ spec:
             timeoutSeconds: 3
             failureThreshold: 4
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- $resources := deepCopy (.Values.resources | default dict) }}
+            {{- if $keeps }}
+            {{- $resources = mergeOverwrite $resources (.Values.keeper.resources | default dict) }}
+            {{- end }}
+            {{- toYaml $resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -79,11 +89,20 @@ spec:
             - name: keys
               mountPath: /run/thresher
               readOnly: true
+            {{- if $keeps }}
+            - name: keeper
+              mountPath: /var/lib/thresher
+            {{- end }}
       volumes:
         - name: keys
           secret:
             secretName: {{ include "thresher.keysSecret" . }}
             defaultMode: 288 # 0440
+        {{- if $keeps }}
+        - name: keeper
+          persistentVolumeClaim:
+            claimName: {{ include "thresher.keeperClaim" . | quote }}
+        {{- end }}
       # Only preferences, so that a shard returns even if one node is left. Nodes are not a second
       # spread constraint, which the scheduler would ignore where they have no zone.
       affinity:

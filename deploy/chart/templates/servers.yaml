@@ -6,4 +6,4 @@ metadata:
   labels:
     {{- include "thresher.labels" . | nindent 4 }}
 data:
-  THRESHER_SERVERS: "{{ include "thresher.hosts" . }}:7470"
+  THRESHER_SERVERS: {{ include "thresher.servers" . | quote }}
