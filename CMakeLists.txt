@@ -22,9 +22,11 @@ add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(server)
 add_subdirectory(worker)
+add_subdirectory(hub)
 add_subdirectory(cli)
 thresher_precompiled_headers(thresher_headers)
-thresher_precompile(thresher_headers thresher_common thresher_server thresher_worker thresher_cli)
+thresher_precompile(thresher_headers thresher_common thresher_server thresher_worker thresher_hub
+  thresher_cli)
 include(cmake/Package.cmake)
 
 if(THRESHER_BUILD_PYTHON)

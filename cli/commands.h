@@ -7,24 +7,44 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "thresher/server.h"
+#include "common/net/url.h"
+#include "hub/hub.h"
 
 namespace thresher::cli {
 
 struct ServeSettings {
   ServerOptions server;
+  KeepOptions keep;
   bool json = false;
 };
 
 // Runs a shard until SIGINT or SIGTERM.
 absl::Status Serve(const ServeSettings& settings);
 
-// How to reach running shards. The fields are as in ClientOptions.
-struct Access {
-  std::string servers;
-  std::string key;
-  std::string server_keys;
+struct UpSettings {
+  KeepOptions keep;
+  // These two are as they were last time, if they are empty.
+  std::string listen;
+  std::string advertise;
+  std::string page_listen;
+  std::string metrics_listen;
+  bool json = false;
 };
+
+// Runs a hub until SIGINT or SIGTERM, with the keys that its directory has or is given now.
+absl::Status Up(const UpSettings& settings);
+
+// For those two. Call the first before any thread starts.
+void HoldStopSignals();
+void RunUntilStopped(Hub& hub);
+// Whoever has sent the signal will not wait long.
+inline constexpr absl::Duration kDrainTimeout = absl::Seconds(4);
+
+struct UrlSettings {
+  Access access;
+};
+
+absl::Status PrintUrl(const UrlSettings& settings);
 
 struct CheckSettings {
   Access access = {"127.0.0.1:7470", "", ""};
@@ -47,12 +67,25 @@ absl::Status ShowStatus(const StatusSettings& settings);
 
 struct ForgetSettings {
   std::string job;
+  bool unfinished = false;
   Access access = CheckSettings().access;
   double timeout_seconds = CheckSettings().timeout_seconds;
 };
 
 // Lets the name of a finished elastic job be used again. Fails if there is none.
 absl::Status Forget(const ForgetSettings& settings);
+
+struct PullSettings {
+  std::string job;
+  std::string run;
+  std::string out;
+  Access access = CheckSettings().access;
+  double timeout_seconds = 300;
+  bool json = false;
+};
+
+// Writes a job's model as a safetensors file. A file that is there stays whole if that fails.
+absl::Status Pull(const PullSettings& settings);
 
 struct KeygenSettings {
   std::string name = "thresher";

@@ -5,7 +5,6 @@
 #include <random>
 
 #include "cli/commands.h"
-#include "cli/inquiry.h"
 #include "common/net/clock.h"
 #include "common/net/congestion.h"
 #include "common/net/key_text.h"
@@ -13,6 +12,7 @@
 #include "common/wire/chunk_bytes.h"
 #include "common/wire/message.h"
 #include "thresher/client.h"
+#include "worker/io/inquirer.h"
 
 namespace thresher::cli {
 namespace {

@@ -26,6 +26,12 @@ void Join(const wire::ShardStatus::Job& part, wire::ShardStatus::Job& job) {
   job.set_transferred_bytes(job.transferred_bytes() + part.transferred_bytes());
   job.set_world_size(std::max(job.world_size(), part.world_size()));
   if (part.has_membership() && !job.has_membership()) *job.mutable_membership() = part.membership();
+  if (job.logged().empty()) *job.mutable_logged() = part.logged();
+  if (job.method().empty()) job.set_method(part.method());
+  if (part.has_kept()) *job.mutable_kept() = part.kept();
+  job.set_deserted(job.deserted() && part.deserted());
+  job.set_finished(job.finished() || part.finished());
+  job.set_followers(std::max(job.followers(), part.followers()));
   if (job.members().empty()) *job.mutable_members() = part.members();
   job.mutable_loads()->MergeFrom(part.loads());
   wire::Waiting& waiting = *job.mutable_waiting();

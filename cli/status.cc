@@ -7,12 +7,12 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "cli/commands.h"
-#include "cli/inquiry.h"
 #include "cli/watch.h"
-#include "common/job/position.h"
 #include "common/net/clock.h"
 #include "common/status.h"
 #include "common/wire/message.h"
+#include "hub/job_json.h"
+#include "worker/io/inquirer.h"
 
 namespace thresher::cli {
 namespace {
@@ -20,10 +20,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 absl::StatusOr<wire::ShardStatus> Fetch(const Endpoint& endpoint, absl::Duration timeout) {
-  Inquirer inquirer(endpoint, timeout);
-  const LinkStage stage = inquirer.Connect();
-  if (stage != LinkStage::kUp) return absl::UnavailableError(endpoint.Diagnose(stage));
-  return inquirer.Ask();
+  return Inquirer(endpoint, timeout).ConnectAndAsk();
 }
 
 using Statuses = std::vector<absl::StatusOr<wire::ShardStatus>>;
@@ -45,24 +42,6 @@ JobList JobsOf(const wire::ShardStatus& status) {
   return list;
 }
 
-std::map<std::string, uint64_t> DropsOf(const wire::MembershipStatus& membership) {
-  std::map<std::string, uint64_t> drops;
-  for (int why = 0; why < std::min(membership.drops_size(), int{wire::Drop_ARRAYSIZE}); ++why) {
-    if (membership.drops(why) > 0)
-      drops[NameOf(static_cast<wire::Drop>(why))] = membership.drops(why);
-  }
-  return drops;
-}
-
-Json ToJson(const wire::MembershipStatus& membership) {
-  return {{"members", std::vector(membership.members().begin(), membership.members().end())},
-          {"min_workers", membership.min_workers()},
-          {"joining", membership.joining()},
-          {"joins", membership.joins()},
-          {"drops", DropsOf(membership)},
-          {"waiting_for", CleanReason(membership.waiting())}};
-}
-
 std::string DescribeMembership(const wire::ShardStatus::Job& job) {
   const wire::MembershipStatus& membership = job.membership();
   const auto or_none = [](const std::string& list) { return list.empty() ? "none" : list; };
@@ -71,42 +50,6 @@ std::string DescribeMembership(const wire::ShardStatus::Job& job) {
       or_none(absl::StrJoin(membership.members(), ", ")), membership.joining(), membership.joins(),
       or_none(absl::StrJoin(DropsOf(membership), ", ", absl::PairFormatter(" "))),
       1e-6 * static_cast<double>(job.transferred_bytes()));
-}
-
-Json MembersOf(const wire::ShardStatus::Job& job) {
-  const auto or_null = [](float figure) { return figure > 0 ? Json(figure) : Json(); };
-  Json all = Json::array();
-  for (const wire::MemberFigures& member : job.members()) {
-    all.push_back({{"host", CleanReason(member.host())},
-                   {"share", member.share()},
-                   {"steps_per_second", or_null(member.steps_per_second())},
-                   {"megabits", or_null(member.megabits())}});
-  }
-  return all;
-}
-
-Json ToJson(const wire::ShardStatus::Job& job) {
-  const auto list = [](const auto& all) { return std::vector(all.begin(), all.end()); };
-  const wire::Waiting& waiting = job.waiting();
-  return {{"name", CleanReason(job.name())},
-          {"run", CleanReason(job.run())},
-          {"started", job.started()},
-          {"workers", job.world_size()},
-          {"slices", std::max(1U, job.num_slices())},
-          {"method", CleanReason(job.method())},
-          {"step", job.step()},
-          {"density", job.density()},
-          {"target_density", job.target_density()},
-          {"received_bytes", job.received_bytes()},
-          {"sent_bytes", job.sent_bytes()},
-          {"loads", list(job.loads())},
-          {"ranks", MembersOf(job)},
-          {"not_joined", list(waiting.absent())},
-          {"late", list(waiting.late())},
-          {"disconnected", list(waiting.disconnected())},
-          {"unlisted", waiting.unlisted()},
-          {"transferred_bytes", job.transferred_bytes()},
-          {"elastic", job.has_membership() ? ToJson(job.membership()) : Json()}};
 }
 
 void PrintJson(const std::string& address, const absl::StatusOr<wire::ShardStatus>& status) {
@@ -135,11 +78,14 @@ void PrintTable(const std::string& address, const absl::StatusOr<wire::ShardStat
   for (const JobList list = JobsOf(*status); const auto& [key, job] : list.jobs()) {
     const std::string awaited =
         DescribeAwaited(job.waiting()) + CleanReason(job.membership().waiting());
-    absl::PrintF("  %-24s %-16s %7d %-10s %9s %8s  %s\n", CleanReason(job.name()),
-                 job.run().empty() ? "-" : CleanReason(job.run()), job.world_size(),
-                 CleanReason(job.method()), job.started() ? absl::StrCat(job.step()) : "-",
-                 job.started() ? absl::StrFormat("%.3g%%", 100 * job.density()) : "-",
-                 awaited.empty() ? "-" : awaited);
+    absl::PrintF(
+        "  %-24s %-16s %7d %-10s %9s %8s  %s\n", CleanReason(job.name()),
+        job.run().empty() ? "-" : CleanReason(job.run()), job.world_size(),
+        job.deserted() ? "-" : CleanReason(job.method()),
+        job.started() ? absl::StrCat(job.step()) : "-",
+        job.started() && !job.deserted() ? absl::StrFormat("%.3g%%", 100 * job.density()) : "-",
+        awaited.empty() ? "-" : awaited);
+    absl::PrintF("%s", DrawProgress(job, "    "));
     if (job.has_membership()) absl::PrintF("    %s\n", DescribeMembership(job));
     absl::PrintF("%s", DrawMembers(job, "    "));
   }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/wire/message.h"
 
 namespace thresher::cli {
@@ -55,6 +56,26 @@ std::string DrawRates(const Job& before, const Job& now, double seconds) {
 
 }  // namespace
 
+std::string DrawProgress(const Job& job, absl::string_view indent) {
+  std::string text;
+  const auto number = [](std::string* out, const wire::Logged& each) {
+    absl::StrAppendFormat(out, "%s %.4g", CleanReason(each.name()), each.mean());
+  };
+  if (!job.logged().empty())
+    absl::StrAppend(&text, indent, absl::StrJoin(job.logged(), ", ", number), "\n");
+  if (job.finished() || job.deserted()) {
+    absl::StrAppend(
+        &text, indent,
+        job.finished() ? "it has finished\n" : "it has no workers, and resumes with the next\n");
+  }
+  if (!job.has_kept()) return text;
+  const wire::KeptFigures& kept = job.kept();
+  absl::StrAppendFormat(&text, "%skept at step %d, in %.1f MB%s%s\n", indent, kept.step(),
+                        1e-6 * static_cast<double>(kept.size_bytes()),
+                        kept.error().empty() ? "" : "; ", CleanReason(kept.error()));
+  return text;
+}
+
 std::string DrawMembers(const Job& job, absl::string_view indent) {
   std::string text;
   for (int rank = 0; const wire::MemberFigures& member : job.members()) {
@@ -72,6 +93,11 @@ std::string DrawMembers(const Job& job, absl::string_view indent) {
 std::string DrawJobs(const JobList& before, const JobList& now, absl::Duration elapsed) {
   std::string text = now.jobs().empty() ? "\nno jobs\n" : "";
   for (const auto& [key, job] : now.jobs()) {
+    if (job.deserted()) {
+      absl::StrAppendFormat(&text, "\n%s  step %d\n%s", CleanReason(job.name()), job.step(),
+                            DrawProgress(job, "  "));
+      continue;
+    }
     absl::StrAppendFormat(&text, "\n%s  %s, %d workers%s, %s\n", CleanReason(job.name()),
                           CleanReason(job.method()), job.world_size(),
                           job.num_slices() > 1 ? absl::StrCat(" of ", job.num_slices()) : "",
@@ -84,7 +110,7 @@ std::string DrawJobs(const JobList& before, const JobList& now, absl::Duration e
       text += DrawRates(old->second, job, absl::ToDoubleSeconds(elapsed));
     }
     if (!job.loads().empty()) text += DrawLoads(job);
-    text += DrawMembers(job, "  ");
+    text += DrawProgress(job, "  ") + DrawMembers(job, "  ");
     if (const std::string awaited = DescribeAwaited(job.waiting()); !awaited.empty()) {
       absl::StrAppend(&text, "  awaits   ", awaited, "\n");
     }

@@ -33,6 +33,7 @@ const char* FindName(Cause cause) {
     case Cause::kLimit: return "limit";
     case Cause::kProtocol: return "protocol";
     case Cause::kJobFinished: return "job_finished";
+    case Cause::kNoSuchJob: return "no_such_job";
   }
   return nullptr;
 }

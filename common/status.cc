@@ -16,7 +16,8 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context) 
 }
 
 std::string Quote(absl::string_view text) {
-  const std::string escaped = absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"'", "\\'"}});
+  const std::string escaped =
+      absl::StrReplaceAll(WithoutUrlKeys(text), {{"\\", "\\\\"}, {"'", "\\'"}});
   return absl::StrCat("'", ReplaceInvisible(escaped, absl::CHexEscape), "'");
 }
 

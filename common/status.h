@@ -44,7 +44,8 @@ absl::Status Precondition(const absl::FormatSpec<Args...>& format, const Args&..
 // Puts "`context`: " before the message of an error, and keeps its cause.
 absl::Status WithContext(const absl::Status& status, absl::string_view context);
 
-// Text from a user or a peer, quoted and safe to print. Letters of any script stay as they are.
+// Text from a user or a peer, quoted and safe to print. Letters of any script stay as they are, and
+// a URL loses its keys.
 std::string Quote(absl::string_view text);
 
 }  // namespace thresher

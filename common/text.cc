@@ -5,6 +5,9 @@
 #include <unicode/unistr.h>
 #include <unicode/utf8.h>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+
 namespace thresher {
 
 static_assert(U_CHARSET_IS_UTF8, "ICU must take text without a byte-order mark for UTF-8");
@@ -33,6 +36,18 @@ std::string ReplaceInvisible(absl::string_view text,
     }
   }
   return shown;
+}
+
+std::string WithoutUrlKeys(absl::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  std::string kept;
+  size_t next = 0;
+  for (size_t found = 0;
+       (found = lower.find(std::string(kUrlScheme), next)) != std::string::npos;) {
+    absl::StrAppend(&kept, text.substr(next, found - next), kUrlScheme, "...");
+    next = std::min(text.find('@', found), text.size());
+  }
+  return absl::StrCat(kept, text.substr(next));
 }
 
 }  // namespace thresher

@@ -22,4 +22,8 @@ std::string DecodeFile(absl::string_view bytes);
 std::string ReplaceInvisible(absl::string_view text,
                              absl::FunctionRef<std::string(absl::string_view)> replace);
 
+inline constexpr absl::string_view kUrlScheme = "thresher://";
+// `text` with the keys of each URL in it left out. A user may have put one in the wrong option.
+std::string WithoutUrlKeys(absl::string_view text);
+
 }  // namespace thresher

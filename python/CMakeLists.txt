@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
-  bindings/arrays.cc bindings/client.cc bindings/interrupts.cc bindings/module.cc
-  bindings/recipe.cc bindings/records.cc bindings/replica.cc)
+  bindings/arrays.cc bindings/client.cc bindings/follower.cc bindings/interrupts.cc
+  bindings/module.cc bindings/recipe.cc bindings/records.cc bindings/replica.cc)
 get_target_property(nanobind_library _core LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 target_compile_options(${nanobind_library} PRIVATE -w)

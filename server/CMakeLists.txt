@@ -1,8 +1,9 @@
 thresher_library(server
-  budget.cc fixed_job.cc job.cc job_status.cc shard.cc
+  budget.cc fixed_job.cc job.cc job_status.cc shard.cc shard_inquiries.cc
   controllers/controller.cc controllers/exdyna.cc controllers/importance.cc
   controllers/load_monitor.cc controllers/micro.cc controllers/trim.cc
-  elastic/elastic_job.cc elastic/coordinator.cc elastic/roster_rounds.cc
+  elastic/elastic_job.cc elastic/coordinator.cc elastic/coordinator_keeper.cc elastic/roster_rounds.cc
+  follow/followers.cc follow/result_feed.cc
   io/bundles.cc io/closed_in_children.cc io/gate.cc io/http.cc io/io_threads.cc io/reporter.cc
   io/server.cc io/shard_loop.cc
   membership/applicant.cc membership/departures.cc membership/lobby.cc membership/membership.cc

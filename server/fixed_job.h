@@ -9,8 +9,9 @@ namespace thresher {
 // Does no I/O and reads no clock.
 class FixedJob {
  public:
-  // Welcomes every member.
-  FixedJob(const JobId& id, const Roster& roster, Budget budget, ShardEvents events);
+  // Welcomes every member. `followers` outlives this.
+  FixedJob(const JobId& id, const Roster& roster, Budget budget, ShardEvents events,
+           Followers& followers);
 
   Membership& members() { return members_; }
   const Membership& members() const { return members_; }
@@ -25,10 +26,15 @@ class FixedJob {
   // Fails the rounds that need a member who has been silent for too long.
   void Age(absl::Duration elapsed);
 
+  // Nothing unless this is the lead shard.
+  std::optional<FollowedJob> ForFollowers() const;
+
  private:
   const JobId id_;
   const absl::Duration silence_limit_;
   const ShardEvents events_;
+  const std::shared_ptr<const wire::JobSpec> spec_;
+  Followers& followers_;
   Membership members_;
   Dealer dealer_;
   Job rounds_;

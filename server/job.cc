@@ -9,7 +9,7 @@
 namespace thresher {
 
 Job::Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents events,
-         Membership& members)
+         Membership& members, Followers& followers)
     : events_(events),
       roster_id_(roster.id),
       roster_tag_(roster.spec().has_elasticity() ? RosterTag(roster.id) : 0),
@@ -18,7 +18,8 @@ Job::Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents event
                *MakeController(roster.spec()), std::move(budget)},
       status_(id, context_, roster, *events.observer),
       members_(members),
-      table_(context_, roster) {
+      table_(context_, roster),
+      tap_(context_, roster.id, followers) {
   for (const Applicant& member : roster.members) {
     THRESHER_ASSERT(member.rank == size());
     rank_of_[member.incarnation] = member.rank;
@@ -64,7 +65,9 @@ void Job::TakeHeartbeat(const wire::Header& heartbeat) {
   if (!Has(heartbeat.heartbeat().incarnation())) return;
   const uint32_t rank = RankOf(heartbeat.heartbeat().incarnation());
   ranks_[rank].finished = std::max(ranks_[rank].finished, heartbeat.round());
+  tap_.NoteFinished(heartbeat.round());
   status_.NotePhaseTotals(rank, heartbeat.heartbeat().phase_totals());
+  status_.NoteLogged(heartbeat.heartbeat());
 }
 
 void Job::Lose(uint32_t rank, const absl::Status& reason) {
@@ -90,10 +93,10 @@ void Job::Describe(wire::ShardStatus::Job& status) const {
   if (const Round* round = table_.FirstOpen()) *status.mutable_waiting() = AwaitedBy(*round);
 }
 
-void Job::Report(absl::Time now) const {
+void Job::Report(absl::Time now) {
   const Round* round = table_.FirstOpen();
-  if (round == nullptr) return status_.Report({});
-  status_.Report({.awaited = AwaitedBy(*round), .waited = now - round->started()});
+  if (round == nullptr) return status_.Report({}, now);
+  status_.Report({.awaited = AwaitedBy(*round), .waited = now - round->started()}, now);
 }
 
 absl::Time Job::Probe(uint32_t rank) {
@@ -121,6 +124,7 @@ void Job::Send(uint32_t rank, Message message) {
 
 absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time now) {
   using Effect = RoundTable::Effect;
+  tap_.NoteMessage(message.header);
   THRESHER_ASSIGN_OR_RETURN(const Effect effect, table_.Add(rank, message, now));
   if (effect == Effect::kStale) return absl::OkStatus();
   status_.NoteReceived(message);
@@ -132,6 +136,7 @@ absl::Status Job::Contribute(uint32_t rank, const Message& message, absl::Time n
   // Before the replies, so that a worker that has its result also finds it in the metrics.
   if (const uint64_t number = message.header.round(); effect == Effect::kCompleted) {
     status_.NoteRound(number, table_.rounds().at(number).summary());
+    tap_.NoteCompleted(number, table_.rounds().at(number));
   }
   for (uint32_t each = 0; each < size(); ++each) SendReplies(each);
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "server/follow/round_tap.h"
 #include "server/job_status.h"
 #include "server/membership/lobby.h"
 #include "server/membership/membership.h"
@@ -17,9 +18,9 @@ namespace thresher {
 // Does no I/O and reads no clock.
 class Job {
  public:
-  // Nobody is admitted yet. `members` outlives this.
-  Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents events,
-      Membership& members);
+  // Nobody is admitted yet. `members` and `followers` outlive this.
+  Job(const JobId& id, const Roster& roster, Budget budget, ShardEvents events, Membership& members,
+      Followers& followers);
 
   uint64_t roster_id() const { return roster_id_; }
   uint32_t size() const { return static_cast<uint32_t>(ranks_.size()); }
@@ -27,6 +28,8 @@ class Job {
   bool Has(uint64_t worker, uint32_t rank) const {
     return rank < size() && ranks_[rank].worker == worker;
   }
+  uint64_t WorkerAt(uint32_t rank) const { return ranks_[rank].worker; }
+  bool leads() const { return context_.leads(); }
   uint32_t RankOf(uint64_t worker) const { return rank_of_.at(worker); }
 
   // Fails if a member cannot come back.
@@ -48,7 +51,7 @@ class Job {
 
   void Describe(wire::ShardStatus::Job& status) const;
   // Tells the observer whom the open round is waiting for, and for how long.
-  void Report(absl::Time now) const;
+  void Report(absl::Time now);
 
   // When the rank was last heard, or the infinite past if a ping shows that it is not connected.
   absl::Time Probe(uint32_t rank);
@@ -86,6 +89,7 @@ class Job {
   absl::flat_hash_map<uint64_t, uint32_t> rank_of_;
   std::vector<uint32_t> lost_;
   RoundTable table_;
+  RoundTap tap_;
   uint64_t all_finished_ = 0;  // The last round count that all were told they had finished.
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/job/logged.h"
 #include "server/membership/lobby.h"
 #include "server/metrics/phase_tracker.h"
 #include "server/round/round.h"
@@ -25,11 +26,12 @@ class JobStatus {
   void NoteSent(const Message& message);
   void NoteRound(uint64_t number, RoundSummary summary);
   void NotePhaseTotals(uint32_t rank, const wire::PhaseTotals& totals);
+  void NoteLogged(const wire::Heartbeat& heartbeat);
 
   // Fills in the run's figures. The caller adds whom it is waiting for.
   void Describe(wire::ShardStatus::Job& status) const { status.MergeFrom(status_); }
-  // Passes `report` to the observer, with the residual's norm filled in.
-  void Report(JobReport report) const;
+  // Passes `report` to the observer, with the residual's norm and what is newly logged filled in.
+  void Report(JobReport report, absl::Time now);
 
  private:
   const JobId id_;
@@ -40,6 +42,7 @@ class JobStatus {
   const bool elastic_;
   PhaseTracker phase_tracker_;
   std::vector<std::string> hosts_;  // Of the ranks that are shown.
+  LoggedMeans logged_;
   wire::ShardStatus::Job status_;
 };
 

@@ -6,7 +6,7 @@
 #include "common/job/limits.h"
 #include "common/status.h"
 #include "common/wire/codec.h"
-#include "thresher/version.h"
+#include "server/follow/archive.h"
 
 namespace thresher {
 namespace {
@@ -15,18 +15,28 @@ constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
 // How often every connection is probed, to find jobs whose workers have all been killed.
 constexpr absl::Duration kSweepInterval = absl::Seconds(10);
 
-absl::Status CheckHeader(const wire::Header& header) {
+absl::Status CheckHeader(const wire::Header& header, Rights rights) {
   if (header.version() != kProtocolVersion) {
     const absl::Status error = Precondition(
         "rank %d has protocol version %d and this shard has version %d; upgrade the older one",
         header.rank(), header.version(), kProtocolVersion);
     return Blame(error, {Cause::kProtocol});
   }
-  if (header.has_hello() || header.has_picks() || header.has_values() || header.has_query() ||
-      header.has_bye() || header.has_ready() || header.has_relay() || header.has_heartbeat() ||
-      header.has_inquiry() || header.has_chunk() || header.has_ping() || header.has_collective() ||
-      header.has_rows() ||
-      (header.roster() != 0 && (header.has_member_status() || header.has_fetch()))) {
+  const bool follows = header.follower() > kTheShard &&
+                       (header.has_follow() || header.has_fetch() || header.has_bye());
+  const bool keeps = header.follow().has_keeper() || !header.client().empty();
+  const bool only_looks = follows || (header.has_inquiry() && header.inquiry().forget().empty());
+  if (keeps ? !follows || !rights.keep : !only_looks && !rights.train) {
+    const absl::Status error = absl::PermissionDeniedError(
+        keeps ? "only a shard's own key can keep jobs"
+              : "this URL or key can only follow and pull; use the workers' own");
+    return Blame(error, {Cause::kKeyRefused});
+  }
+  if (follows || header.has_hello() || header.has_picks() || header.has_values() ||
+      header.has_query() || header.has_bye() || header.has_ready() || header.has_relay() ||
+      header.has_heartbeat() || header.has_inquiry() || header.has_chunk() || header.has_ping() ||
+      header.has_collective() || header.has_rows() || header.has_fetch() ||
+      (header.roster() != 0 && header.has_member_status())) {
     return absl::OkStatus();
   }
   return Invalid("a shard does not take messages of kind %d", header.body_case());
@@ -35,13 +45,16 @@ absl::Status CheckHeader(const wire::Header& header) {
 }  // namespace
 
 void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
-                   const std::string& client) {
+                   const std::string& client, Rights rights) {
   const wire::Header& header = message.header;
-  if (const absl::Status error = CheckHeader(header); !error.ok()) {
+  if (const absl::Status error = CheckHeader(header, rights); !error.ok()) {
     return events_.Refuse(peer, error);
   }
   if (header.has_inquiry()) return AnswerInquiry(client, peer, header.inquiry());
-  const Key key = {{client, header.job(), header.slice()}, header.run()};
+  const Key key = {
+      {header.client().empty() ? client : header.client(), header.job(), header.slice()},
+      header.run()};
+  if (header.follower() > kTheShard) return HandleFollower(key, peer, message);
   if (header.has_heartbeat()) return AnswerHeartbeat(key, peer, header, now);
   if (header.has_hello()) return HandleHello(key, peer, message, now);
   const auto found = names_.find(key);
@@ -56,6 +69,12 @@ void Shard::Handle(const PeerId& peer, const Message& message, absl::Time now,
   }
 }
 
+bool Shard::idle() const {
+  return std::ranges::all_of(names_, [](const auto& entry) {
+    return !entry.second.occupied() && !entry.second.followers.empty();
+  });
+}
+
 void Shard::Tick(absl::Time now) {
   // While this shard was frozen or busy it could hear nobody, so that time counts for little.
   const absl::Duration elapsed =
@@ -64,6 +83,8 @@ void Shard::Tick(absl::Time now) {
   if (now >= swept_at_ + kSweepInterval) Sweep(now);
   for (auto entry = names_.begin(); entry != names_.end();) {
     Runs& runs = entry->second;
+    runs.followers.Age(elapsed);
+    AttendToArchive(entry->first, runs);
     runs.lobby.DropDisconnected(now);
     for (FixedJob& job : runs.jobs) {
       runs.lobby.empty() ? job.rounds().ProbeAwaited() : job.members().ProbeAll();
@@ -102,7 +123,7 @@ void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello
   }
   const absl::Status room = known ? absl::OkStatus() : CheckRoom(key, *applicant);
   if (elastic && !room.ok()) return events_.Refuse(peer, room);
-  Runs& runs = names_.try_emplace(key, events_).first->second;
+  Runs& runs = names_.try_emplace(key, events_, budget_).first->second;
   if (const absl::Status taken = MakeWay(runs, *applicant, now); !taken.ok()) {
     return events_.Refuse(peer, taken);
   }
@@ -112,9 +133,58 @@ void Shard::HandleHello(const Key& key, const PeerId& peer, const Message& hello
     return Settle(key, runs, now);
   }
   if (!runs.elastic) {
-    runs.elastic.emplace(key.first, *applicant, budget_, events_, MemoryOf(key), now - started_);
+    runs.elastic.emplace(key.first, *applicant, budget_, events_, MemoryOf(key), now - started_,
+                         runs.followers);
+    AttendToArchive(key, runs);
   }
   runs.elastic->Admit(*std::move(applicant));
+}
+
+void Shard::HandleFollower(const Key& key, const PeerId& peer, const Message& message) {
+  const wire::Header& header = message.header;
+  const uint64_t follower = header.follower();
+  auto found = names_.find(key);
+  if (!header.has_follow() &&
+      (found == names_.end() || !found->second.followers.Knows(follower, peer)))
+    return;
+  if (found == names_.end()) {
+    absl::Status flaw = ValidateName("job", header.job());
+    flaw.Update(ValidateName("run", header.run()));
+    if (!flaw.ok()) return events_.Refuse(peer, flaw);
+    ForgetOldestFailure();
+    found = names_.try_emplace(key, events_, budget_).first;
+  }
+  Runs& runs = found->second;
+  ElasticJob* const elastic = runs.elastic ? &*runs.elastic : nullptr;
+  FixedJob* const fixed = runs.jobs.empty() ? nullptr : &runs.jobs.back();
+  Membership* workers = fixed != nullptr ? &fixed->members() : nullptr;
+  if (elastic != nullptr) workers = &elastic->members();
+  if (workers != nullptr && workers->Knows(follower)) {
+    return events_.Refuse(peer, Invalid("that follower is one of the job's workers"));
+  }
+  if (header.has_fetch()) {
+    if (elastic != nullptr) return elastic->PassOn(follower, message);
+    runs.followers.PassOn(follower, message, workers);
+    return;
+  }
+  if (header.has_bye()) {
+    runs.followers.Remove(follower);
+  } else if (const absl::Status error = runs.followers.TakeFollow(peer, message); !error.ok()) {
+    return events_.Refuse(peer, error);
+  }
+  if (elastic != nullptr) elastic->HearKeeper();
+  if (!header.has_follow()) return;
+  std::optional<FollowedJob> job = fixed != nullptr ? fixed->ForFollowers() : std::nullopt;
+  runs.followers.Answer(header, elastic != nullptr ? elastic->ForFollowers() : job);
+}
+
+void Shard::AttendToArchive(const Key& key, const Runs& runs) const {
+  if (events_.archive == nullptr) return;
+  if (runs.elastic && runs.elastic->spec()->has_replication()) {
+    events_.archive->Attend(key.first, key.second, runs.elastic->spec(), runs.elastic->shard());
+  } else if (!runs.occupied() && runs.followers.CountOthersThanKeeper() > 0) {
+    events_.archive->Attend(key.first, key.second, nullptr, 0);
+  }
 }
 
 std::shared_ptr<JobMemory> Shard::MemoryOf(const Key& key) {
@@ -219,48 +289,6 @@ void Shard::AnswerHeartbeat(const Key& key, const PeerId& peer, const wire::Head
   events_.outbox->Send(peer, reply);
 }
 
-bool Shard::Forget(const std::string& client, const std::string& name) {
-  bool forgotten = false;
-  for (auto& [key, memory] : memories_) {
-    if (key.first.client != client || key.first.name != name || !memory->end) continue;
-    // Workers that are still closing would otherwise end the job again.
-    if (const auto found = names_.find(key); found != names_.end() && found->second.elastic) {
-      found->second.elastic->members().RefuseAll(
-          Blame(Precondition("the job has finished"), {Cause::kJobFinished}), events_);
-      found->second.elastic.reset();
-    }
-    *memory = {};
-    forgotten = true;
-  }
-  return forgotten;
-}
-
-void Shard::AnswerInquiry(const std::string& client, const PeerId& peer,
-                          const wire::Inquiry& inquiry) {
-  wire::ShardStatus status;
-  status.set_release(kVersion);
-  if (!inquiry.forget().empty()) status.set_forgotten(Forget(client, inquiry.forget()));
-  for (const auto& [key, runs] : names_) {
-    if (key.first.client != client) continue;
-    const auto add = [&, &own = key]() -> wire::ShardStatus::Job& {
-      wire::ShardStatus::Job& entry = *status.add_jobs();
-      entry.set_name(own.first.name);
-      entry.set_run(own.second);
-      entry.set_slice(own.first.slice);
-      return entry;
-    };
-    for (const FixedJob& job : runs.jobs) job.rounds().Describe(add());
-    if (!runs.lobby.empty()) runs.lobby.Describe(add());
-    if (runs.elastic) runs.elastic->Describe(add());
-  }
-  const absl::StatusOr<Payload> payload = lobby_budget_.Keep(Serialise(status));
-  if (!payload.ok()) return events_.Refuse(peer, payload.status());
-  Message report;
-  report.header.mutable_report();
-  report.SetPayload(*payload);
-  events_.outbox->Send(peer, report);
-}
-
 bool Shard::Route(const Key& key, Runs& runs, const PeerId& peer, const Message& message,
                   absl::Time now) const {
   if (message.header.roster() != 0) return runs.elastic && runs.elastic->Handle(peer, message, now);
@@ -304,14 +332,15 @@ void Shard::Settle(const Key& key, Runs& runs, absl::Time now) {
     return latest;
   };
   const std::optional<Roster> roster = runs.lobby.Settle(holder_heard_at, now);
-  if (roster) runs.jobs.emplace_back(key.first, *roster, budget_.ForAnotherJob(), events_);
+  if (roster)
+    runs.jobs.emplace_back(key.first, *roster, budget_.ForAnotherJob(), events_, runs.followers);
 }
 
 bool Shard::Runs::Prune(absl::Time now) {
   // Workers that return rebuild their job.
   jobs.remove_if([](const FixedJob& job) { return job.members().Deserted(); });
   if (elastic && elastic->members().Deserted()) elastic.reset();
-  return jobs.empty() && lobby.Expired(now) && !elastic;
+  return jobs.empty() && lobby.Expired(now) && !elastic && followers.empty();
 }
 
 uint64_t Shard::Runs::NumConnections() const {

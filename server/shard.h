@@ -21,6 +21,7 @@ struct ShardLimits {
 };
 
 // Does no I/O and reads no clock. Nothing that a peer sends can stop it. Not thread-safe.
+// shard_inquiries.cc has what it tells of its jobs, and shard.cc the rest.
 class Shard {
  public:
   Shard(ShardEvents events, absl::Time started, ShardLimits limits = {})
@@ -32,36 +33,42 @@ class Shard {
 
   // `client` is as in JobId.
   void Handle(const PeerId& peer, const Message& message, absl::Time now,
-              const std::string& client = "");
+              const std::string& client = "", Rights rights = {});
+  // The client's jobs, with those that have finished or are kept.
+  wire::ShardStatus Describe(const std::string& client) const;
 
   uint64_t buffered_bytes() const { return budget_.total_bytes() + lobby_budget_.total_bytes(); }
 
   // Judges conflicts and silences that have stood long enough, and forgets deserted jobs.
   void Tick(absl::Time now);
-  bool idle() const { return names_.empty(); }
+  // Whether it has no workers. It may have followers.
+  bool idle() const;
   // When Tick is next due.
-  absl::Time next_tick() const { return idle() ? absl::InfiniteFuture() : next_tick_; }
+  absl::Time next_tick() const { return names_.empty() ? absl::InfiniteFuture() : next_tick_; }
 
  private:
   using Key = std::pair<JobId, std::string>;  // With the run id.
 
   // A new run may form, and start, while the survivors of an old one are still connected.
   struct Runs {
-    explicit Runs(ShardEvents events) : lobby(events) {}
+    Runs(ShardEvents events, const Budget& budget)
+        : followers(budget, *events.outbox), lobby(events) {}
     // Drops deserted jobs. Returns whether nothing is left.
     bool Prune(absl::Time now);
-    // False if only the record of a failure is left, which counts towards no limit on jobs or
-    // connections.
+    // False if only followers or the record of a failure are left, which count towards no limit on
+    // jobs or connections.
     bool occupied() const { return !jobs.empty() || !lobby.empty() || elastic; }
     // Two for each worker, also for those yet to come. A new run takes over an old one's.
     uint64_t NumConnections() const;
 
+    Followers followers;
     Lobby lobby;
     std::list<FixedJob> jobs;
     std::optional<ElasticJob> elastic;  // In place of those two, for an elastic job.
   };
 
   void HandleHello(const Key& key, const PeerId& peer, const Message& hello, absl::Time now);
+  void HandleFollower(const Key& key, const PeerId& peer, const Message& message);
   // Fails if the name is taken by a job that is not the applicant's, and that has more to lose.
   // Otherwise it ends that job.
   absl::Status MakeWay(Runs& runs, const Applicant& applicant, absl::Time now) const;
@@ -76,7 +83,9 @@ class Shard {
                        absl::Time now);
   void AnswerInquiry(const std::string& client, const PeerId& peer, const wire::Inquiry& inquiry);
   // Lets the name of a finished job be used again. Returns whether there was one.
-  bool Forget(const std::string& client, const std::string& name);
+  absl::StatusOr<bool> Forget(const std::string& client, const wire::Inquiry& inquiry);
+  // Tells the keeper that the job is wanted, if it is.
+  void AttendToArchive(const Key& key, const Runs& runs) const;
   // Hands the message to the peer's job or lobby. Returns false if the peer must say Hello again.
   bool Route(const Key& key, Runs& runs, const PeerId& peer, const Message& message,
              absl::Time now) const;

@@ -29,6 +29,12 @@ struct JobId {
   uint32_t slice = 0;  // Each slice is a job of its own, except in metrics and status.
 };
 
+// What the key of a message's sender allows.
+struct Rights {
+  bool train = true;  // Without it, the sender can only follow jobs and list them.
+  bool keep = true;   // To be the keeper of any client's job.
+};
+
 // Neither call blocks, or calls back into the shard.
 class Outbox {
  public:
@@ -87,10 +93,11 @@ struct PhaseTimes {
 
 // How a job stands at a tick.
 struct JobReport {
-  double residual_norm = 0;             // At the lead shard: the root mean square over the ranks.
-  std::optional<double> distance = {};  // Likewise, if the ranks are replicas that send updates.
-  wire::Waiting awaited = {};           // Whom the open round is waiting for, if there is one.
-  absl::Duration waited = {};           // Since that round began.
+  double residual_norm = 0;               // At the lead shard: the root mean square over the ranks.
+  std::optional<double> distance = {};    // Likewise, if the ranks are replicas that send updates.
+  wire::Waiting awaited = {};             // Whom the open round is waiting for, if there is one.
+  absl::Duration waited = {};             // Since that round began.
+  std::vector<wire::Logged> logged = {};  // At the lead shard.
 };
 
 // Several runs of one job name may overlap. Each starts and ends once.
@@ -101,6 +108,8 @@ class ShardObserver {
   virtual void OnJobStarted(const JobId& /*job*/, const JobShape& /*shape*/, bool /*leads*/,
                             bool /*rebuilt*/) {}
   virtual void OnWorkerLost(const JobId& /*job*/, uint32_t /*rank*/) {}
+  // For a job that is not elastic, as a rank closes or is lost.
+  virtual void OnRankGone(const JobId& /*job*/, uint32_t /*rank*/, wire::Drop /*why*/) {}
   virtual void OnResending(const JobId& /*job*/, uint32_t /*messages*/) {}
   virtual void OnRoundCompleted(const JobId& /*job*/, const RoundSummary& /*summary*/) {}
   virtual void OnReport(const JobId& /*job*/, const JobReport& /*report*/) {}
@@ -123,7 +132,9 @@ class ShardObserver {
   virtual void OnMembership(const JobId& /*job*/, const wire::MembershipStatus& /*membership*/) {}
 };
 
-// Both outlive whatever holds them.
+class Archive;
+
+// All outlive whatever holds them.
 struct ShardEvents {
   void Refuse(const PeerId& peer, const absl::Status& reason) const {
     observer->OnRefused(reason);
@@ -132,6 +143,7 @@ struct ShardEvents {
 
   Outbox* outbox = nullptr;
   ShardObserver* observer = nullptr;
+  Archive* archive = nullptr;  // Null without a keeper.
 };
 
 }  // namespace thresher

@@ -25,21 +25,21 @@ struct Config {
   Config ForRoster(uint32_t own_rank, uint32_t size) const;
 
   std::string job;
-  std::string run;
-  uint32_t rank;
-  uint32_t slice;
-  double max_grad_norm;
-  absl::Duration timeout;
-  absl::Duration close_timeout;
-  std::function<bool()> interrupted;
-  int threads;
-  std::vector<Endpoint> servers;
-  std::string server_keys;  // As in the options.
-  std::vector<int> server_ranks;
+  std::string run = {};
+  uint32_t rank = 0;
+  uint32_t slice = 0;
+  double max_grad_norm = 0;
+  absl::Duration timeout = {};
+  absl::Duration close_timeout = {};
+  std::function<bool()> interrupted = nullptr;
+  int threads = 1;
+  std::vector<Endpoint> servers = {};
+  std::string server_keys = {};  // As in the options.
+  std::vector<int> server_ranks = {};
   wire::JobSpec spec;
   JobShape shape;
   Layout layout;
-  uint64_t most_pieces;                // That the back end is given at a time.
+  uint64_t most_pieces = 0;            // That the back end is given at a time.
   uint64_t chunk_bytes = kChunkBytes;  // The same on every rank, and a multiple of 4.
   bool meets_compression = true;       // See MeetCompression.
   bool offload = false;

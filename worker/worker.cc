@@ -68,7 +68,7 @@ Worker::Worker(Config config, const Method& method, std::unique_ptr<Backend> bac
       needs_weights_(method.needs_weights()),
       query_interval_(std::min(kQueryInterval, config_.timeout / 8)),
       carried_(config_, std::move(backend), method.FirstPlan(config_.shape)) {
-  if (config_.elastic()) roster_client_.emplace(config_, incarnation, outbox_, log_);
+  if (config_.elastic()) roster_client_.emplace(config_, incarnation, result_log_, outbox_, log_);
 }
 
 absl::Status Worker::Push(std::span<const size_t> tensors, const Buffer& buffer) {
@@ -213,6 +213,7 @@ void Worker::Attend(absl::Time now) {
   if (ended()) return;
   if (engine_) engine_->NoteTime(now);
   rows_->Tick(now);
+  donor_.Expire(now);
   if (roster_client_) AttendToRoster(now);
 }
 
@@ -269,10 +270,12 @@ absl::StatusOr<StepStats> Worker::Finish(double* residual_norm) {
   if (live) engine_->EndRound();
   if (roster_client_) {
     last_roster_ = live ? engine_->roster() : 0;
-    roster_client_->Commit(carried_.progress().assignment.threshold, ticked_);
-    if (!unsent_ || !unsent_->deferred) roster_client_->NoteApplied();
-    carried_.progress().step = roster_client_->result_log().committed().step;
+    roster_client_->Commit(carried_.progress().assignment.threshold, donor_.InDemand(ticked_));
+    carried_.progress().step = result_log_.committed().step;
+  } else if (result_log_.committed().history != 0) {
+    result_log_.Pass(session().roster_id(), stats->skipped, joint_status_.steps());
   }
+  if (!unsent_ || !unsent_->deferred) NoteApplied();
   THRESHER_RETURN_IF_ERROR(Check(CloseStep()));
   return stats;
 }
@@ -322,6 +325,13 @@ absl::Status Worker::LoadState(const ClientState& state) {
 void Worker::SetTrainingStep(uint64_t step) {
   training_step_ = step;
   if (roster_client_) roster_client_->SetTrainingStep(step);
+}
+
+void Worker::NoteNewWeights(std::optional<uint64_t> steps) {
+  const uint64_t history = Mix(session().roster_id() ^ round()) | 1;
+  result_log_.Reset(
+      steps ? Position{round(), carried_.progress().step, history, session().roster_id(), *steps}
+            : Position());
 }
 
 void Worker::SetReplicaStatus(wire::ReplicaStatus own, wire::Effort effort) {
@@ -374,6 +384,12 @@ absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& mes
                               absl::Time now) {
   THRESHER_RETURN_IF_ERROR(message.status());
   if (message->header.has_rows()) return rows_->Take(message->header.rows());
+  if (message->header.has_fetch() &&
+      message->header.fetch().verdict() == wire::Fetch::VERDICT_ASKED) {
+    THRESHER_ASSIGN_OR_RETURN(std::optional<Message> answer, donor_.Answer(*message, now));
+    if (answer) session().Post(shard, *std::move(answer));
+    return absl::OkStatus();
+  }
   if (roster_client_) return DispatchElastic(shard, *message, now);
   THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, *message, now));
   if (moved) progressed_ = now;
@@ -382,7 +398,7 @@ absl::Status Worker::Dispatch(uint32_t shard, const absl::StatusOr<Message>& mes
 
 bool Worker::exchanging() const {
   if (stage_ != Stage::kBegun) return false;
-  if (roster_client_ && !collective_) return roster_client_->result_log().next() == nullptr;
+  if (roster_client_ && !collective_) return result_log_.next() == nullptr;
   return engine_ && engine_->in_round() && !engine_->complete();
 }
 
@@ -460,7 +476,8 @@ absl::Status Worker::Attempt() {
       THRESHER_RETURN_IF_ERROR(backend.BeginScan(exchange.Open(carried_.progress())));
     if (scans_late() || unscanned_) THRESHER_RETURN_IF_ERROR(backend.Scan(input_.gradient));
   }
-  THRESHER_RETURN_IF_ERROR(engine_->StartStep(backend, input_, carried_.progress().step));
+  THRESHER_RETURN_IF_ERROR(
+      engine_->StartStep(backend, input_, carried_.progress().step, result_log_.committed()));
   finite_ = exchange.finite();
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "common/log.h"
 #include "worker/config.h"
+#include "worker/elastic/donor.h"
 #include "worker/elastic/roster_client.h"
 #include "worker/round/pushed_buffers.h"
 #include "worker/round/round_engine.h"
@@ -105,6 +106,14 @@ class Worker {
   const LinkLoad& link_load() const { return link_load_; }
   absl::Duration RoundTrip() const { return session().RoundTrip(); }
   RowLease& rows() { return *rows_; }
+
+  // What it gives to followers, and in an elastic job to other workers.
+  Donor& donor() { return donor_; }
+  const ResultLog& result_log() const { return result_log_; }
+  void NoteApplied() { result_log_.NoteApplied(); }
+  // In a fixed job: the shared weights have been replaced on all workers alike, and stand for that
+  // many steps. Without any, they are about to be, and it gives followers nothing until then.
+  void NoteNewWeights(std::optional<uint64_t> steps);
 
   // A step that sends a replica's unsent change, in place of a gradient and a residual. The pieces
   // stay valid until it ends.
@@ -203,6 +212,8 @@ class Worker {
   const absl::Duration query_interval_;
   std::vector<Outgoing> outbox_;
   CarriedState carried_;
+  ResultLog result_log_;
+  Donor donor_{result_log_};
   std::unique_ptr<RoundEngine> engine_;  // Only an elastic job's may be null.
   std::optional<RosterClient> roster_client_;
   std::optional<RowLease> rows_;  // Set once there is a session.

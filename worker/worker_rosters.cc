@@ -53,7 +53,7 @@ absl::Status Worker::Forfeit() {
 
 absl::Status Worker::FollowRoster() {
   const wire::Roster* roster = roster_client_->roster();
-  carried_.progress().step = roster_client_->result_log().committed().step;
+  carried_.progress().step = result_log_.committed().step;
   if (engine_ && (roster == nullptr || roster->id() != engine_->roster())) {
     if (engine_->HasSentAll()) sent_in_.push_back(engine_->roster());
     engine_.reset();
@@ -83,23 +83,21 @@ absl::Status Worker::DispatchElastic(uint32_t shard, const Message& message, abs
   if (header.has_rejoin() && shard == config_.shape.lead_shard()) roster_client_->Amend();
   engine_->session().NoteRowsDealt(session().rows_dealt());  // Its Hello may be the first to come.
   THRESHER_ASSIGN_OR_RETURN(const bool moved, engine_->Handle(shard, message, now));
-  const ResultLog& result_log = roster_client_->result_log();
-  if (moved && !collective_ && engine_->complete() && result_log.next() == nullptr) {
+  if (moved && !collective_ && engine_->complete() && result_log_.next() == nullptr) {
     roster_client_->Append(
-        engine_->MakeRecord(result_log.committed(), roster_client_->roster()->job()));
+        engine_->MakeRecord(result_log_.committed(), roster_client_->roster()->job()));
   }
   return absl::OkStatus();
 }
 
 absl::Status Worker::AttemptInRoster() {
-  const ResultLog& result_log = roster_client_->result_log();
   if (!exchanging() || collective_ || roster_client_->status().fetching()) return absl::OkStatus();
   // A replica has weights to catch up first, and asks to join by itself.
   if (!config_.spec.has_replication() && roster_client_->adrift()) {
     roster_client_->AskToJoin(RosterClient::Terms::kAnywhere);
   }
   if (!engine_ || engine_->in_round()) return absl::OkStatus();
-  const Position& position = result_log.committed();
+  const Position& position = result_log_.committed();
   THRESHER_ASSERT(position.round == engine_->session().round());
   // The round that it has passed over may have counted what it sent.
   if (std::exchange(attempted_at_, position) != position && !sent_in_.empty()) {
@@ -122,9 +120,8 @@ void Worker::TakeFirstPlan() {
 }
 
 absl::StatusOr<StepStats> Worker::CommitRecord() {
-  THRESHER_ASSIGN_OR_RETURN(
-      const Results results,
-      Results::Open(roster_client_->result_log().next()->bytes, config_.shape));
+  THRESHER_ASSIGN_OR_RETURN(const Results results,
+                            Results::Open(result_log_.next()->bytes, config_.shape));
   joint_status_ = results.header.replica_status();
   const bool counted = std::ranges::count(sent_in_, results.header.roster()) > 0;
   const Gradient nothing = Idle(input_.gradient);
@@ -152,8 +149,7 @@ bool Worker::IsReleasedFromRosters() {
   if (engine_) return engine_->session().released();
   if (!roster_client_->adrift()) roster_client_->StandBy();
   const wire::RosterUpdate* update = roster_client_->update();
-  return roster_client_->result_log().Find(roster_client_->result_log().head().round - 1) ==
-             nullptr ||
+  return result_log_.Find(result_log_.head().round - 1) == nullptr ||
          (update != nullptr && !update->mending());
 }
 

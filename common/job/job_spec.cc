@@ -12,6 +12,7 @@
 #include "common/hash.h"
 #include "common/job/limits.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/wire/codec.h"
 
 namespace thresher {
@@ -132,7 +133,8 @@ std::vector<std::pair<std::string, std::string>> Describe(const wire::JobSpec& s
       {"decay", Shortest(replica.decay())},
       {"the outer step", replica.automatic() ? "automatic" : "as given"},
       {"num_slices", absl::StrCat(std::max(1U, spec.num_slices()))},
-      {"servers", Quote(absl::StrJoin(spec.servers(), ","))},
+      // Workers may know a single shard by different names. With several, the order matters.
+      {"servers", spec.servers_size() == 1 ? "one" : Quote(absl::StrJoin(spec.servers(), ","))},
       {"method", Quote(spec.method())},
       {"method_options", Quote(absl::StrJoin(options, ",", absl::PairFormatter("=")))},
       {"compression", DescribeCompression(spec)},
@@ -275,6 +277,8 @@ const char* NameOf(WireType type) {
 }
 
 absl::Status ValidateName(absl::string_view field, const std::string& name) {
+  // Names are shown in logs and metrics.
+  if (WithoutUrlKeys(name) != name) return Invalid("%s is a URL; expected a name", field);
   if (name.size() > kMaxJobNameBytes) {
     return Invalid("%s has %d bytes; the limit is %d", field, name.size(), kMaxJobNameBytes);
   }
@@ -321,6 +325,10 @@ std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire
   return Difference{"the layout", LayoutLine(first, line), LayoutLine(second, line)};
 }
 
+uint32_t LeadShard(const std::string& job, uint32_t num_shards) {
+  return static_cast<uint32_t>(HashText(job) % num_shards);
+}
+
 JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
     : world_size_(spec.world_size()),
       num_slices_(std::max(1U, spec.num_slices())),
@@ -328,7 +336,7 @@ JobShape::JobShape(const std::string& name, const wire::JobSpec& spec)
       grain_(GrainOf(spec)),
       stripes_(CountGrains(spec, grain_), static_cast<uint32_t>(spec.servers_size()),
                CountAt(spec.density(), num_values_) / grain_, grain_),
-      lead_shard_(static_cast<uint32_t>(HashText(name) % stripes_.num_shards())),
+      lead_shard_(LeadShard(name, stripes_.num_shards())),
       wire_(FromWire(spec.wire()).value()),
       picking_(spec.scheme().picking()),
       summing_(spec.scheme().summing()),

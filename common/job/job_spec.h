@@ -44,6 +44,8 @@ struct Difference {
 };
 std::optional<Difference> FirstDifference(const wire::JobSpec& first, const wire::JobSpec& second);
 
+uint32_t LeadShard(const std::string& job, uint32_t num_shards);
+
 // The sizes, counts and roles that follow from a valid spec. Workers and shards derive the same.
 class JobShape {
  public:

@@ -94,7 +94,17 @@ inline constexpr uint64_t kFetchBytes = uint64_t{32} << 10;
 inline constexpr uint64_t kMaxFetchBytesHeld = uint64_t{64} << 20;
 inline constexpr uint64_t kFetchOverheadBytes = 512;
 
-// The elastic jobs that a shard remembers after their workers have gone. Each takes under 1 KiB.
+// Of one job. A shard answers each ten times a second.
+inline constexpr size_t kMaxFollowers = 256;
+// A follower gets the model's untrained tensors in snapshots of this size, so that no worker has to
+// copy a large frozen model at once.
+inline constexpr uint64_t kSnapshotTensorBytes = uint64_t{64} << 20;
+
+// The names that a job may log. They travel with heartbeats, and are in metric labels.
+inline constexpr size_t kMaxLoggedNames = 16;
+inline constexpr size_t kMaxLoggedNameBytes = 64;
+
+// The elastic jobs that a shard remembers after their workers have gone. Each takes under 3 KiB.
 inline constexpr size_t kMaxRememberedJobs = 1U << 14;
 
 // At its own pace, a worker that has taken this many steps since the last result waits for the

@@ -13,6 +13,9 @@ namespace thresher {
 // Header.roster in an elastic job, for a message that belongs to no round.
 inline constexpr uint32_t kNoRoster = 1;
 
+// Fetch.worker for what a shard gives itself.
+inline constexpr uint64_t kTheShard = 1;
+
 // Header.roster for the rounds of the roster with that id.
 inline uint32_t RosterTag(uint64_t id) { return static_cast<uint32_t>(id) | 2; }
 

@@ -1,7 +1,10 @@
 #include "common/net/endpoint.h"
 
+#include <algorithm>
+
 #include "common/net/key_text.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace thresher {
 
@@ -17,6 +20,9 @@ absl::StatusOr<std::vector<std::string>> ReadServerKeys(const std::string& sourc
 absl::StatusOr<std::vector<Endpoint>> Endpoint::FromOptions(const std::vector<std::string>& servers,
                                                             const std::string& key,
                                                             const std::string& server_keys) {
+  if (std::ranges::any_of(servers, [](const auto& text) { return WithoutUrlKeys(text) != text; })) {
+    return Invalid("servers is a URL; give that as url, or as THRESHER_URL");
+  }
   if (key.empty() != server_keys.empty()) {
     return Invalid("encryption needs both key and server_keys, and only one of them is set");
   }

@@ -145,6 +145,8 @@ std::string PublicKeyOf(const std::string& secret_key) {
 
 std::string FormatPublicKey(const std::string& public_key) { return Format(kPublic, public_key); }
 
+std::string FormatSecretKey(const std::string& secret_key) { return Format(kSecret, secret_key); }
+
 std::string KeyFromHex(absl::string_view digits) {
   std::string key;
   for (; digits.size() >= 2; digits.remove_prefix(2)) {

@@ -18,6 +18,7 @@ absl::StatusOr<std::string> ReadSecretKey(absl::string_view field, const std::st
 
 std::string PublicKeyOf(const std::string& secret_key);
 std::string FormatPublicKey(const std::string& public_key);
+std::string FormatSecretKey(const std::string& secret_key);
 // `digits` are hexadecimal. Abseil has no function for this that all its releases allow.
 std::string KeyFromHex(absl::string_view digits);
 

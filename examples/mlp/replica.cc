@@ -82,6 +82,7 @@ void Train(const Settings& settings) {
     const float decay = 1 - static_cast<float>(replica.step()) / static_cast<float>(settings.steps);
     model.Update(0.001F * static_cast<float>(settings.batch_size) * decay, 0.9F);
     OrThrow(replica.AfterStep());
+    OrThrow(replica.Log("loss", loss));
     if (!settings.report) continue;
     absl::PrintF(R"({"step": %d, "loss": %.4f, "workers": %d})"
                  "\n",

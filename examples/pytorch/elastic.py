@@ -1,9 +1,9 @@
 """A small CNN on Fashion-MNIST, trained by workers that come and go.
 
-Start a shard with `thresher serve`. Then start this, kill it and start it again, as often as you
-like, while at least one copy lives:
+Start a hub with `thresher up --dir hub`, and run the line that it prints. Then start this on any
+machines, kill it and start it again, as often as you like:
 
-    THRESHER_SERVERS=127.0.0.1:7470 THRESHER_JOB=first python examples/pytorch/elastic.py
+    THRESHER_JOB=first python examples/pytorch/elastic.py
 """
 
 import argparse
@@ -25,10 +25,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=cnn.DATA)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--stay", action="store_true", help="do not exit at the end")
     args = parser.parse_args()
     # Leaving the `with` below tells the shards, so that the others need not wait for a verdict.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
     images, labels = cnn.load(args.data, "train")
     model = cnn.make_model()
@@ -51,6 +50,7 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             scheduler.step()
+            replica.log(loss=loss)
             if replica.step // 50 > shown:
                 shown = replica.step // 50
                 line = f"step {replica.step}  loss {loss.item():.3f}  workers {replica.workers}"
@@ -61,8 +61,6 @@ def main() -> None:
     with torch.no_grad():
         guesses = torch.cat([model.eval()(part).argmax(1) for part in images.split(500)])
     print(f"accuracy {(guesses == labels).float().mean():.4f}", flush=True)
-    if args.stay:  # A Deployment would start it again, only to be told that the job has finished.
-        signal.pause()
 
 
 if __name__ == "__main__":

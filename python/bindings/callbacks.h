@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "python/bindings/arrays.h"
 #include "thresher/handover.h"
+#include "thresher/model.h"
 #include "thresher/notes.h"
 #include "thresher/site.h"
 
@@ -18,12 +19,16 @@ namespace thresher::python {
 // Construct and destroy it with the GIL held.
 class Callbacks {
  public:
-  // Each is None, or has the methods of thresher._handover.Handover or of thresher._replica.Notes,
-  // or is a function as in SiteOptions.
-  Callbacks(nanobind::object handover, nanobind::object notes, nanobind::object gather)
-      : handover_(std::move(handover)), notes_(std::move(notes)), gather_(std::move(gather)) {}
+  // Each is None, or has the methods of thresher._handover.Handover, thresher._replica.Notes or
+  // thresher._model.Untrained, or is a function as in SiteOptions.
+  Callbacks(nanobind::object handover, nanobind::object notes, nanobind::object untrained,
+            nanobind::object gather)
+      : handover_(std::move(handover)),
+        notes_(std::move(notes)),
+        untrained_(std::move(untrained)),
+        gather_(std::move(gather)) {}
 
-  // This outlives the results of these three.
+  // This outlives what these four bind.
   Notes BindNotes() {
     if (notes_.is_none()) return {};
     using Values = nanobind::ndarray<const float, nanobind::c_contig, nanobind::device::cpu>;
@@ -70,10 +75,29 @@ class Callbacks {
                     return absl::OkStatus();
                   });
                 },
-            .describe =
-                [this] {
-                  return Calling([&]() -> Text { return TextOf(handover_.attr("describe")()); });
-                }};
+            .describe = nullptr};
+  }
+
+  void BindUntrained(Model& model) {
+    if (untrained_.is_none()) return;
+    model.fingerprints = [this] {
+      return Calling([&]() -> absl::StatusOr<std::vector<uint64_t>> {
+        return nanobind::cast<std::vector<uint64_t>>(untrained_.attr("fingerprints")());
+      });
+    };
+    model.read = [this](uint64_t tensor) {
+      return Calling([&]() -> absl::StatusOr<std::string> {
+        using Bytes = nanobind::ndarray<const uint8_t, nanobind::c_contig, nanobind::device::cpu>;
+        const auto bytes = nanobind::cast<Bytes>(untrained_.attr("read")(tensor));
+        return std::string(bytes.data(), bytes.data() + bytes.size());
+      });
+    };
+    model.write = [this](uint64_t tensor, absl::string_view bytes) {
+      return Calling([&] {
+        untrained_.attr("write")(tensor, Lend(bytes.data(), bytes.size()));
+        return absl::OkStatus();
+      });
+    };
   }
 
   decltype(SiteOptions::gather) BindGather() {
@@ -97,15 +121,15 @@ class Callbacks {
     if (raised && !status.ok()) throw nanobind::python_error(*std::move(raised));
   }
 
- private:
-  static nanobind::bytes BytesOf(absl::string_view text) {
-    return nanobind::bytes(text.data(), text.size());
-  }
-  static std::string TextOf(const nanobind::object& object) {
-    const auto bytes = nanobind::cast<nanobind::bytes>(object);
-    return {bytes.c_str(), bytes.size()};
+  // A NumPy array of those bytes, which the callee may only read, and only during its call.
+  static nanobind::object Lend(const void* data, size_t size) {
+    static uint8_t none = 0;  // NumPy takes no null pointer.
+    using Bytes = nanobind::ndarray<nanobind::numpy, uint8_t>;
+    return Bytes(size > 0 ? const_cast<void*>(data) : &none, {size})
+        .cast(nanobind::rv_policy::reference);
   }
 
+  // Runs `call` with the GIL, and keeps what it raises for Rethrow.
   template <typename Call>
   auto Calling(Call call) -> decltype(call()) {
     const nanobind::gil_scoped_acquire gil;
@@ -120,8 +144,18 @@ class Callbacks {
     }
   }
 
+ private:
+  static nanobind::bytes BytesOf(absl::string_view text) {
+    return nanobind::bytes(text.data(), text.size());
+  }
+  static std::string TextOf(const nanobind::object& object) {
+    const auto bytes = nanobind::cast<nanobind::bytes>(object);
+    return {bytes.c_str(), bytes.size()};
+  }
+
   nanobind::object handover_;
   nanobind::object notes_;
+  nanobind::object untrained_;
   nanobind::object gather_;
   std::optional<nanobind::python_error> raised_;
 };

@@ -11,6 +11,7 @@
 #include "common/log.h"
 #include "python/bindings/client.h"
 #include "python/bindings/errors.h"
+#include "python/bindings/follower.h"
 #include "python/bindings/recipe.h"
 #include "python/bindings/records.h"
 #include "python/bindings/replica.h"
@@ -96,6 +97,7 @@ void Bind(nb::module_& module) {
   BindRecords(module);
   BindClient(module);
   BindReplica(module);
+  BindFollower(module);
   BindRecipe(module);
 }
 

@@ -22,6 +22,7 @@ void BindOptions(nb::module_& module) {
   nb::class_<ClientOptions> options(module, "Options");
   options.def(nb::init<>())
       .def_rw("servers", &ClientOptions::servers)
+      .def_rw("url", &ClientOptions::url)
       .def_rw("job", &ClientOptions::job)
       .def_rw("run", &ClientOptions::run)
       .def_rw("rank", &ClientOptions::rank)

@@ -1,5 +1,6 @@
 #include "python/bindings/replica.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -49,10 +50,10 @@ class PyReplica : public Guarded<Replica> {
  public:
   PyReplica(ReplicaOptions options, const std::vector<std::string>& names,
             const std::vector<Exported>& exported, const std::vector<Part>& parts,
-            nb::object handover, nb::object notes, nb::object gather)
+            nb::object handover, nb::object notes, nb::object untrained, nb::object gather)
       : Guarded("replica"),
         weights_(exported),
-        callbacks_(std::move(handover), std::move(notes), std::move(gather)) {
+        callbacks_(std::move(handover), std::move(notes), std::move(untrained), std::move(gather)) {
     std::vector<Weights> weights;
     weights.reserve(names.size());
     for (size_t i = 0; i < names.size(); ++i) {
@@ -62,6 +63,7 @@ class PyReplica : public Guarded<Replica> {
     options.interrupted = Interrupter();
     options.handover = callbacks_.BindHandover();
     options.notes = callbacks_.BindNotes();
+    callbacks_.BindUntrained(options.model);
     held_.emplace(Checked(Watching([&] { return Replica::Create(options, weights); })));
   }
   ~PyReplica() override { held_.reset(); }
@@ -106,6 +108,22 @@ auto Blocking(Result (Replica::*method)(Arguments...)) {
 }
 
 void BindOptions(nb::module_& module) {
+  using Numbers = std::vector<uint64_t>;
+  nb::class_<ModelTensor>(module, "ModelTensor")
+      .def(
+          "__init__",
+          [](ModelTensor* self, std::vector<std::string> keys, Numbers shape, Numbers strides,
+             std::string dtype, uint64_t size_bytes, uint64_t place_in_notes) {
+            new (self) ModelTensor{std::move(keys),  std::move(shape), std::move(strides),
+                                   std::move(dtype), size_bytes,       place_in_notes};
+          },
+          nb::arg("keys"), nb::arg("shape"), nb::arg("strides") = Numbers(), nb::arg("dtype") = "",
+          nb::arg("size_bytes") = 0, nb::arg("place_in_notes") = 0)
+      .def_ro("keys", &ModelTensor::keys)
+      .def_ro("shape", &ModelTensor::shape)
+      .def_ro("strides", &ModelTensor::strides)
+      .def_ro("dtype", &ModelTensor::dtype)
+      .def_ro("place_in_notes", &ModelTensor::place_in_notes);
   nb::class_<ReplicaOptions, ClientOptions> options(module, "ReplicaOptions");
   options.def(nb::init<>())
       .def_prop_rw(
@@ -133,6 +151,12 @@ void BindOptions(nb::module_& module) {
       .def("join_site",
            [](ReplicaOptions& o, int rank, int size, const std::string& host, double patience) {
              o.site = {rank, size, host, nullptr, absl::Seconds(patience)};
+           })
+      .def("describe_model",
+           [](ReplicaOptions& o, std::map<std::string, ModelTensor> trained,
+              std::vector<ModelTensor> untrained) {
+             o.model.trained = std::move(trained);
+             o.model.untrained = std::move(untrained);
            })
       .def_rw("syncs_edits", &ReplicaOptions::syncs_edits)
       .def_rw("offload", &ReplicaOptions::offload)
@@ -236,13 +260,17 @@ void BindReplica(nb::module_& module) {
   using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
   nb::class_<PyReplica>(module, "Replica")
       .def(nb::init<ReplicaOptions, const std::vector<std::string>&, const std::vector<Exported>&,
-                    const std::vector<Part>&, nb::object, nb::object, nb::object>(),
+                    const std::vector<Part>&, nb::object, nb::object, nb::object, nb::object>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none())
+           nb::arg().none(), nb::arg().none())
       .def("rebind", &PyReplica::Rebind)
       .def("before_step", &PyReplica::BeforeStep)
       .def("after_step", Blocking(&Replica::AfterStep))
       .def("set_samples", Blocking(&Replica::SetSamples))
+      .def("log",
+           [](PyReplica& self, const std::string& name, double value) {
+             Check(self.With([&](Replica& r) { return r.Log(name, value); }));
+           })
       .def("limit_rates",
            [](PyReplica& self, std::vector<float> rates) {
              return self.Interruptibly([&](Replica& r) {
@@ -290,7 +318,7 @@ void BindReplica(nb::module_& module) {
              return self.With([](Replica& r) {
                return std::tuple(r.step(), r.stats(), r.sent_bytes(), r.received_bytes(),
                                  r.workers(), r.member(), r.stop_requested(), r.left_out(),
-                                 r.skipped_steps());
+                                 r.skipped_steps(), r.finished());
              });
            })
       .def("format",

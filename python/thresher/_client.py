@@ -33,7 +33,8 @@ class Client:
     def __init__(
         self,
         *,
-        servers: str | Sequence[str],
+        servers: str | Sequence[str] | None = None,
+        url: str | None = None,
         tensors: Mapping[str, int],
         job: str = _DEFAULT.job,
         run: str = _DEFAULT.run,
@@ -62,11 +63,14 @@ class Client:
         min_workers: int = _DEFAULT.min_workers,
         grace: float | None = None,
     ) -> None:
+        if servers is None and url is None:
+            url = _options.from_environment({}).get("url")
         options = _core.Options()
         _options.fill(
             options,
             {
                 "servers": servers,
+                "url": url,
                 "job": job,
                 "run": run,
                 "rank": rank,

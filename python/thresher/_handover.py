@@ -9,7 +9,7 @@ from thresher import _core, _data
 
 
 class Handover:
-    """The objects in `state=`. The native replica calls the last three methods."""
+    """The objects in `state=`. The native replica calls the last two methods."""
 
     def __init__(self, objects: Mapping[str, Any] | None) -> None:
         self._objects = dict(objects or {})
@@ -20,7 +20,7 @@ class Handover:
 
     def check(self) -> None:
         """Raises now what would otherwise fail when a newcomer comes."""
-        self.save(_core.Part.WHOLE, self.describe())
+        self.save(_core.Part.WHOLE, b"")
 
     def save(self, part: _core.Part, note: bytes) -> bytes:
         chosen = {} if part == _core.Part.BULK else self._objects
@@ -29,6 +29,3 @@ class Handover:
     def load(self, part: _core.Part, data: bytes) -> None:
         for name, state in _data.loads(data).items():
             self._objects[name].load_state_dict(state)
-
-    def describe(self) -> bytes:
-        return b""

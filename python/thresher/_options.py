@@ -8,6 +8,7 @@ from typing import Any
 from thresher import _core, _fields
 
 KEYS = ("key", "server_keys")
+SHARDS = ("servers", "url")  # Either says where running shards are.
 PLACE = frozenset({"rank", "world_size"})
 _NAMES = {name for name, each in vars(_core.Options).items() if isinstance(each, property)}
 _FORMAT = {"compression", "density", "grain", "wire", "method", "topology"}
@@ -41,9 +42,22 @@ def with_format_of_hook(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "compression": None, "density": options.density, "wire": options.wire}
 
 
-def from_environment(*names: str) -> dict[str, str]:
-    """Those of the options for which a variable such as THRESHER_SERVERS is set."""
-    return {name: text for name, text in _core.options_from_environment().items() if name in names}
+def from_environment(given: Mapping[str, Any]) -> dict[str, str]:
+    """The options that variables such as THRESHER_SERVERS set, unless `given` overrides them.
+
+    A URL stands for the servers and the keys together, so it is never mixed with either.
+    """
+    overridden = set(only_given(given))
+    if "url" in overridden:
+        overridden |= {"servers", *KEYS}
+    if "servers" in overridden:
+        overridden.add("url")
+    found = _core.options_from_environment()
+    return {name: text for name, text in found.items() if name not in overridden}
+
+
+def has_shards(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in SHARDS)
 
 
 def numbers_from_environment(prefix: str) -> dict[str, int]:
@@ -55,6 +69,8 @@ def numbers_from_environment(prefix: str) -> dict[str, int]:
 def _native(name: str, value: Any) -> object:
     if name in KEYS:
         return _fields.key_source(name, value)
+    if name == "url" and not isinstance(value, str):  # It holds a secret, so it is not shown.
+        raise TypeError(f"url is a {type(value).__name__}; expected text")
     if name == "servers" and isinstance(value, str):
         return [value]
     if value is None:

@@ -7,9 +7,10 @@ import functools
 import numbers
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, SupportsFloat
 
 from thresher import _core, _dlpack, _errors, _fields, _options, _replica_state, _state
+from thresher._model import Model
 from thresher._schedules import Schedules
 from thresher._site import SiteOptions
 
@@ -31,6 +32,7 @@ class _Progress(NamedTuple):
     stop_requested: bool
     left_out: bool
     skipped_steps: int
+    finished: bool
 
 
 class Notes(Protocol):
@@ -46,8 +48,8 @@ class Replica:
 
     Call `after_step` after each step, and `finish` at the end. The constructor waits for the other
     workers, and if their weights differ, all get rank 0's. docs/replicas.md describes the options,
-    which include those of `Client`. `servers`, `job`, `run`, `rank`, `world_size` and the keys
-    default to the environment's.
+    which include those of `Client`. `url`, `servers`, `job`, `run`, `rank`, `world_size` and the
+    keys default to the environment's.
 
     With `elastic=True` it may instead get the weights of a job that is under way. `state` names
     objects with `state_dict` and `load_state_dict` that it then gets too, as they were within step
@@ -95,6 +97,7 @@ class Replica:
             handover = weakref.proxy(options.pop("_handover", self._handover))
             handover.check()
         notes: Notes | None = weakref.proxy(options.pop("_notes")) if "_notes" in options else None
+        model: Model | None = options.pop("_model", None)
         own = {
             "starts_later": options.pop("_starts_later", False),
             "syncs_edits": options.pop("_syncs_edits", True),
@@ -125,7 +128,13 @@ class Replica:
         _dlpack.free_cached_memory()
         parts = [None] * len(named) if site is None else _join_site(native, site, self._names)
         gather = None if site is None else site.gather
-        self._native = _core.Replica(native, self._names, exported, parts, handover, notes, gather)
+        # A site's arrays are only parts, whose shapes say nothing of the whole.
+        trained, untrained = model or Model.of_arrays(named if site is None else {})
+        native.describe_model(trained, [] if untrained is None else untrained.forms())
+        untrained = None if untrained is None else weakref.proxy(untrained)
+        self._native = _core.Replica(
+            native, self._names, exported, parts, handover, notes, untrained, gather
+        )
         self._samples = samples
         self._finished = False
         self._format = self._native.format()
@@ -136,6 +145,11 @@ class Replica:
     def step(self) -> int:
         """The optimizer's steps so far, across checkpoints. After `finish`, the most of any."""
         return self._progress.step
+
+    @property
+    def finished(self) -> bool:
+        """After `finish`, and for a worker that has come after the job's end. It takes no step."""
+        return self._progress.finished
 
     @property
     def workers(self) -> int:
@@ -222,6 +236,16 @@ class Replica:
         notes.unused = [name in unused for name in self._names]
         notes.loss_scale, notes.norm = loss_scale, norm
         return self._before_step(gradients, notes, stream)
+
+    def log(self, **numbers: SupportsFloat) -> None:
+        """Numbers for `thresher status`, the hub's page and the metrics, such as `loss=0.31`.
+
+        Those show the mean over the workers and the last second. A job has up to 16 names. It
+        needs no other rank, and in a site only the first rank's numbers count.
+        """
+        values = {name: _as_float(name, each) for name, each in numbers.items()}
+        for name, value in values.items():
+            self._native.log(name, value)
 
     def sync(self) -> None:
         """Every worker calls it, and all then hold the exact mean of their own weights.
@@ -399,15 +423,23 @@ def _positive(name: str, value: float | None) -> float | None:
     return None if value is None else float(value)
 
 
+def _as_float(name: str, value: Any) -> float:
+    plain = value.detach() if getattr(value, "requires_grad", False) else value
+    if not isinstance(plain, str) and hasattr(plain, "__float__"):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(plain)
+    raise TypeError(f"{name} is a {type(value).__name__}; expected a single number")
+
+
 def _native_options(own: Mapping[str, Any], given: Mapping[str, Any]) -> _core.ReplicaOptions:
     """`own` has a replica's own options, and `given` a client's. C++ fills in the defaults."""
     options = _core.ReplicaOptions()
-    _options.fill(options, _core.options_from_environment())
+    _options.fill(options, found := _options.from_environment(given))
     for name in _options.PLACE:
         if given.get(name) is None and (number := _core.launcher_number(name.upper())) is not None:
             setattr(options, name, number)
-    if not options.servers and given.get("servers") is None:
-        raise ValueError("a replica needs servers=, or THRESHER_SERVERS")
+    if not _options.has_shards({**given, **found}):
+        raise ValueError("a replica needs url= or servers=, or THRESHER_URL or THRESHER_SERVERS")
     _fields.assign(options, _options.only_given(own))
     _options.fill(options, given)
     return options

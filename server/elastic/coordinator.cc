@@ -90,6 +90,11 @@ void Coordinator::Age(absl::Duration elapsed, uint64_t round, std::span<const ui
     AgeLate(elapsed, view.awaited, view.ready);
   }
   AgeCutOff(elapsed);
+  if (!memory_.end && (keeper_ != 0 || LacksKeeper())) {
+    const View view = Look();
+    const bool ending = AreAllDone(view) || KeeperHasEnd(view);
+    keeper_stalled_ = ending ? keeper_stalled_ + elapsed : absl::ZeroDuration();
+  }
   Settle();
 }
 
@@ -134,6 +139,12 @@ Coordinator::View Coordinator::LookAtHead() const {
     view.training_step = has_replicas_ ? furthest->status.training_step() : view.head.step;
     view.final_weights = furthest->status.final_weights();
   }
+  if (const Position kept = FromWire(kept_.position());
+      !running_ && view.job != 0 && kept.job == view.job && view.head.IsBehind(kept)) {
+    view.head = kept;
+    view.training_step = kept_.step();
+    view.final_weights = kept_.final_weights();
+  }
   return view;
 }
 
@@ -157,6 +168,9 @@ Coordinator::View Coordinator::Look() const {
       // A member whose sync was interrupted stands by for a moment. The job must not end meanwhile.
       view.awaited.push_back(worker);
     }
+  }
+  if (view.donors.empty() && kept_job() != 0 && FromWire(kept_.position()) == view.head) {
+    view.donors.push_back(keeper_);
   }
   if (last_roster_ == 0 && age_ < silence_limit_) view.unheard = CountUnheard();
   // Those who only want to finish need no help.
@@ -186,7 +200,7 @@ uint64_t Coordinator::ChooseJob() const {
     best = std::max(best, {{just_started && earlier, has_name, current, candidate.position().step},
                            candidate.job()});
   }
-  return best.second;
+  return KeeperHasName(best.second) ? kept_job() : best.second;
 }
 
 // Between positions that are equally far, the later roster's wins: the other is that of a worker
@@ -205,7 +219,8 @@ const Coordinator::Candidate* Coordinator::FindFurthest(uint64_t job) const {
 }
 
 Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View& view) const {
-  if (view.job != 0 && view.job == memory_.job()) {
+  if (KeeperRefuses()) return wire::RosterUpdate::REJECTION_KEPT;
+  if (view.job != 0 && (view.job == memory_.job() || view.job == kept_job())) {
     if (view.IsForeign(candidate)) return wire::RosterUpdate::REJECTION_OTHER_JOB;
   } else if (candidate.job() == view.job && age_ >= silence_limit_ && MayHaveEnded(view)) {
     return wire::RosterUpdate::REJECTION_MAYBE_FINISHED;
@@ -218,6 +233,7 @@ Coordinator::Rejection Coordinator::Judge(const Candidate& candidate, const View
 
 bool Coordinator::MayHaveEnded(const View& view) const {
   if (view.job == 0 || std::ranges::count(memory_.jobs, view.job) > 0) return false;
+  if (view.job == kept_job()) return false;  // The keeper would have the end.
   const auto is_here = [&](uint64_t worker) { return candidates_.contains(worker); };
   const bool all_are_here = !named_.empty() && std::ranges::all_of(named_, is_here);
   return !all_are_here && std::ranges::all_of(candidates_, [&](const auto& entry) {
@@ -243,19 +259,33 @@ void Coordinator::Settle() {
   }
   if (memory_.end) return;
   const View view = Look();
-  if (view.unheard > 0 || MayHaveEnded(view)) return;
+  if (KeeperHasEnd(view)) {
+    if (!AreAllDone(view)) running_.reset();
+    if (!EndAwaitsKeeper(view)) End(kept_.final_weights(), kept_.step());
+    return;
+  }
+  if (view.unheard > 0 || MayHaveEnded(view) || KeeperRefuses()) return;
+  if (AreAllDone(view)) {
+    if (!EndAwaitsKeeper(view)) End(view.final_weights, view.training_step);
+    return;
+  }
+  if (running_ || !view.awaited.empty() || view.ready.size() < view.needed) return;
+  if (!members_.empty() || (age_ >= kFoundingDelay && !LacksKeeper())) Form(view);
+}
+
+bool Coordinator::AreAllDone(const View& view) const {
   const auto is_done = [&](uint64_t worker) {
     const auto found = candidates_.find(worker);
     return found == candidates_.end() || view.IsForeign(found->second) ||
            std::ranges::count(view.done, worker) > 0;
   };
-  if (!view.done.empty() && std::ranges::all_of(members_, is_done)) {
-    memory_.end = {view.final_weights, view.training_step};
-    changed_ = true;
-    return observer_.OnJobFinished(id_, view.training_step);
-  }
-  if (running_ || !view.awaited.empty() || view.ready.size() < view.needed) return;
-  if (!members_.empty() || age_ >= kFoundingDelay) Form(view);
+  return !view.done.empty() && view.unheard == 0 && std::ranges::all_of(members_, is_done);
+}
+
+void Coordinator::End(uint64_t final_weights, uint64_t training_step) {
+  memory_.end = {final_weights, training_step};
+  changed_ = true;
+  observer_.OnJobFinished(id_, training_step);
 }
 
 bool Coordinator::MustDissolve() const {
@@ -409,7 +439,10 @@ bool Coordinator::IsStuck(const Candidate& late, std::span<const uint64_t> punct
 }
 
 std::string Coordinator::Obstacle(const View& view) const {
+  if (members_.empty() && LacksKeeper()) return "its keeper to say what it holds";
   if (memory_.end) return "";
+  if (KeeperRefuses()) return kept_.refusal();
+  if (AreAllDone(view)) return "its keeper to store the final weights";
   if (!view.done.empty()) return "its members to hold the final weights";
   const size_t coming = view.ready.size() + view.awaited.size() + view.unheard;
   if (coming < view.needed) {
@@ -436,18 +469,23 @@ wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& 
   update.set_dropped(candidate.dropped);
   if (memory_.end) {
     update.set_ended(candidate.status.final_weights() == memory_.end->final_weights);
-    if (!update.ended()) update.set_rejection(wire::RosterUpdate::REJECTION_FINISHED);
+    if (!update.ended()) OfferEnd(candidate, update);
     update.set_training_step(memory_.end->training_step);
     return update;
   }
   if (running_ && candidate.status.roster() != running_->id() && FindInRoster(worker) != nullptr) {
     *update.mutable_roster() = *running_;
   }
+  if (candidate.status.final_weights() != 0) {
+    if (!view) view = Look();
+    update.set_fetching(AreAllDone(*view) && EndAwaitsKeeper(*view));
+  }
   if (candidate.status.state() == kInRoster) {
-    update.set_fetching(std::ranges::any_of(members_, [&](uint64_t other) {
-      const auto found = candidates_.find(other);
-      return other != worker && found != candidates_.end() && found->second.status.fetching();
-    }));
+    update.set_fetching(update.fetching() || std::ranges::any_of(members_, [&](uint64_t other) {
+                          const auto found = candidates_.find(other);
+                          return other != worker && found != candidates_.end() &&
+                                 found->second.status.fetching();
+                        }));
     return update;
   }
   if (!view) view = Look();
@@ -460,6 +498,7 @@ wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& 
     const uint64_t donor = donors[(worker % donors.size() + i) % donors.size()];
     if (donor != worker) update.add_donors(donor);
   }
+  if (kept_.current() && kept_job() == view->job) update.set_keeper(keeper_);
   update.set_mending(!running_ && (!view->awaited.empty() || view->unheard > 0));
   if (!running_) update.set_waiting(Obstacle(*view));
   return update;

@@ -20,6 +20,10 @@ namespace thresher {
 // Any change dissolves the running roster. The next forms once every member that is still alive has
 // stopped and has reached the furthest position. It learns all that from the workers' statuses, so
 // a job goes on after a restart of the shard. Does no I/O and reads no clock.
+//
+// A keeper's state counts as that of a worker that stands by. Rounds never wait for the keeper. A
+// job without members waits for its first word, and the end waits until it has the final weights.
+// coordinator_keeper.cc has these rules.
 class Coordinator {
  public:
   // `observer` and `memory` outlive this. `uptime` is the shard's.
@@ -31,6 +35,10 @@ class Coordinator {
   void Remove(uint64_t worker, wire::Drop why);
   // `awaited` has the ranks that the running roster's open `round` is waiting for, ascending.
   void Age(absl::Duration elapsed, uint64_t round, std::span<const uint32_t> awaited);
+
+  void TakeKeeper(uint64_t keeper, const wire::KeeperStatus& status);
+  void RemoveKeeper();
+  wire::FollowUpdate ForFollowers() const;
 
   const std::optional<wire::Roster>& running() const { return running_; }
   bool has_formed_a_roster() const { return last_roster_ != 0; }
@@ -91,6 +99,22 @@ class Coordinator {
   bool WantsToJoin(uint64_t worker, const Candidate& candidate) const;
   const wire::Roster::Member* FindInRoster(uint64_t worker) const;
 
+  bool AreAllDone(const View& view) const;
+  void End(uint64_t final_weights, uint64_t training_step);
+
+  uint64_t kept_job() const { return kept_.position().job(); }
+  // Whether a shard has a keeper, which has yet to say what it holds.
+  bool LacksKeeper() const;
+  // Whether the keeper's job has the name, and not `chosen`, which the workers alone would give it.
+  bool KeeperHasName(uint64_t chosen) const;
+  bool KeeperHasEnd(const View& view) const;
+  // Whether the end is not to be announced yet, though all members hold the final weights.
+  bool EndAwaitsKeeper(const View& view) const;
+  // Whether no job may begin here, since it would take the place of the keeper's.
+  bool KeeperRefuses() const;
+  // For a worker that has missed the end.
+  void OfferEnd(const Candidate& candidate, wire::RosterUpdate& update) const;
+
   // Dissolves the roster if a member has left it or another is ready. Then ends the job or forms
   // the next roster, if it can.
   void Settle();
@@ -130,6 +154,9 @@ class Coordinator {
   bool changed_ = false;
   uint64_t joins_ = 0;
   std::vector<uint64_t> drops_;
+  uint64_t keeper_ = 0;  // 0 if there is none, and `kept_` is then empty.
+  wire::KeeperStatus kept_;
+  absl::Duration keeper_stalled_;  // While the end has waited for it, and it has fetched nothing.
 };
 
 }  // namespace thresher

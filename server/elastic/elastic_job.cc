@@ -9,16 +9,17 @@
 namespace thresher {
 
 ElasticJob::ElasticJob(JobId id, const Applicant& first, const Budget& budget, ShardEvents events,
-                       std::shared_ptr<JobMemory> memory, absl::Duration uptime)
+                       std::shared_ptr<JobMemory> memory, absl::Duration uptime,
+                       Followers& followers)
     : id_(std::move(id)),
       events_(events),
       spec_(first.spec),
       shard_(first.shard),
-      fetch_share_(budget.ForAnotherJob()),
-      fetch_limit_(2 * std::min(budget.job_limit_bytes() / 4, kMaxFetchBytesHeld)),
+      followers_(followers),
       members_(*spec_, *events.outbox),
       memory_(std::move(memory)),
-      rounds_(id_, budget.ForAnotherJob(), events, members_) {
+      rounds_(id_, budget.ForAnotherJob(), events, members_, followers) {
+  followers.feed().Clear();
   const JobShape shape(id_.name, *spec_);
   events_.observer->OnElasticJobStarted(id_, shape, shard_ == shape.lead_shard());
   if (shard_ == shape.lead_shard())
@@ -86,8 +87,12 @@ void ElasticJob::TakeHeartbeat(const wire::Header& heartbeat, absl::Time now, wi
 
 void ElasticJob::Age(absl::Duration elapsed, absl::Time now) {
   for (const auto& [worker, why] : members_.Age(elapsed)) Remove(worker, why);
-  if (const Job* job = rounds_.job()) job->Report(now);
+  if (Job* job = rounds_.job()) job->Report(now);
   if (!coordinator_) return;
+  HearKeeper();
+  wire::ShardStatus::Job figures;
+  if (const Job* job = rounds_.job()) job->Describe(figures);
+  UpdateLogged(figures.logged(), memory_->logged);
   Job::Awaited awaited;
   if (const std::optional<wire::Roster>& roster = coordinator_->running()) {
     awaited = rounds_.AwaitedBy(roster->id(), static_cast<uint32_t>(roster->members_size()));
@@ -105,6 +110,8 @@ void ElasticJob::Describe(wire::ShardStatus::Job& status) const {
   status.set_transferred_bytes(transferred_bytes_);
   if (!coordinator_) return;
   *status.mutable_membership() = coordinator_->Describe();
+  *status.mutable_logged() = memory_->logged;
+  status.set_finished(memory_->end.has_value());
   status.set_world_size(static_cast<uint32_t>(status.membership().members_size()));
   status.set_step(std::max(status.step(), coordinator_->step()));
 }
@@ -116,6 +123,7 @@ void ElasticJob::TakeStatus(uint64_t worker, const wire::MemberStatus& status) {
                        status.position().job() != 0 && status.position().job() == memory_->job();
   if (returns) dealer_.NoteDealt(memory_->rows_dealt);
   dealer_.NoteDealt(status.rows_dealt());
+  followers_.feed().Confirm(status.position().history());
   coordinator_->TakeStatus(worker, status);
 }
 
@@ -129,29 +137,31 @@ void ElasticJob::Remove(uint64_t worker, wire::Drop why) {
 void ElasticJob::Welcome(uint64_t worker) {
   Message welcome;
   welcome.header.mutable_welcome()->set_roster_id(kNoRoster);
+  welcome.header.mutable_welcome()->set_has_keeper(events_.archive != nullptr &&
+                                                   spec_->has_replication());
   Send(worker, std::move(welcome));
 }
 
-// What does not fit is dropped, and the asker tries again more slowly.
 void ElasticJob::PassOn(uint64_t sender, const Message& request) {
-  const wire::Fetch& given = request.header.fetch();
-  const uint64_t size_bytes = kFetchOverheadBytes + given.ByteSizeLong() + request.payload.size();
-  const absl::StatusOr<Charge> allowed = fetch_limit_.Take(size_bytes);
-  const absl::StatusOr<Charge> charge = allowed.ok() ? fetch_share_.Take(size_bytes) : allowed;
-  if (!charge.ok()) return;
-  Message passed;
-  *passed.header.mutable_fetch() = given;
-  passed.header.mutable_fetch()->set_worker(sender);
-  passed.SetPayload(request.payload.Holding(*allowed).Holding(*charge));
-  if (Send(given.worker(), std::move(passed))) {
-    transferred_bytes_ += request.payload.size();
-    events_.observer->OnTransferred(id_, request.payload.size());
-  } else if (given.verdict() == wire::Fetch::VERDICT_ASKED) {
-    Message bounced;
-    *bounced.header.mutable_fetch() = given;
-    bounced.header.mutable_fetch()->set_verdict(wire::Fetch::VERDICT_ABSENT);
-    Send(sender, std::move(bounced));
+  const uint64_t size_bytes = followers_.PassOn(sender, request, &members_);
+  transferred_bytes_ += size_bytes;
+  events_.observer->OnTransferred(id_, size_bytes);
+}
+
+void ElasticJob::HearKeeper() {
+  if (!coordinator_) return;
+  const Followers::Keeper* keeper = followers_.KeeperOf(spec_);
+  if (keeper != nullptr) {
+    coordinator_->TakeKeeper(keeper->id, keeper->status);
+  } else {
+    coordinator_->RemoveKeeper();
   }
+  Announce();
+}
+
+std::optional<FollowedJob> ElasticJob::ForFollowers() const {
+  if (!coordinator_) return std::nullopt;
+  return FollowedJob{spec_, coordinator_->ForFollowers()};
 }
 
 bool ElasticJob::Send(uint64_t worker, Message message) {

@@ -15,9 +15,9 @@ namespace thresher {
 class ElasticJob {
  public:
   // For the job that `first` describes, who is still to be admitted. `uptime` is the shard's. Its
-  // rounds and its requests each get a share of `budget`.
+  // rounds get a share of `budget`. `followers` outlives this.
   ElasticJob(JobId id, const Applicant& first, const Budget& budget, ShardEvents events,
-             std::shared_ptr<JobMemory> memory, absl::Duration uptime);
+             std::shared_ptr<JobMemory> memory, absl::Duration uptime, Followers& followers);
   ~ElasticJob();
   ElasticJob(const ElasticJob&) = delete;
   ElasticJob& operator=(const ElasticJob&) = delete;
@@ -36,13 +36,21 @@ class ElasticJob {
   // Finds the dead and the late.
   void Age(absl::Duration elapsed, absl::Time now);
 
+  // Takes a Fetch, from a worker or a follower.
+  void PassOn(uint64_t sender, const Message& request);
+  // Acts on what the keeper has said last, or on its absence.
+  void HearKeeper();
+  // Nothing unless this is the lead shard.
+  std::optional<FollowedJob> ForFollowers() const;
+
+  const std::shared_ptr<const wire::JobSpec>& spec() const { return spec_; }
+  uint32_t shard() const { return shard_; }
   void Describe(wire::ShardStatus::Job& status) const;
 
  private:
   void TakeStatus(uint64_t worker, const wire::MemberStatus& status);
   void Remove(uint64_t worker, wire::Drop why);
   void Welcome(uint64_t worker);
-  void PassOn(uint64_t sender, const Message& request);
   bool Send(uint64_t worker, Message message);
   // Acts on what the coordinator has decided.
   void Announce();
@@ -51,8 +59,7 @@ class ElasticJob {
   const ShardEvents events_;
   const std::shared_ptr<const wire::JobSpec> spec_;
   const uint32_t shard_;
-  const Budget fetch_share_;
-  const Budget fetch_limit_;  // So that requests cannot take the room of rounds.
+  Followers& followers_;
   Membership members_;
   Dealer dealer_;
   uint64_t transferred_bytes_ = 0;

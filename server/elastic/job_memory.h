@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "proto/wire.pb.h"
+
 namespace thresher {
 
 struct JobMemory {
@@ -20,6 +22,7 @@ struct JobMemory {
   bool founded_here = false;
   std::optional<End> end;
   uint64_t rows_dealt = 0;
+  google::protobuf::RepeatedPtrField<wire::Logged> logged;  // The latest.
 };
 
 }  // namespace thresher

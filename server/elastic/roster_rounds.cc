@@ -65,7 +65,7 @@ void RosterRounds::StartIfWhole(const Applicant& last) {
     roster.members[applicant.rank] = applicant;
     return true;
   });
-  job_.emplace(id_, roster, budget_, events_, members_);
+  job_.emplace(id_, roster, budget_, events_, members_, followers_);
   for (const Applicant& member : roster.members) job_->Admit(member);
 }
 

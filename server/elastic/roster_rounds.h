@@ -14,9 +14,14 @@ namespace thresher {
 // no clock.
 class RosterRounds {
  public:
-  // `members` outlives this.
-  RosterRounds(JobId id, Budget budget, ShardEvents events, Membership& members)
-      : id_(std::move(id)), budget_(std::move(budget)), events_(events), members_(members) {}
+  // `members` and `followers` outlive this.
+  RosterRounds(JobId id, Budget budget, ShardEvents events, Membership& members,
+               Followers& followers)
+      : id_(std::move(id)),
+        budget_(std::move(budget)),
+        events_(events),
+        members_(members),
+        followers_(followers) {}
 
   // For a Hello that names a roster. Its job starts once all of its ranks have said one.
   void Admit(Applicant applicant);
@@ -31,6 +36,7 @@ class RosterRounds {
   // Whom the roster, of that many workers, is waiting for.
   Job::Awaited AwaitedBy(uint64_t roster, uint32_t size) const;
   // Null unless a roster is running here.
+  Job* job() { return job_ ? &*job_ : nullptr; }
   const Job* job() const { return job_ ? &*job_ : nullptr; }
 
  private:
@@ -41,6 +47,7 @@ class RosterRounds {
   const Budget budget_;
   const ShardEvents events_;
   Membership& members_;
+  Followers& followers_;
   std::map<uint64_t, Applicant> applicants_;  // By worker.
   std::optional<Job> job_;
 };

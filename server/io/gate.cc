@@ -37,7 +37,13 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Guard(zmq::context_t& context, zmq::
   router.set(zmq::sockopt::curve_server, true);
   router.set(zmq::sockopt::curve_secretkey, secret);
   router.set(zmq::sockopt::zap_domain, "thresher");
-  return std::unique_ptr<Gate>(new Gate(context, options, PublicKeyOf(secret), std::move(allowed)));
+  std::unique_ptr<Gate> gate(new Gate(context, options, PublicKeyOf(secret), std::move(allowed)));
+  if (options.follower_keys.empty()) return gate;
+  if (!options.keys_share_jobs) return Invalid("follower_keys needs keys_share_jobs");
+  THRESHER_ASSIGN_OR_RETURN(const auto keys,
+                            ReadPublicKeys("follower_keys", options.follower_keys));
+  gate->followers_ = {keys.begin(), keys.end()};
+  return gate;
 }
 
 Gate::Gate(zmq::context_t& context, const ServerOptions& options, std::string public_key,
@@ -60,7 +66,7 @@ int Gate::Attend(absl::Time now) {
   int num_denied = 0;
   for (std::vector<zmq::message_t> request; TryReceive(requests_, request);) {
     const std::string key = request.size() > kClientKey ? request[kClientKey].to_string() : "";
-    const bool allowed = allowed_.contains(key);
+    const bool allowed = Admits(key);
     if (!allowed) {
       ++num_denied;
       Warn(absl::StrFormat("turned away %s, whose key %s is not allowed",
@@ -78,14 +84,21 @@ int Gate::Attend(absl::Time now) {
   return num_denied;
 }
 
-absl::StatusOr<std::string> Gate::ClientOf(const std::string& peer, zmq::message_t& frame) const {
+absl::StatusOr<Sender> Gate::SenderOf(const std::string& peer, zmq::message_t& frame) const {
   const char* id = zmq_msg_gets(frame.handle(), "User-Id");
   // ZeroMQ marks every frame that has come over the network.
   const std::string key = id == nullptr ? KeyOfLocalPeer(peer) : KeyFromHex(id);
-  if (allowed_.contains(key)) return one_client_ ? "" : key;
+  if (Admits(key)) {
+    return Sender{one_client_ ? "" : key,
+                  {.train = allowed_.contains(key), .keep = key == public_key_}};
+  }
   return Blame(absl::PermissionDeniedError(absl::StrCat("the key ", Fingerprint(key),
                                                         " is no longer allowed at this shard")),
                {Cause::kKeyRefused});
+}
+
+bool Gate::Admits(const std::string& key) const {
+  return allowed_.contains(key) || followers_.contains(key) || key == public_key_;
 }
 
 // A key goes only once two readings in a row lack it: one may have caught the file half written.

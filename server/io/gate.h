@@ -10,11 +10,17 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/log.h"
+#include "server/shard_events.h"
 #include "thresher/server.h"
 
 namespace thresher {
 
-// Not thread-safe.
+struct Sender {
+  std::string client;  // As in JobId.
+  Rights rights;
+};
+
+// Beside those on the lists it admits the shard's own key, which its keeper has. Not thread-safe.
 class Gate {
  public:
   // Makes `router`, which is not yet bound, take only encrypted connections from allowed keys.
@@ -28,8 +34,8 @@ class Gate {
   int Attend(absl::Time now);
   absl::Time next_reload() const { return next_reload_; }
 
-  // The client, as in JobId, that sent a frame. Fails if its key has since been taken off the list.
-  absl::StatusOr<std::string> ClientOf(const std::string& peer, zmq::message_t& frame) const;
+  // Fails if the key that sent the frame has since been taken off the list.
+  absl::StatusOr<Sender> SenderOf(const std::string& peer, zmq::message_t& frame) const;
 
   // The shard's own public key, as raw bytes.
   const std::string& public_key() const { return public_key_; }
@@ -38,6 +44,7 @@ class Gate {
   Gate(zmq::context_t& context, const ServerOptions& options, std::string public_key,
        std::set<std::string> allowed);
 
+  bool Admits(const std::string& key) const;
   void Reload();
   // Logs `text` unless it was the last one.
   void Warn(const std::string& text);
@@ -48,6 +55,7 @@ class Gate {
   const std::string public_key_;
   zmq::socket_t requests_;
   std::set<std::string> allowed_;
+  std::set<std::string> followers_;
   std::set<std::string> last_read_;
   absl::Time next_reload_ = absl::InfinitePast();
   std::string last_warning_;

@@ -37,22 +37,36 @@ constexpr int kThreads = 2;
 
 void CloseOnExec(int descriptor) { fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
+bool NamesLoopback(const std::string& host) {
+  absl::StatusOr<Address> address = Address::Parse(host);
+  if (!address.ok()) address = Address::Parse(host + ":80");
+  return address.ok() &&
+         (address->IsNumeric() ? address->IsLoopback() : address->host == "localhost");
+}
+
 http::response<http::string_body> Answer(const http::request<http::empty_body>& request,
                                          const Pages& pages) {
   http::response<http::string_body> response(http::status::ok, request.version());
+  response.set(http::field::content_type, "text/plain; charset=utf-8");
   const std::string target(request.target());
   const auto page = pages.find(target.substr(0, target.find('?')));
   if (page == pages.end()) {
     response.result(http::status::not_found);
   } else if (request.method() != http::verb::get && request.method() != http::verb::head) {
     response.result(http::status::method_not_allowed);
-  } else if (absl::StatusOr<std::string> text = page->second(); text.ok()) {
+  } else if (page->second.checks_host && !NamesLoopback(std::string(request[http::field::host]))) {
+    response.result(http::status::forbidden);
+    response.body() = "This page is for this machine alone. Open it as localhost.\n";
+  } else if (absl::StatusOr<std::string> text = page->second.make(); text.ok()) {
+    response.set(http::field::content_type, page->second.type);
     response.body() = *std::move(text);
   } else {
     response.result(http::status::service_unavailable);
     response.body() = std::string(text.status().message());
   }
-  response.set(http::field::content_type, "text/plain; version=0.0.4; charset=utf-8");
+  response.set("Content-Security-Policy", "default-src 'self'");
+  response.set("X-Content-Type-Options", "nosniff");
+  response.set(http::field::cache_control, "no-store");
   response.keep_alive(false);
   response.prepare_payload();
   if (request.method() == http::verb::head) response.body().clear();
@@ -141,14 +155,16 @@ class HttpServer::Impl {
   std::vector<std::thread> threads_;
 };
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address,
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const char* what,
+                                                              const Address& address,
                                                               std::map<std::string, Page> pages) {
+  for (auto& [path, page] : pages) page.checks_host &= address.IsLoopback();
   try {
     return std::unique_ptr<HttpServer>(
         new HttpServer(std::make_unique<Impl>(address, std::move(pages))));
   } catch (const boost::system::system_error& error) {
     return absl::UnavailableError(absl::StrFormat(
-        "cannot serve metrics on %s: the port is in use, or the address is not this host's (%s)",
+        "cannot serve %s on %s: the port is in use, or the address is not this host's (%s)", what,
         address.ToString(), error.code().message()));
   }
 }

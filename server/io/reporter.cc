@@ -28,6 +28,10 @@ void Reporter::OnWorkerLost(const JobId& job, uint32_t rank) {
   metrics_.shard().lost.Increment();
 }
 
+void Reporter::OnRankGone(const JobId& job, uint32_t rank, wire::Drop why) {
+  if (job.slice == 0 && hooks_.on_member) hooks_.on_member(job, rank, why);
+}
+
 void Reporter::OnResending(const JobId& job, uint32_t messages) {
   metrics_.Find(job)->RecordResending(messages);
 }
@@ -82,6 +86,7 @@ void Reporter::OnMemberJoined(const JobId& job, uint32_t member, uint64_t step) 
   if (job.slice > 0) return;
   log_.Info(absl::StrFormat("%s has gained member %d at step %d", Describe(job), member, step));
   metrics_.Find(job)->RecordJoin();
+  if (hooks_.on_member) hooks_.on_member(job, member, wire::DROP_NONE);
 }
 
 void Reporter::OnMemberDropped(const JobId& job, uint32_t member, wire::Drop why) {
@@ -90,6 +95,7 @@ void Reporter::OnMemberDropped(const JobId& job, uint32_t member, wire::Drop why
       absl::StrFormat("%s has lost member %d: %s", Describe(job), member, NameOf(why));
   why == wire::DROP_LEFT ? log_.Info(text) : log_.Warn(text);
   metrics_.Find(job)->RecordDrop(why);
+  if (hooks_.on_member) hooks_.on_member(job, member, why);
 }
 
 void Reporter::OnJobFinished(const JobId& job, uint64_t step) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/log.h"
+#include "server/io/hooks.h"
 #include "server/metrics/metrics.h"
 #include "server/shard_events.h"
 
@@ -13,8 +14,9 @@ namespace thresher {
 // Not thread-safe.
 class Reporter final : public ShardObserver {
  public:
-  // `metrics` outlives this.
-  Reporter(Log log, Metrics& metrics) : log_(std::move(log)), metrics_(metrics) {}
+  // `metrics` and `hooks` outlive this.
+  Reporter(Log log, Metrics& metrics, const ServerHooks& hooks)
+      : log_(std::move(log)), metrics_(metrics), hooks_(hooks) {}
 
   // When OnRoundCompleted and OnResultAwaited were last called. A stopping shard waits by these.
   absl::Time round_completed_at() const { return round_completed_at_; }
@@ -22,6 +24,7 @@ class Reporter final : public ShardObserver {
 
   void OnJobStarted(const JobId& job, const JobShape& shape, bool leads, bool rebuilt) override;
   void OnWorkerLost(const JobId& job, uint32_t rank) override;
+  void OnRankGone(const JobId& job, uint32_t rank, wire::Drop why) override;
   void OnRoundCompleted(const JobId& job, const RoundSummary& summary) override;
   void OnResending(const JobId& job, uint32_t messages) override;
   void OnReport(const JobId& job, const JobReport& report) override;
@@ -40,6 +43,7 @@ class Reporter final : public ShardObserver {
  private:
   const Log log_;
   Metrics& metrics_;
+  const ServerHooks& hooks_;
   std::string last_refusal_;
   absl::Time round_completed_at_ = absl::InfinitePast();
   absl::Time result_awaited_at_ = absl::InfinitePast();

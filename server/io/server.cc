@@ -44,7 +44,8 @@ ShardLimits LimitsOf(const ServerOptions& options) {
 
 class Server::Impl {
  public:
-  explicit Impl(const ServerOptions& options) : loop_(Log(options.logger), LimitsOf(options)) {}
+  Impl(const ServerOptions& options, const ServerHooks& hooks)
+      : loop_(Log(options.logger), LimitsOf(options), hooks) {}
   ~Impl() {
     loop_.Stop();
     if (thread_.joinable()) thread_.join();
@@ -64,8 +65,9 @@ class Server::Impl {
       THRESHER_ASSIGN_OR_RETURN(Address http,
                                 BindAddress("metrics_listen", options.metrics_listen));
       THRESHER_ASSIGN_OR_RETURN(
-          http_, HttpServer::Start(http, {{"/metrics", [this] { return loop_.RenderMetrics(); }},
-                                          {"/healthz", [this] { return loop_.Health(); }}}));
+          http_, HttpServer::Start("metrics", http,
+                                   {{"/metrics", {[this] { return loop_.RenderMetrics(); }}},
+                                    {"/healthz", {[this] { return loop_.Health(); }}}}));
       http.port = http_->port();
       metrics_address = http.ToString();
     }
@@ -90,9 +92,11 @@ void Server::Deleter::operator()(Impl* impl) const {
   if (impl->owner.IsThisOne()) delete impl;
 }
 
-absl::StatusOr<Server> Server::Start(const ServerOptions& options) {
+absl::StatusOr<Server> Server::Start(const ServerOptions& options) { return Start(options, {}); }
+
+absl::StatusOr<Server> Server::Start(const ServerOptions& options, const ServerHooks& hooks) {
   if (options.max_jobs < 1) return Invalid("max_jobs is %d; expected 1 or more", options.max_jobs);
-  std::unique_ptr<Impl, Deleter> impl(new Impl(options));
+  std::unique_ptr<Impl, Deleter> impl(new Impl(options, hooks));
   THRESHER_RETURN_IF_ERROR(impl->Start(options));
   return Server(std::move(impl));
 }

@@ -62,13 +62,14 @@ class Drain {
 
 }  // namespace
 
-ShardLoop::ShardLoop(Log log, ShardLimits limits)
+ShardLoop::ShardLoop(Log log, ShardLimits limits, ServerHooks hooks)
     : log_(std::move(log)),
       max_message_bytes_(limits.max_buffered_bytes / 2),
       metrics_(limits.max_buffered_bytes),
+      hooks_(std::move(hooks)),
       turned_at_millis_(absl::ToUnixMillis(MonotonicNow())),
       busy_(MonotonicNow()),
-      shard_({this, &reporter_}, MonotonicNow(), limits) {
+      shard_({this, &reporter_, hooks_.archive}, MonotonicNow(), limits) {
   stop_sender_.set(zmq::sockopt::linger, 0);
   stop_receiver_.bind("inproc://stop");
   stop_sender_.connect("inproc://stop");
@@ -80,7 +81,7 @@ absl::StatusOr<uint16_t> ShardLoop::Listen(const Address& address, const ServerO
     socket_.set(zmq::sockopt::router_mandatory, true);  // Makes sending to a dead peer fail.
     socket_.set(zmq::sockopt::sndhwm, kMaxQueuedReplies);
     socket_.set(zmq::sockopt::backlog, int{kMaxWorkers});
-    if (!options.key.empty() || !options.allowed_keys.empty()) {
+    if (!options.key.empty() || !options.allowed_keys.empty() || !options.follower_keys.empty()) {
       THRESHER_ASSIGN_OR_RETURN(gate_, Gate::Guard(*context_, socket_, options));
     }
     listener_.emplace(Bind(socket_, address));
@@ -131,6 +132,7 @@ void ShardLoop::UpdateLoad(absl::Time now) {
 void ShardLoop::LookAround(absl::Time now) {
   next_look_ = now + kLookInterval;
   bundles_.Tick(now);
+  if (now >= next_status_) TellStatus(now);
   metrics_.shard().busy.Increment(
       absl::ToDoubleSeconds(busy_.TakeIoTime(io_threads_.TakeBusyTime(), now)));
   // ZeroMQ says nothing when it cannot accept a connection.
@@ -139,6 +141,12 @@ void ShardLoop::LookAround(absl::Time now) {
     log_.Warn(
         "out of file descriptors, so new connections must wait; raise the limit on open files");
   }
+}
+
+void ShardLoop::TellStatus(absl::Time now) {
+  next_status_ = now + absl::Milliseconds(900);  // An idle loop then tells it at every turn.
+  if (hooks_.archive != nullptr) metrics_.RecordKept(hooks_.archive->List());
+  if (hooks_.on_status) hooks_.on_status(shard_.Describe(/*client=*/""));
 }
 
 void ShardLoop::Sleep(std::span<zmq::pollitem_t> items, absl::Time now) {
@@ -165,30 +173,36 @@ void ShardLoop::Stop() {
 void ShardLoop::Receive(std::span<zmq::message_t> frames) {
   const PeerId peer = frames[0].to_string();
   metrics_.shard().received.Increment(static_cast<double>(WireBytes(frames.subspan(1))));
-  const absl::StatusOr<std::string> client = gate_ ? gate_->ClientOf(peer, frames.back()) : "";
-  if (!client.ok()) return ShardEvents{this, &reporter_}.Refuse(peer, client.status());
+  const absl::StatusOr<Sender> sender = gate_ ? gate_->SenderOf(peer, frames.back()) : Sender();
+  if (!sender.ok()) return ShardEvents{this, &reporter_}.Refuse(peer, sender.status());
   const std::optional<Envelope> envelope = Envelope::Of(frames[1]);
-  if (!envelope) return Dispatch(*client, peer, frames.subspan(1));
+  if (!envelope) return Dispatch(*sender, peer, frames.subspan(1));
   if (envelope->kind == Envelope::Kind::kJoin) SuitToLongLink(frames[1], port_);
-  bundles_.Take(*client, peer, *envelope, frames.subspan(2),
-                [&](const PeerId& opener, Frames& message) { Dispatch(*client, opener, message); });
+  // Keys that share jobs may differ in their rights, and so must not share a bundle.
+  const std::string owner = absl::StrCat(sender->rights.train, sender->rights.keep, sender->client);
+  bundles_.Take(owner, peer, *envelope, frames.subspan(2),
+                [&](const PeerId& opener, Frames& message) { Dispatch(*sender, opener, message); });
 }
 
-void ShardLoop::Dispatch(const std::string& client, const PeerId& peer,
+void ShardLoop::Dispatch(const Sender& sender, const PeerId& peer,
                          std::span<zmq::message_t> frames) {
   const absl::Time start = MonotonicNow();
   const uint64_t size_bytes = WireBytes(frames);
   const absl::StatusOr<Message> message = FromFrames(frames, max_message_bytes_);
   if (!message.ok()) return ShardEvents{this, &reporter_}.Refuse(peer, message.status());
-  if (message->header.has_hello()) SuitToLongLink(frames.back(), port_);
-  current_job_ = {client, message->header.job()};
+  const wire::Header& header = message->header;
+  if (header.has_hello() || (header.has_follow() && header.follow().spec() == 0)) {
+    SuitToLongLink(frames.back(), port_);
+  }
+  // A job's traffic is that of its workers.
+  if (header.follower() == 0) current_job_ = {sender.client, header.job()};
   answered_ = false;
   if (JobMetrics* job = metrics_.Find(current_job_)) job->RecordReceived(size_bytes);
-  shard_.Handle(peer, *message, start, client);
+  shard_.Handle(peer, *message, start, sender.client, sender.rights);
   if (JobMetrics* job = answered_ ? metrics_.Find(current_job_) : nullptr) {
     // A message is taken to have been queued since the loop woke. A round's chunks wait together,
     // so only its last message counts that wait.
-    const absl::Time queued = message->header.has_chunk() ? start : busy_.awake_since();
+    const absl::Time queued = header.has_chunk() ? start : busy_.awake_since();
     job->RecordWork(start - queued, MonotonicNow() - start);
   }
   current_job_ = {};

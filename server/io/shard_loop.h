@@ -25,7 +25,7 @@ namespace thresher {
 // Only Stop, RenderMetrics and Health may be called while Run is running.
 class ShardLoop final : private Outbox {
  public:
-  ShardLoop(Log log, ShardLimits limits);
+  ShardLoop(Log log, ShardLimits limits, ServerHooks hooks = {});
 
   // Binds a numeric address, once. Returns the port.
   absl::StatusOr<uint16_t> Listen(const Address& address, const ServerOptions& options);
@@ -44,17 +44,20 @@ class ShardLoop final : private Outbox {
   // Reads the busy time of ZeroMQ's threads, and checks on the bundles and for free descriptors.
   // That takes system calls, so this runs only a few times a second.
   void LookAround(absl::Time now);
+  // For the hooks, and the metrics of kept jobs.
+  void TellStatus(absl::Time now);
   void Sleep(std::span<zmq::pollitem_t> items, absl::Time now);
   // The first frame names the peer.
   void Receive(std::span<zmq::message_t> frames);
-  void Dispatch(const std::string& client, const PeerId& peer, std::span<zmq::message_t> frames);
+  void Dispatch(const Sender& sender, const PeerId& peer, std::span<zmq::message_t> frames);
 
   bool Send(const PeerId& peer, const Message& message) override;
 
   Log log_;
   const uint64_t max_message_bytes_;
   Metrics metrics_;
-  Reporter reporter_{log_, metrics_};
+  const ServerHooks hooks_;
+  Reporter reporter_{log_, metrics_, hooks_};
   const std::shared_ptr<zmq::context_t> context_ = std::make_shared<zmq::context_t>();
   IoThreads io_threads_{*context_};
   std::unique_ptr<Gate> gate_;  // Null without keys. Outlives the socket that it guards.
@@ -69,6 +72,7 @@ class ShardLoop final : private Outbox {
   std::atomic<int64_t> turned_at_millis_;
   BusyMeter busy_;
   absl::Time next_look_ = absl::InfinitePast();
+  absl::Time next_status_ = absl::InfinitePast();
   bool out_of_descriptors_ = false;
   JobId current_job_;      // What is sent while handling a message counts towards its job.
   bool answered_ = false;  // Whether that message has drawn a selection or means.

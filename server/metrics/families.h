@@ -102,12 +102,19 @@ struct Families {
   Gauges& speed = NewGauge("job_member_steps_per_second", "The steps that a replica takes itself.");
   Gauges& share = NewGauge("job_member_share_ratio", "A replica's share of the job's work.");
   Gauges& link = NewGauge("job_member_link_bytes_per_second", "As a replica has measured it.");
+  Gauges& logged = NewGauge("job_logged", "The mean of what the workers have logged by that name.");
 
   // And only that of an elastic job these.
   Gauges& min_workers = NewGauge("job_min_workers", "Below this many members the job waits.");
   Gauges& joining = NewGauge("job_joining_workers", "Workers that are present but not members.");
   Counters& joins = NewCounter("job_joins_total", "Workers that have become members.");
   Counters& drops = NewCounter("job_drops_total", "Members that have left or been dropped.");
+
+  // The shard with the keeper gives these, also for jobs that have no workers.
+  Gauges& kept_step = NewGauge("kept_step", "The step of the job that is safe on the disk.");
+  Gauges& kept_finished = NewGauge("kept_finished", "1 if that is the job's end.");
+  Gauges& kept_bytes = NewGauge("kept_bytes", "What the job takes on the disk.");
+  Gauges& kept_failing = NewGauge("kept_failing", "1 while the job cannot be stored or read.");
 };
 
 }  // namespace thresher

@@ -14,18 +14,18 @@ namespace {
 // Shorter waits are part of every step.
 constexpr absl::Duration kLongWait = absl::Seconds(1);
 
+double Ratio(uint64_t part, uint64_t whole) {
+  return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
+}
+
+}  // namespace
+
 prometheus::Labels LabelsOf(const JobId& job) {
   // Not "job": Prometheus gives that label to the scrape target.
   prometheus::Labels labels = {{"job_name", job.name}};
   if (!job.client.empty()) labels["client"] = Fingerprint(job.client);
   return labels;
 }
-
-double Ratio(uint64_t part, uint64_t whole) {
-  return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
-}
-
-}  // namespace
 
 JobMetrics::JobMetrics(Families& families, const JobId& job)
     : all_(families), own_(LabelsOf(job)) {}
@@ -153,6 +153,11 @@ void JobMetrics::RecordReport(uint32_t slice, const JobReport& report) {
   if (report.distance) {
     slices_[slice].distance = *report.distance;
     own_.In(all_.distance).Set(MeanOf(&Slice::distance));
+  }
+  for (const wire::Logged& each : report.logged) {
+    if (logged_.size() == kMaxLoggedNames && !logged_.contains(each.name())) continue;
+    Series& series = logged_.try_emplace(each.name(), own_.With("name", each.name())).first->second;
+    series.In(all_.logged).Set(each.mean());
   }
   ShowWaiting();
 }

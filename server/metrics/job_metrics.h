@@ -11,6 +11,8 @@
 
 namespace thresher {
 
+prometheus::Labels LabelsOf(const JobId& job);
+
 class JobMetrics {
  public:
   // `families` outlives this.
@@ -71,6 +73,7 @@ class JobMetrics {
   std::map<uint64_t, Series> partitions_;
   std::map<uint32_t, Series> awaited_;
   std::map<std::pair<uint32_t, std::string>, Series> members_;  // By rank and host.
+  std::map<std::string, Series> logged_;
   std::map<uint32_t, Slice> slices_;
   int num_running_ = 0;
   bool leads_ = false;

@@ -33,6 +33,30 @@ void Metrics::EndJob(const JobId& job) {
   if (job.slice == 0) all_.running.Decrement();
 }
 
+// The runs of one name share their series, as they do elsewhere.
+void Metrics::RecordKept(const std::vector<Archive::Entry>& jobs) {
+  std::map<JobId, std::vector<const wire::KeptFigures*>> by_name;
+  for (const Archive::Entry& entry : jobs) by_name[entry.job].push_back(&entry.figures);
+  std::erase_if(kept_, [&](const auto& entry) { return !by_name.contains(entry.first); });
+  for (const auto& [job, runs] : by_name) {
+    uint64_t step = 0;
+    uint64_t size_bytes = 0;
+    bool finished = true;
+    bool failing = false;
+    for (const wire::KeptFigures* run : runs) {
+      step = std::max(step, run->step());
+      size_bytes += run->size_bytes();
+      finished &= run->finished();
+      failing |= !run->error().empty();
+    }
+    Series& series = kept_.try_emplace(job, LabelsOf(job)).first->second;
+    series.In(all_.kept_step).Set(static_cast<double>(step));
+    series.In(all_.kept_bytes).Set(static_cast<double>(size_bytes));
+    series.In(all_.kept_finished).Set(finished ? 1 : 0);
+    series.In(all_.kept_failing).Set(failing ? 1 : 0);
+  }
+}
+
 JobMetrics* Metrics::Find(const JobId& job) {
   const auto found = jobs_.find(job);
   return found == jobs_.end() ? nullptr : &found->second;

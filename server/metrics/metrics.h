@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string>
 
+#include "server/follow/archive.h"
 #include "server/metrics/families.h"
 #include "server/metrics/job_metrics.h"
 #include "server/shard_events.h"
@@ -26,6 +27,8 @@ class Metrics {
   void EndJob(const JobId& job);
   // Null unless it is running.
   JobMetrics* Find(const JobId& job);
+  // Takes all that the keeper has.
+  void RecordKept(const std::vector<Archive::Entry>& jobs);
 
  private:
   struct IgnoringSlices {
@@ -36,6 +39,7 @@ class Metrics {
 
   Families all_;
   std::map<JobId, JobMetrics, IgnoringSlices> jobs_;
+  std::map<JobId, Series> kept_;
   std::mutex rendering_;  // Two scrapes at once would both add the same CPU time.
 };
 

@@ -20,10 +20,13 @@ class Series {
   Series(const Series&) = delete;
   Series& operator=(const Series&) = delete;
 
-  prometheus::Labels With(const std::string& name, uint64_t value) const {
+  prometheus::Labels With(const std::string& name, const std::string& value) const {
     prometheus::Labels labels = labels_;
-    labels[name] = std::to_string(value);
+    labels[name] = value;
     return labels;
+  }
+  prometheus::Labels With(const std::string& name, uint64_t value) const {
+    return With(name, std::to_string(value));
   }
 
   // This object's series in `family`. If the family has one more label, give its `value` as a

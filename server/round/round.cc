@@ -203,7 +203,8 @@ absl::Status Round::FinishSumming() {
                        const wire::Values& own = part.header.values();
                        return own.non_finite() || own.early().hash() != early.hash();
                      });
-  if (early.hash() != 0) selected_ = std::min(early.count(), shard_size_);
+  early_ = early.hash() != 0;
+  if (early_) selected_ = std::min(early.count(), shard_size_);
   if (!summary_.skipped) {
     THRESHER_ASSIGN_OR_RETURN(result, Sum());
     loads_.selected = values_[0].header.values().selected();

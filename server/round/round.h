@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -64,6 +65,9 @@ class Round {
   std::optional<Message> NextReply(uint32_t rank, Cursor& cursor) const;
   // How many replies there are that go to every rank.
   size_t num_common() const { return common_.size(); }
+  std::span<const Message> common() const { return common_; }
+  // Once it is complete: whether its values lie at the selection of the round before.
+  bool early() const { return early_; }
 
   // Whole once the round is complete.
   const RoundSummary& summary() const { return summary_; }
@@ -115,6 +119,7 @@ class Round {
   std::optional<uint32_t> first_rank_;
   std::optional<uint32_t> source_;  // Of a copy.
   bool complete_ = false;
+  bool early_ = false;
   bool tells_waits_ = false;  // The ranks measure their links, and must leave their waits out.
   RoundSummary summary_;
 };

@@ -135,8 +135,7 @@ void ReplicaProgram::BeginNextCall() {
     case Stage::kBeforeStep:
       for (size_t i = 0; i < kSize && gradients; ++i) weights_[i] += gradient_[i];
       stage_ = Stage::kAfterStep;
-      return machine_->AfterStep(worker().roster_client() != nullptr &&
-                                 worker().roster_client()->donor().NextWanted() != 0);
+      return machine_->AfterStep(worker().donor().NextWanted() != 0);
     case Stage::kAfterStep:
       schedule_ += 1 + machine_->skipped_steps();
       buffer_ += static_cast<float>(script_.data_seed % 5);

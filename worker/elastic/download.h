@@ -1,4 +1,4 @@
-// Fetches from other workers what takes more than one request.
+// Fetches what takes more than one request.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "worker/elastic/fetcher.h"
-#include "worker/round/record.h"
 
 namespace thresher {
 
@@ -38,26 +37,6 @@ class Download {
   std::optional<uint64_t> size_bytes_;
   uint64_t asked_bytes_ = 0;
   std::vector<uint8_t> bytes_;
-  bool failed_ = false;
-};
-
-// The records that follow a position, for as long as there are any.
-class RecordFeed {
- public:
-  explicit RecordFeed(const Position& from) : cursor_(from) {}
-
-  // Returns those that have come since the last call.
-  std::vector<Record> Advance(Fetcher& fetcher, const JobShape& shape);
-
-  const Position& cursor() const { return cursor_; }
-  // No donor has kept the next one, or has ever been at the cursor.
-  bool failed() const { return failed_; }
-
- private:
-  std::vector<Record> Split(const Payload& batch, const JobShape& shape);
-
-  Position cursor_;
-  std::optional<Download> download_;
   bool failed_ = false;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/job/limits.h"
+#include "common/job/position.h"
 
 namespace thresher {
 namespace {
@@ -45,6 +46,7 @@ bool Fetcher::TakeAnswer(const Message& answer, absl::Time now) {
       request->answer = said;
       request->bytes = answer.payload;
     }
+    fetched_bytes_ += answer.payload.size();
     open_.erase(found);
     return true;
   }
@@ -67,7 +69,8 @@ void Fetcher::Resend(uint32_t shard) {
   }
 }
 
-void Fetcher::Tick(std::span<const uint64_t> donors, absl::Time now) {
+void Fetcher::Tick(std::span<const uint64_t> donors, uint64_t keeper, absl::Time now) {
+  keeper_ = keeper;
   next_tick_ = absl::InfiniteFuture();
   for (auto place = open_.begin(); place != open_.end();) {
     Entry& entry = place->second;
@@ -96,11 +99,14 @@ bool Fetcher::Send(uint64_t ticket, Entry& entry, const Request& request,
   }
   const uint64_t wanted = request.question.worker();
   // The list of donors is short for a moment while a roster is being formed.
-  const bool lost = unresponsive_.contains(wanted) && std::ranges::count(donors, wanted) == 0;
+  const bool lost = unresponsive_.contains(wanted) && std::ranges::count(donors, wanted) == 0 &&
+                    wanted != keeper_ && wanted != kTheShard;
   if (wanted != 0 && (lost || !entry.refused.empty())) return false;
   const uint64_t donor = wanted != 0 ? wanted : LeastBusy(donors, entry.refused);
   if (donor == 0 && !donors.empty()) return false;
-  const std::optional<uint32_t> shard = donor != 0 ? NextShard() : std::nullopt;
+  std::optional<uint32_t> shard = donor > kTheShard ? NextShard() : std::nullopt;
+  if (donor == kTheShard && session_.IsUp(request.question.shard()))
+    shard = request.question.shard();
   if (!shard) {
     entry.due = now + kPause;
     return true;

@@ -1,15 +1,16 @@
-// Questions to other workers, each asked until it has an answer.
+// Questions to other workers, a keeper or a shard, each asked until it has an answer.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
 
 #include "absl/time/time.h"
-#include "worker/session/session.h"
+#include "worker/session/poster.h"
 
 namespace thresher {
 
@@ -29,7 +30,7 @@ struct Request {
 class Fetcher {
  public:
   // `session` outlives this.
-  Fetcher(Session& session, uint32_t num_shards) : session_(session), num_shards_(num_shards) {}
+  Fetcher(Poster& session, uint32_t num_shards) : session_(session), num_shards_(num_shards) {}
 
   // For the question's `worker`, or any donor if that is 0. It is forgotten with the last pointer.
   std::shared_ptr<const Request> Ask(wire::Fetch question, Payload note = {});
@@ -41,7 +42,9 @@ class Fetcher {
   bool TakeAnswer(const Message& answer, absl::Time now);
   // Asks again what went through a shard that has since lost the connection.
   void Resend(uint32_t shard);
-  void Tick(std::span<const uint64_t> donors, absl::Time now);
+  // The keeper, if there is one, gets only the questions that name it.
+  void Tick(std::span<const uint64_t> donors, uint64_t keeper, absl::Time now);
+  uint64_t fetched_bytes() const { return fetched_bytes_; }
   absl::Time next_tick() const { return next_tick_; }
 
  private:
@@ -65,10 +68,12 @@ class Fetcher {
   absl::Duration Patience() const;
   void NoteDelay(absl::Duration delay);
 
-  Session& session_;
+  Poster& session_;
   const uint32_t num_shards_;
   std::map<uint64_t, Entry> open_;  // By ticket.
   std::set<uint64_t> unresponsive_;
+  uint64_t keeper_ = 0;
+  uint64_t fetched_bytes_ = 0;
   uint64_t last_ticket_ = 0;
   uint32_t last_shard_ = 0;
   double window_ = 4;

@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "common/invariant.h"
-#include "worker/round/record.h"
+#include "common/wire/recorder.h"
 
 namespace thresher {
 
@@ -39,6 +39,11 @@ class ResultLog {
       size_bytes_ -= kOverheadBytes + records_.front().bytes.size();
       records_.pop_front();
     }
+  }
+
+  // For a fixed job, whose workers keep no records. Its id is that of its one roster.
+  void Pass(uint64_t roster, bool skipped, uint64_t optimizer_steps) {
+    committed_ = committed_.After(roster, /*job_id=*/roster, skipped, optimizer_steps);
   }
 
   void Reset(const Position& position) {

@@ -37,18 +37,20 @@ const char* Describe(wire::Drop why) {
 absl::Status JobHasFinished(uint64_t step) {
   return Blame(
       Precondition("the job has finished at step %d, without this worker; its workers have "
-                   "the final weights. To train again, give the job another name, or run "
+                   "the final weights, as has its keeper if there is one. To train again, give the "
+                   "job another name, or run "
                    "`thresher forget` with this one",
                    step),
       {Cause::kJobFinished});
 }
 
-RosterClient::RosterClient(const Config& config, uint64_t worker, std::vector<Outgoing>& outbox,
-                           Log log)
+RosterClient::RosterClient(const Config& config, uint64_t worker, ResultLog& result_log,
+                           std::vector<Outgoing>& outbox, Log log)
     : config_(config),
       worker_(worker),
       log_(std::move(log)),
-      session_(config, worker, outbox, {.roster = kNoRoster}) {
+      session_(config, worker, outbox, {.roster = kNoRoster}),
+      result_log_(result_log) {
   status_.set_founders(config.founders);
   status_.set_precedence(config.precedence);
 }
@@ -59,14 +61,7 @@ absl::StatusOr<bool> RosterClient::Handle(uint32_t shard, const Message& message
     THRESHER_RETURN_IF_ERROR(TakeUpdate(header.roster_update()));
     return header.roster_update().fetching();
   }
-  if (header.has_fetch()) {
-    if (header.fetch().verdict() != wire::Fetch::VERDICT_ASKED) {
-      return fetcher_.TakeAnswer(message, now);
-    }
-    THRESHER_ASSIGN_OR_RETURN(std::optional<Message> answer, donor_.Answer(message, now));
-    if (answer) session_.Post(shard, *std::move(answer));
-    return false;
-  }
+  if (header.has_fetch()) return fetcher_.TakeAnswer(message, now);
   THRESHER_RETURN_IF_ERROR(session_.Handle(shard, message, now).status());
   if (header.has_welcome() || header.has_rejoin()) fetcher_.Resend(shard);
   if (header.has_welcome() && shard == config_.shape.lead_shard()) {
@@ -80,13 +75,14 @@ void RosterClient::Tick(absl::Time now) {
   // A process that has been frozen for this long has been dropped, even if nobody has told it.
   if (now - std::exchange(ticked_, now) > SilenceLimit(config_.spec)) NoteLapse();
   Mend();
-  fetcher_.Tick({update_.donors().data(), static_cast<size_t>(update_.donors_size())}, now);
+  fetcher_.Tick({update_.donors().data(), static_cast<size_t>(update_.donors_size())},
+                update_.keeper(), now);
   if (const bool cut_off = FirstShardDown().has_value(); cut_off != status_.cut_off()) {
     Amend().set_cut_off(cut_off);
   }
+  status_.set_expects_keeper(session_.has_keeper());
   if (now >= next_query_) {
     next_query_ = now + kStatusInterval;
-    donor_.Expire(now);
     for (uint32_t shard = 0; shard < config_.shape.num_shards(); ++shard) {
       if (!session_.welcomed(shard)) session_.Query(shard);
     }
@@ -137,8 +133,8 @@ wire::MemberStatus& RosterClient::Amend() {
   return status_;
 }
 
-void RosterClient::Commit(double threshold, absl::Time now) {
-  result_log_.Commit(KeptBytes(config_.shape.num_values(), donor_.InDemand(now)));
+void RosterClient::Commit(double threshold, bool in_demand) {
+  result_log_.Commit(KeptBytes(config_.shape.num_values(), in_demand));
   session_.SetRound(result_log_.committed().round);
   status_.set_threshold(threshold);
 }
@@ -272,6 +268,8 @@ absl::Status RosterClient::ExplainRejection(const wire::RosterUpdate& update) co
   switch (update.rejection()) {
     case wire::RosterUpdate::REJECTION_NONE: return absl::OkStatus();
     case wire::RosterUpdate::REJECTION_FINISHED: return JobHasFinished(update.training_step());
+    case wire::RosterUpdate::REJECTION_KEPT:
+      return Blame(Precondition("%s", CleanReason(update.waiting())), {Cause::kMismatch});
     case wire::RosterUpdate::REJECTION_MAYBE_FINISHED:
       return Blame(
           Precondition("the other workers have gone while this one was away, and the shard "
@@ -282,7 +280,8 @@ absl::Status RosterClient::ExplainRejection(const wire::RosterUpdate& update) co
       return Blame(
           Precondition("this worker's weights are from step %d of another run than the job "
                        "that has this name now, at step %d; stop that job's workers, or "
-                       "give this run a name of its own",
+                       "give this run a name of its own. If a keeper holds that job, `thresher "
+                       "forget --unfinished` frees the name",
                        step(), update.training_step()),
           {Cause::kMismatch});
   }
@@ -291,7 +290,7 @@ absl::Status RosterClient::ExplainRejection(const wire::RosterUpdate& update) co
 void RosterClient::Mend() {
   if (!is(wire::MemberStatus::STATE_READY) || !informed_ || terms_ == Terms::kAnywhere) return;
   if (feed_) {
-    for (Record& record : feed_->Advance(fetcher_, config_.shape)) {
+    for (Record& record : feed_->Advance(fetcher_, config_.shape, {})) {
       result_log_.Append(std::move(record));
       Amend();
     }
@@ -305,7 +304,7 @@ void RosterClient::Mend() {
   if (!lacking || stranded_) {
     feed_.reset();
   } else if (!feed_) {
-    feed_.emplace(own).Advance(fetcher_, config_.shape);
+    feed_.emplace(own).Advance(fetcher_, config_.shape, {});
   }
 }
 

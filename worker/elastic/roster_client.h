@@ -1,5 +1,5 @@
 // A worker's part in an elastic job, apart from its rounds: it asks to join each roster, fetches
-// the results that it lacks for that, and gives others what they lack.
+// the results that it lacks for that, and keeps those that others may lack.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,9 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/log.h"
-#include "worker/elastic/donor.h"
-#include "worker/elastic/download.h"
+#include "worker/elastic/record_feed.h"
+#include "worker/elastic/result_log.h"
+#include "worker/session/session.h"
 
 namespace thresher {
 
@@ -20,13 +21,13 @@ absl::Status JobHasFinished(uint64_t step);
 // It begins by standing by. Does no I/O and reads no clock.
 class RosterClient {
  public:
-  // `config` and `outbox` outlive this.
-  RosterClient(const Config& config, uint64_t worker, std::vector<Outgoing>& outbox, Log log);
+  // All that is given by reference outlives this.
+  RosterClient(const Config& config, uint64_t worker, ResultLog& result_log,
+               std::vector<Outgoing>& outbox, Log log);
 
   Session& session() { return session_; }
   const Session& session() const { return session_; }
   Fetcher& fetcher() { return fetcher_; }
-  Donor& donor() { return donor_; }
   const ResultLog& result_log() const { return result_log_; }
 
   // Takes a message that belongs to no roster. Returns whether it shows a transfer going on.
@@ -75,8 +76,8 @@ class RosterClient {
   // ---- Its position.
 
   void Append(Record record) { result_log_.Append(std::move(record)); }
-  void Commit(double threshold, absl::Time now);
-  void NoteApplied() { result_log_.NoteApplied(); }
+  // `in_demand` is as in Donor.
+  void Commit(double threshold, bool in_demand);
   // Forgets its records, and stands by.
   void Reposition(const Position& position);
   void MovePastSync();
@@ -103,9 +104,8 @@ class RosterClient {
   const uint64_t worker_;
   const Log log_;
   Session session_;
-  ResultLog result_log_;
+  ResultLog& result_log_;
   Fetcher fetcher_{session_, config_.shape.num_shards()};
-  Donor donor_{result_log_};
   wire::MemberStatus status_;
   Terms terms_ = Terms::kNear;
   wire::RosterUpdate update_;

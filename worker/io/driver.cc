@@ -3,20 +3,20 @@
 #include <unistd.h>
 
 #include <array>
-#include <random>
 
 #include "common/job/limits.h"
 #include "common/net/clock.h"
 #include "common/net/sockets.h"
 #include "common/process.h"
 #include "common/status.h"
+#include "worker/io/random_id.h"
 
 namespace thresher {
 namespace {
 
 // Four for each shard and the further lanes, and as many again while old ones are being closed.
 constexpr int kMaxSockets = 2 * (4 * kMaxShards + kMaxLanesOfWorker) + 8;
-// Others wait for an elastic worker's answers between its calls too. The watch can miss the sign of
+// Others wait for a donor's answers between its calls too. The watch can miss the sign of
 // a message that comes while the caller has the lock, and so looks this often.
 constexpr absl::Duration kElasticWatchInterval = absl::Milliseconds(20);
 
@@ -28,9 +28,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Driver::MakeWorker(Config config, Log lo
   std::array<char, kMaxHostBytes + 1> host = {};
   gethostname(host.data(), kMaxHostBytes);
   config.host = host.data();
-  std::random_device device;
-  const uint64_t incarnation = std::uniform_int_distribution<uint64_t>(1)(device);
-  return Worker::Create(std::move(config), incarnation, std::move(log), std::move(backend));
+  return Worker::Create(std::move(config), RandomId(), std::move(log), std::move(backend));
 }
 
 absl::Status Driver::SocketError(const zmq::error_t& error) {
@@ -166,6 +164,7 @@ absl::StatusOr<StepStats> Driver::Finish() {
 // If the caller holds the lock, this thread stops listening for messages until its next heartbeat
 // or echo, so that a step's traffic does not keep waking it.
 void Driver::KeepWatch() {
+  bool is_asked = worker().config().elastic();
   while (!ended_) {
     heartbeat_.Beat(MonotonicNow());
     std::vector<zmq::pollitem_t> items = heartbeat_.Items();
@@ -176,9 +175,10 @@ void Driver::KeepWatch() {
       worker_->Attend(MonotonicNow());
       Flush();
       transport_.AppendDoorbells(items);
+      is_asked = worker_->config().elastic() || worker_->donor().IsAsked(MonotonicNow());
     }
     const absl::Duration nap = heartbeat_.next_beat() - MonotonicNow();
-    Poll(items, worker().config().elastic() ? std::min(nap, kElasticWatchInterval) : nap);
+    Poll(items, is_asked ? std::min(nap, kElasticWatchInterval) : nap);
   }
 }
 
@@ -280,9 +280,7 @@ void Driver::Flush() {
   for (const Outgoing& out : worker_->outbox()) transport_.Send(out.shard, out.message);
   worker_->outbox().clear();
   ended_ = worker_->ended();
-  if (RosterClient* roster_client = worker_->roster_client()) {
-    snapshot_wanted_ = roster_client->donor().NextWanted() != 0;
-  }
+  snapshot_wanted_ = worker_->donor().NextWanted() != 0;
 }
 
 }  // namespace thresher

@@ -60,6 +60,10 @@ class Driver {
   ReplicaMachine::Work Run(ReplicaMachine& machine, absl::FunctionRef<void()> at_end);
   // See Replica::DrawRows.
   absl::StatusOr<Range> DrawRows(uint64_t count, uint64_t most_held);
+  // See HeartbeatSender::AddLogged. Takes no lock.
+  bool AddLogged(const std::string& name, double value) {
+    return heartbeat_.AddLogged(name, value);
+  }
   // Whether another worker is waiting for this one's snapshot. Takes no lock.
   bool snapshot_wanted() const { return snapshot_wanted_; }
   // Up to the end of the last step or collective.

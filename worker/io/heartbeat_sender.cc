@@ -37,7 +37,10 @@ void HeartbeatSender::Beat(absl::Time now) {
   for (size_t shard = 0; shard < lines_.size(); ++shard) {
     monitors_[shard].Age(elapsed);
     Mend(shard);
+    auto& logged = *heartbeat_.header.mutable_heartbeat()->mutable_logged();
+    if (shard == config_.shape.lead_shard()) UpdateLogged(logged_.Take(), logged);
     std::vector<zmq::message_t> frames = ToFrames(heartbeat_);
+    logged.Clear();
     TrySend(lines_[shard].link->socket(), frames);
   }
 }
@@ -52,6 +55,12 @@ void HeartbeatSender::Tell(uint64_t round, const wire::PhaseTotals& phase_totals
   const MutexLock lock(mutex_);
   heartbeat_.header.set_round(round);
   *heartbeat_.header.mutable_heartbeat()->mutable_phase_totals() = phase_totals;
+}
+
+bool HeartbeatSender::AddLogged(const std::string& name, double value) {
+  const MutexLock lock(mutex_);
+  logged_.Add(name, value);
+  return logged_.HasRoomFor(name);
 }
 
 std::vector<LinkNews> HeartbeatSender::TakeNews() {

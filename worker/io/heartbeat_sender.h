@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/job/logged.h"
 #include "common/mutex.h"
 #include "common/net/link.h"
 #include "worker/config.h"
@@ -14,7 +15,7 @@
 namespace thresher {
 
 // The sockets and lookups around each shard's LinkMonitor.
-// Any thread may call TakeNews and Tell. All other calls come from one thread.
+// Any thread may call TakeNews, Tell and AddLogged. All other calls come from one thread.
 class HeartbeatSender {
  public:
   // `context` and `config` outlive this. Throws zmq::error_t, as Beat does.
@@ -33,6 +34,8 @@ class HeartbeatSender {
 
   // Sets what later heartbeats carry.
   void Tell(uint64_t round, const wire::PhaseTotals& phase_totals);
+  // For the next heartbeat to the lead shard. Returns false if there are too many names.
+  bool AddLogged(const std::string& name, double value);
 
   // Each shard's news, or an empty list if nothing has happened since the last call.
   std::vector<LinkNews> TakeNews();
@@ -58,6 +61,7 @@ class HeartbeatSender {
   std::atomic<bool> has_news_ = false;
   Mutex mutex_;
   Message heartbeat_ ABSL_GUARDED_BY(mutex_);
+  LoggedMeans logged_ ABSL_GUARDED_BY(mutex_);
   std::vector<LinkMonitor> monitors_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -116,6 +116,16 @@ void Replica::LimitRates(std::span<float> rates) {
   }
 }
 
+absl::Status Replica::Log(const std::string& name, double value) {
+  if (name.empty() || name.size() > kMaxLoggedNameBytes) {
+    return Invalid("the name %s has %d bytes; expected 1 to %d", Quote(name), name.size(),
+                   kMaxLoggedNameBytes);
+  }
+  THRESHER_RETURN_IF_ERROR(impl_->CheckProcess());
+  if (impl_->AddLogged(name, value)) return absl::OkStatus();
+  return Invalid("cannot log %s, since a job logs at most %d names", Quote(name), kMaxLoggedNames);
+}
+
 absl::Status Replica::SetSamples(double samples) {
   THRESHER_RETURN_IF_ERROR(CheckSamples(samples));
   impl_->SetSamples(static_cast<float>(samples));
@@ -302,6 +312,7 @@ uint64_t Replica::skipped_steps() const { return impl_->view().skipped_steps; }
 bool Replica::left_out() const { return impl_->view().left_out; }
 bool Replica::stop_requested() const { return impl_->view().stop_requested; }
 uint64_t Replica::step() const { return impl_->view().step; }
+bool Replica::finished() const { return impl_->view().job_has_finished; }
 int Replica::workers() const { return impl_->view().workers; }
 int Replica::member() const { return impl_->view().member; }
 const std::optional<StepStats>& Replica::stats() const { return impl_->view().stats; }

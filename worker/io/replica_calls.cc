@@ -25,6 +25,7 @@ ReplicaView MachineDriver::View() {
           .traffic = view().total_traffic(),
           .syncing = m.syncing(),
           .finished = m.state() == ReplicaMachine::State::kFinished,
+          .job_has_finished = m.finished(),
           .left_out = m.left_out(),
           .stop_requested = m.stop_requested(),
           .sharing = m.weights().sharing(),
@@ -62,7 +63,7 @@ absl::Status Replica::Impl::MakeDriver(const std::vector<Weights>& weights) {
   made.config.precedence +=
       static_cast<uint64_t>(absl::ToUnixMicros(options_.started.value_or(absl::Now())));
   whole_ = made.backend.get();
-  const Log log(options_.logger);
+  const thresher::Log log(options_.logger);
   THRESHER_ASSIGN_OR_RETURN(
       auto worker, Driver::MakeWorker(std::move(made.config), log, std::move(made.backend)));
   std::vector<Buffer> buffers(weights.size());
@@ -114,6 +115,10 @@ absl::Status Replica::Impl::LoadValues(const ReplicaState& state) {
 
 void Replica::Impl::SetSamples(float samples) {
   if (driver_) machine().SetSamples(samples);
+}
+
+bool Replica::Impl::AddLogged(const std::string& name, double value) {
+  return !driver_ || (*driver_->driver())->AddLogged(name, value);
 }
 
 void Replica::Impl::NoteFailure(const std::string& reason) {

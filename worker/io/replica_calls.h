@@ -25,6 +25,7 @@ struct ReplicaView {
   Traffic traffic;
   bool syncing = false;
   bool finished = false;
+  bool job_has_finished = false;
   bool left_out = false;
   bool stop_requested = false;
   Sharing sharing;
@@ -130,6 +131,8 @@ class Replica::Impl {
   absl::Status LoadValues(const ReplicaState& state);
 
   void SetSamples(float samples);
+  // Returns false if there are too many names.
+  bool AddLogged(const std::string& name, double value);
   void NoteFailure(const std::string& reason);
   void Close();
   absl::Status CheckProcess() const;

@@ -114,9 +114,7 @@ absl::StatusOr<Packet> Site::Follow(absl::string_view call, const absl::StatusOr
     const absl::Status status = Obey(order, packet);
     ++handoffs_;
     links_->Send(SiteLinks::kCalls, 0, Packet::Of(status, std::string()));
-    // The orders after kSave run the program's functions, in which the other ranks may be waiting
-    // for this one. So a failure ends this rank's call at once. A failed save is not fatal.
-    if (!status.ok() && order > Order::kSave) return links_->Break(status);
+    if (!status.ok() && IsFatal(order)) return links_->Break(status);
   }
 }
 
@@ -212,6 +210,9 @@ ReplicaOptions Site::OptionsForAll() {
   share(all.handover.save, as(Order::kSave));
   share(all.handover.load, as(Order::kLoad));
   share(all.handover.describe, as(Order::kDescribe));
+  share(all.model.fingerprints, as(Order::kFingerprints));
+  share(all.model.read, as(Order::kReadTensor));
+  share(all.model.write, as(Order::kWriteTensor));
   share(all.notes.write, as(Order::kWriteNote));
   share(all.notes.read, [](const Note& note) {
     return Packet::Of(Order::kReadNote, note.topic, note.values, note.data);
@@ -244,6 +245,9 @@ absl::Status Site::Obey(Order order, Packet& arguments) {
     case Order::kSave: return call(options_.handover.save, Handover::Part(), std::string());
     case Order::kLoad: return call(options_.handover.load, Handover::Part(), std::string());
     case Order::kDescribe: return call(options_.handover.describe);
+    case Order::kFingerprints: return call(options_.model.fingerprints);
+    case Order::kReadTensor: return call(options_.model.read, uint64_t{0});
+    case Order::kWriteTensor: return call(options_.model.write, uint64_t{0}, std::string());
     case Order::kWriteNote: return call(options_.notes.write, uint64_t{0});
     default: {
       Note note;

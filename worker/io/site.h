@@ -77,7 +77,10 @@ class Site {
     kLayOut,
     kLoadValues,
     kSave,
+    kFingerprints,
+    kReadTensor,
     kLoad,
+    kWriteTensor,
     kDescribe,
     kWriteNote,
     kReadNote,
@@ -85,6 +88,14 @@ class Site {
 
   Site(const ReplicaOptions& options, std::unique_ptr<SiteLinks> links)
       : options_(options), links_(std::move(links)) {}
+
+  // In the program's functions the other ranks may be waiting for this one, so a failure there ends
+  // its call at once. One in making a snapshot only sends the asker to another worker.
+  static bool IsFatal(Order order) {
+    using enum Order;
+    return order == kLoad || order == kWriteTensor || order == kDescribe || order == kWriteNote ||
+           order == kReadNote;
+  }
 
   uint32_t size() const { return static_cast<uint32_t>(options_.site.size); }
   // Gives the others order(rank), and returns own(), unless one of them fails.

@@ -1,7 +1,9 @@
 #include "worker/config.h"
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "common/job/limits.h"
+#include "common/net/url.h"
 #include "common/status.h"
 #include "thresher/replica_options.h"
 #include "worker/methods/method.h"
@@ -109,9 +111,12 @@ absl::StatusOr<Config> Config::Create(ClientOptions options, std::vector<Tensor>
   const bool steers_density = replication != nullptr && replication->first_density() > 0;
   THRESHER_RETURN_IF_ERROR(ValidateCompression(options, steers_density));
   if (steers_density) SetSteeredFormat(options);
+  THRESHER_ASSIGN_OR_RETURN(const Access access,
+                            ResolveAccess(options.url, {absl::StrJoin(options.servers, ","),
+                                                        options.key, options.server_keys}));
   THRESHER_ASSIGN_OR_RETURN(
       std::vector<Endpoint> servers,
-      Endpoint::FromOptions(options.servers, options.key, options.server_keys));
+      Endpoint::FromOptions({access.servers}, access.key, access.server_keys));
   if (!options.server_ranks.empty() && options.server_ranks.size() != servers.size()) {
     return Invalid("server_ranks lists %d ranks, but servers lists %d shards",
                    options.server_ranks.size(), servers.size());
@@ -158,7 +163,7 @@ absl::StatusOr<Config> Config::Create(ClientOptions options, std::vector<Tensor>
                 .interrupted = options.interrupted,
                 .threads = options.threads,
                 .servers = std::move(servers),
-                .server_keys = options.server_keys,
+                .server_keys = access.server_keys,
                 .server_ranks = options.server_ranks,
                 .spec = std::move(spec),
                 .shape = shape,

@@ -19,8 +19,8 @@ bool HasAutomaticStep(const ReplicaOptions& options);
 // The options as a replica uses them.
 ReplicaOptions WithDefaults(ReplicaOptions options);
 
-// Those of `servers`, `job`, `run`, `key` and `server_keys` for which THRESHER_SERVERS and so on
-// are set, by the options' names.
+// Those of `servers`, `job`, `run`, `key`, `server_keys` and `url` for which THRESHER_SERVERS and
+// so on are set, by the options' names.
 std::map<std::string, std::string> OptionsFromEnvironment();
 // Nothing if the variable is not set.
 absl::StatusOr<std::optional<int>> NumberFromEnvironment(const std::string& variable);

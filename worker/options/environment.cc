@@ -31,8 +31,11 @@ absl::StatusOr<Options> ReadEnvironment(bool elastic) {
   options.run = found["run"];
   options.key = found["key"];
   options.server_keys = found["server_keys"];
-  if (options.servers.empty()) {
-    return Invalid("THRESHER_SERVERS is not set; expected host:port for each shard, with commas");
+  options.url = found["url"];
+  if (options.servers.empty() && options.url.empty()) {
+    return Invalid(
+        "THRESHER_SERVERS is not set, and neither is THRESHER_URL; expected host:port for each "
+        "shard, with commas, or what `thresher up` prints");
   }
   if (elastic) {
     THRESHER_ASSIGN_OR_RETURN(const std::optional<int> rank, LauncherNumber("RANK"));
@@ -50,7 +53,7 @@ absl::StatusOr<Options> ReadEnvironment(bool elastic) {
 
 std::map<std::string, std::string> OptionsFromEnvironment() {
   std::map<std::string, std::string> found;
-  for (const char* name : {"servers", "job", "run", "key", "server_keys"}) {
+  for (const char* name : {"servers", "job", "run", "key", "server_keys", "url"}) {
     if (const auto text = Variable("THRESHER_" + absl::AsciiStrToUpper(name))) found[name] = *text;
   }
   return found;

@@ -21,6 +21,17 @@ uint64_t HostWeights::Fingerprint() const {
   return SweepRange(Sweep::kSurvey, {}, shared_, {0, num_values()}).fingerprint;
 }
 
+std::span<float> HostWeights::Tensor(size_t tensor) const {
+  const Range values = config_.layout.RangeOf(tensor);
+  return {static_cast<float*>(arrays_[0].At(values.begin)), values.size()};
+}
+
+void HostWeights::Apply(const Results& results, Range values) {
+  if (results.header.skipped()) return;
+  Apply(results.Updates(), static_cast<int>(results.header.workers()),
+        results.header.replica_status(), values);
+}
+
 void HostWeights::Apply(std::span<const Update> updates, int workers,
                         const wire::ReplicaStatus& all, Range values) {
   const Sharing arrays = {.shared = static_cast<float*>(arrays_[0].data),

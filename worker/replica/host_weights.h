@@ -8,6 +8,7 @@
 #include "kernels/backend.h"
 #include "kernels/simd_passes.h"
 #include "worker/config.h"
+#include "worker/round/record.h"
 
 namespace thresher {
 
@@ -24,10 +25,16 @@ class HostWeights {
   uint64_t num_values() const { return config_.shape.num_grains() * config_.shape.grain(); }
   uint64_t size_bytes() const { return bytes_.size(); }
   uint64_t Fingerprint() const;
+  std::span<float> Tensor(size_t tensor) const;
+  // The arrays, end to end.
+  std::span<std::byte> bytes() const {
+    return {static_cast<std::byte*>(arrays_[0].data), size_bytes()};
+  }
 
   // Applies a round's results to those values. `workers` and `all` are as in ForResult.
   void Apply(std::span<const Update> updates, int workers, const wire::ReplicaStatus& all,
              Range values);
+  void Apply(const Results& results, Range values);
 
  private:
   const Config& config_;

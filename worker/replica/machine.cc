@@ -19,7 +19,7 @@ ReplicaMachine::ReplicaMachine(Worker& worker, std::unique_ptr<SharedWeights> we
       config_(worker.config()),
       log_(std::move(log)),
       weights_(std::move(weights)),
-      handover_(options.handover),
+      program_(config_, options),
       check_replicas_(options.check_replicas),
       starts_later_(options.starts_later),
       notes_(options.notes, config_, *weights_, log_),
@@ -28,6 +28,7 @@ ReplicaMachine::ReplicaMachine(Worker& worker, std::unique_ptr<SharedWeights> we
       workers_(static_cast<int>(config_.shape.world_size())),
       member_(static_cast<int>(config_.rank)) {
   if (config_.shape.own_pace()) pacer_.emplace(worker_, *weights_, meter_);
+  LendArrays();
 }
 
 ReplicaMachine::Work ReplicaMachine::Advance(absl::Time now) {
@@ -125,8 +126,9 @@ absl::Status ReplicaMachine::RunWaitingState() {
     case State::kExchanging:
       THRESHER_RETURN_IF_ERROR(worker_.awaited() ? absl::OkStatus() : worker_.Start(now_));
       if (rosters_ != nullptr) return RunInRoster(/*pending=*/worker_.waiting());
-      return worker_.waiting() ? Wait() : Enter(State::kApplying);
-    default: return RunEnding();
+      if (const bool serves = Serve(); worker_.waiting()) return serves ? absl::OkStatus() : Wait();
+      return Enter(State::kApplying);
+    default: return late_ ? RunEndingLate() : RunEnding();
   }
 }
 

@@ -17,6 +17,7 @@
 #include "worker/replica/collective.h"
 #include "worker/replica/note_carrier.h"
 #include "worker/replica/pacer.h"
+#include "worker/replica/program_state.h"
 #include "worker/replica/rate_limit.h"
 #include "worker/replica/state_transfer.h"
 
@@ -67,7 +68,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   // which may be busy in the background. Their arguments stay valid until the call is over.
 
   void BeforeStep(std::span<const Buffer> gradients, GradientNotes& notes);
-  // `snapshot_wanted` says whether another worker is waiting for one.
+  // `snapshot_wanted` says whether a newcomer or a follower is waiting for one.
   void AfterStep(bool snapshot_wanted);
   void BeginSync(const SyncOptions& options);
   void EndSync();
@@ -88,7 +89,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   Work Advance(absl::Time now);
   absl::Time next_tick() const;
   void TakeCommit(const absl::StatusOr<StepStats>& stats);
-  // Has the program save its state for another worker.
+  // Has the program save its state for a newcomer or a follower.
   void Save();
   // Null in lockstep. Between calls, and during Save, the owner advances it in the machine's place.
   Pacer* pacer() { return pacer_ ? &*pacer_ : nullptr; }
@@ -113,6 +114,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   int workers() const { return workers_; }
   int member() const { return member_; }
   const std::optional<StepStats>& stats() const { return stats_; }
+  bool finished() const { return late_ || resting_ == State::kFinished; }
   bool stop_requested() const { return stop_requested_; }
   bool left_out() const { return stale_ && !compared_.stale(); }
 
@@ -234,15 +236,23 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   // For the states in which a member serves the others, until what it waits for has come.
   absl::Status RunInRoster(bool pending);
   absl::Status Joined();
-  // Returns whether another worker wants a snapshot. It is made before the machine goes on.
-  bool Serve();
-  absl::Status OfferSnapshot();
-  absl::StatusOr<Payload> MakeSnapshot(const std::string& program);
+  // After a transfer has brought the weights that the job is to end with.
+  absl::Status TakeEnd(uint64_t final_weights);
+  absl::Status RunEndingLate();
   // Sets the weights and the program's state from `fetched_`.
   absl::Status Restore();
-  absl::StatusOr<std::string> Describe() const;
   // Of what a checkpoint must hold beside the replica's state, and joining can replace.
   absl::StatusOr<uint64_t> HashOfProgramState();
+
+  // ---- machine_serving.cc
+
+  void LendArrays();
+  // Returns whether somebody wants a snapshot. It is made before the machine goes on.
+  bool Serve();
+  absl::Status OfferSnapshot();
+  absl::Status CompleteSnapshot(Snapshot& snapshot);
+  // The shared ones, as SnapshotRequest has them.
+  absl::StatusOr<Payload> CopyWeights();
 
   // ---- machine_sync.cc
 
@@ -273,13 +283,15 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   absl::Status CopyFurthestState();
   void LogProgress(const std::string& what, uint64_t size_bytes);
   absl::Status Merged();
+  // After CopyFurthestState.
+  absl::Status GoOnFromFurthest(Change change);
 
   Worker& worker_;
   RosterClient* const rosters_;  // Null unless the job is elastic.
   const Config& config_;
   const Log log_;
   const std::unique_ptr<SharedWeights> weights_;
-  const Handover handover_;
+  const ProgramState program_;
   const bool check_replicas_;
   const bool starts_later_;
   NoteCarrier notes_;
@@ -345,12 +357,14 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   std::optional<StateTransfer> transfer_;
   std::optional<StateTransfer::Snapshots> fetched_;  // Kept until the next step.
   bool jumping_ = false;  // Whether it has fetched the job's state since it stood by.
+  bool late_ = false;     // The job has ended without this worker, which has fetched its end.
   uint64_t num_transfers_ = 0;
   int num_garbled_ = 0;
   Donor::Want want_;
   uint64_t serving_ = 0;  // The key of the snapshot that is being made.
   bool has_saved_ = false;
-  absl::StatusOr<std::string> saved_;
+  absl::StatusOr<Snapshot> saved_;
+  absl::Status last_refusal_;  // Why the last snapshot could not be made.
 
   // ---- Syncing.
   std::optional<Sync> sync_;

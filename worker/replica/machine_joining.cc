@@ -10,10 +10,6 @@ namespace {
 // A copy is also garbled if the job's members change their minds about who is furthest.
 constexpr int kMostGarbled = 5;
 
-absl::string_view AsText(const Payload& payload) {
-  return {reinterpret_cast<const char*>(payload.bytes().data()), payload.size()};
-}
-
 }  // namespace
 
 void ReplicaMachine::Restart() {
@@ -55,7 +51,9 @@ absl::Status ReplicaMachine::RunLoad() {
     THRESHER_RETURN_IF_ERROR(Restore());
     return EndCall();
   }
+  if (late_) return EndCall(JobHasFinished(step_));
   if (started_) return AwaitExchange();
+  if (rosters_ == nullptr) worker_.NoteNewWeights(std::nullopt);
   if (pacer_ && pacer_->in_round()) THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
   // Without a delay, what was under way goes with the next exchange.
   const bool under_way = state.due != 0 && options().delay() > 0 && !pacer_;
@@ -121,7 +119,9 @@ Position ReplicaMachine::LoadedPosition(uint64_t fingerprint) const {
 }
 
 absl::Status ReplicaMachine::Announce() {
-  return rosters_ != nullptr ? Enter(State::kOffering) : Compare();
+  if (rosters_ != nullptr) return Enter(State::kOffering);
+  worker_.NoteNewWeights(std::nullopt);
+  return Compare();
 }
 
 absl::Status ReplicaMachine::CheckLoadIsWhole() {
@@ -138,7 +138,7 @@ absl::Status ReplicaMachine::RunOffering() {
   THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfWeights());
   const bool changed =
       std::exchange(fingerprint_, fingerprint) != fingerprint || change_ != Change::kWeights;
-  THRESHER_ASSIGN_OR_RETURN(const std::string description, Describe());
+  THRESHER_ASSIGN_OR_RETURN(const uint64_t rest, program_.HashOfStart());
   if (change_ == Change::kCreated) {
     THRESHER_ASSIGN_OR_RETURN(first_hash_, HashOfProgramState());
   }
@@ -151,11 +151,10 @@ absl::Status ReplicaMachine::RunOffering() {
   }
   if (fetched_ && fetched_->step.header.step() > 0) return Restore();
   fetched_.reset();
-  const uint64_t hash = Mix(Mix(fingerprint) ^ HashText(description));
+  const uint64_t hash = Mix(Mix(fingerprint) ^ rest);
   Position position = Position::Loaded(0, hash);
   if (change == Change::kCreated) {
     position = {.history = hash};
-    rosters_->donor().Lend(worker_.carried().backend(), weights_->arrays());
   } else if (change == Change::kLoaded) {
     position = LoadedPosition(hash);
   }
@@ -185,10 +184,10 @@ absl::Status ReplicaMachine::RunStandingBy() {
   }
   LetSyncPass(true);
   THRESHER_RETURN_IF_ERROR(Enter(State::kCatchingUp));
-  THRESHER_ASSIGN_OR_RETURN(const std::string note, Describe());
-  transfer_.emplace(worker_, *weights_, log_, Payload({note.begin(), note.end()}),
+  THRESHER_ASSIGN_OR_RETURN(wire::SnapshotRequest request, program_.Request());
+  transfer_.emplace(worker_, *weights_, log_, std::move(request),
                     Mix(worker_.incarnation() + ++num_transfers_));
-  return transfer_->Begin(/*with_bulk=*/handover_.load != nullptr);
+  return transfer_->Begin(program_.has_bulk());
 }
 
 // Members give no state during a sync that is not the last. So they must not wait in that sync for
@@ -229,13 +228,34 @@ absl::Status ReplicaMachine::RunCatchingUp() {
   THRESHER_RETURN_IF_ERROR(Restore());
   rosters_->Amend().set_fetching(false);
   if (step_ > 0) rosters_->Amend().set_founded(true);
-  if (!header.is_final()) return absl::OkStatus();
-  if (!sync_ || !sync_->options.last) return JobHasFinished(step_);
-  // The job has no more rounds, so there is no roster to join.
+  return header.final_weights() != 0 ? TakeEnd(header.final_weights()) : absl::OkStatus();
+}
+
+// The job has no more rounds, so there is no roster to join.
+absl::Status ReplicaMachine::TakeEnd(uint64_t final_weights) {
+  // A step with a gradient has no result to end with.
+  if (worker_.sealed()) return JobHasFinished(step_);
+  rosters_->Amend().set_final_weights(final_weights);
+  rosters_->StandBy();
+  late_ = !sync_ || !sync_->options.last;
+  if (late_) return Enter(State::kEnding);
   sync_->missed = true;
   SetSyncFlags(/*syncing=*/true, /*merging=*/true);
-  rosters_->StandBy();
   return Joined();
+}
+
+absl::Status ReplicaMachine::RunEndingLate() {
+  if (rosters_->job_has_ended()) {
+    log_.Warn(absl::StrFormat(
+        "job %s has finished at step %d, so this worker takes its final weights. To train again, "
+        "give the job another name, or run `thresher forget` with this one",
+        Quote(config_.job), step_));
+    return Joined();
+  }
+  if (!rosters_->IsOvertaken()) return Serve() ? absl::OkStatus() : Wait();
+  late_ = false;
+  rosters_->Amend().clear_final_weights();
+  return StandBy();
 }
 
 absl::Status ReplicaMachine::RunInRoster(bool pending) {
@@ -265,76 +285,18 @@ absl::Status ReplicaMachine::Joined() {
   return Rest();
 }
 
-bool ReplicaMachine::Serve() {
-  Donor& donor = rosters_->donor();
-  const uint64_t key = donor.NextWanted();
-  if (key == 0) return false;
-  if (mark_.stale) {
-    donor.Offer(key, std::nullopt);
-    return true;
-  }
-  want_ = *donor.FindWant(key);  // A copy, since the worker goes on during Save.
-  serving_ = key;
-  has_saved_ = false;
-  return true;
-}
-
-void ReplicaMachine::Save() {
-  using enum Handover::Part;
-  const Handover::Part part = want_.item == wire::Fetch::ITEM_BULK ? kBulk : kStep;
-  has_saved_ = true;
-  saved_ = handover_.save ? handover_.save(sends_gradients() ? kWhole : part, AsText(want_.note))
-                          : std::string();
-}
-
-absl::Status ReplicaMachine::OfferSnapshot() {
-  const uint64_t key = std::exchange(serving_, 0);
-  const absl::StatusOr<std::string> program = std::exchange(saved_, std::string());
-  const absl::StatusOr<Payload> snapshot = program.ok() ? MakeSnapshot(*program) : program.status();
-  if (absl::IsCancelled(snapshot.status())) return snapshot.status();
-  if (!snapshot.ok()) {
-    log_.Warn(absl::StrFormat("job %s: cannot give a newcomer this worker's state: %s",
-                              Quote(config_.job), snapshot.status().message()));
-  }
-  rosters_->donor().Offer(key, snapshot.ok() ? std::optional(*snapshot) : std::nullopt);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Payload> ReplicaMachine::MakeSnapshot(const std::string& program) {
-  wire::SnapshotHeader header;
-  *header.mutable_position() = ToWire(rosters_->result_log().applied());
-  header.set_step(mark_.step);
-  header.set_due(mark_.due);
-  THRESHER_ASSIGN_OR_RETURN(const uint64_t fingerprint, weights_->FingerprintOfShared());
-  header.set_fingerprint(fingerprint);
-  header.set_weights_bytes(sends_gradients() ? weights_->size_bytes() : 0);
-  header.set_density(static_cast<float>(worker_.carried().progress().density));
-  header.set_rows_dealt(worker_.rows().dealt());
-  header.set_is_final(state_ == State::kEnding);
-  return Snapshot::Make(header, *weights_, program);
-}
-
 absl::Status ReplicaMachine::Restore() {
-  using enum Handover::Part;
   const auto& [bulk, step] = *fetched_;
   THRESHER_RETURN_IF_ERROR(sends_gradients()
                                ? weights_->Write(0, std::as_bytes(step.weights.bytes()))
                                : weights_->Revert());
   THRESHER_ASSIGN_OR_RETURN(fingerprint_, weights_->FingerprintOfWeights());
-  if (!handover_.load) return absl::OkStatus();
-  if (bulk) THRESHER_RETURN_IF_ERROR(handover_.load(kBulk, AsText(bulk->program)));
-  return handover_.load(sends_gradients() ? kWhole : kStep, AsText(step.program));
-}
-
-absl::StatusOr<std::string> ReplicaMachine::Describe() const {
-  return handover_.describe ? handover_.describe() : std::string();
+  if (bulk) THRESHER_RETURN_IF_ERROR(program_.Load(wire::Fetch::ITEM_BULK, *bulk));
+  return program_.Load(wire::Fetch::ITEM_STEP, step);
 }
 
 absl::StatusOr<uint64_t> ReplicaMachine::HashOfProgramState() {
-  if (sends_gradients()) return weights_->FingerprintOfWeights();
-  if (!handover_.save) return 0;
-  THRESHER_ASSIGN_OR_RETURN(const std::string state, handover_.save(Handover::Part::kStep, ""));
-  return HashText(state);
+  return sends_gradients() ? weights_->FingerprintOfWeights() : program_.HashOfStep();
 }
 
 }  // namespace thresher

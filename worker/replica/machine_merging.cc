@@ -171,9 +171,16 @@ absl::Status ReplicaMachine::Merged() {
   if (call_ == &ReplicaMachine::RunCollectiveOfProgram) return absl::OkStatus();
   const Change change = std::exchange(change_, Change::kNone);
   if (change == Change::kNone) return absl::OkStatus();
-  if (compared_.exchanges() == 0) return weights_->Adopt();
-  if (compared_.num_stale() == 0) return absl::OkStatus();
+  if (compared_.exchanges() == 0) {
+    THRESHER_RETURN_IF_ERROR(weights_->Adopt());
+  } else if (compared_.num_stale() > 0) {
+    THRESHER_RETURN_IF_ERROR(GoOnFromFurthest(change));
+  }
+  worker_.NoteNewWeights(compared_.steps());
+  return absl::OkStatus();
+}
 
+absl::Status ReplicaMachine::GoOnFromFurthest(Change change) {
   // Partitions from different steps do not fit together, so every rank starts from a new plan.
   CarriedState& carried = worker_.carried();
   const bool behind =

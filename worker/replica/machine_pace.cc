@@ -42,10 +42,8 @@ absl::Status ReplicaMachine::RunStepAtOwnPace() {
   }
   THRESHER_RETURN_IF_ERROR(worker_.failure());
   THRESHER_RETURN_IF_ERROR(ApplyBacklog());
-  if (rosters_ != nullptr) {
-    Serve();
-    if (serving_ != 0) return absl::OkStatus();
-  }
+  Serve();
+  if (serving_ != 0) return absl::OkStatus();
   // A state transfer goes to the beginning of the donor's step, and the program is at its own end.
   step_ = mark_.step + 1;
   const uint64_t in_offer = StepsInOffer(meter_, options().every());
@@ -179,7 +177,7 @@ float ReplicaMachine::ShareSkipped() const {
 
 // A founder stays out of the rounds until its first step, since it may yet load a checkpoint.
 bool ReplicaMachine::PacerMayRun() const {
-  if (state_ != resting_ || sync_ || !failure_.ok()) return false;
+  if (state_ != resting_ || sync_ || late_ || !failure_.ok()) return false;
   if (state_ == State::kNew) return fetched_ && fetched_->step.header.step() > 0;
   return state_ == State::kTraining;
 }

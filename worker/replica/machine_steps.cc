@@ -58,6 +58,7 @@ void ReplicaMachine::BeforeStep(std::span<const Buffer> gradients, GradientNotes
   absl::Status obstacle = CheckTraining();
   if (!sends_gradients())
     obstacle.Update(Precondition("this replica sends updates, not gradients"));
+  if (late_) obstacle.Update(JobHasFinished(step_));
   if (notes.settings.size() > kMaxSettingsBytes) {
     obstacle.Update(Invalid("the settings have %d bytes; the limit is %d", notes.settings.size(),
                             kMaxSettingsBytes));
@@ -112,6 +113,7 @@ absl::Status ReplicaMachine::SealGradients() {
 
 void ReplicaMachine::AfterStep(bool snapshot_wanted) {
   absl::Status obstacle = CheckTraining();
+  if (late_) obstacle.Update(JobHasFinished(step_));
   if (sends_gradients() && !sent_) {
     obstacle.Update(Precondition("this replica sends gradients, and has had none for this step"));
   }
@@ -132,11 +134,12 @@ void ReplicaMachine::AfterStep(bool snapshot_wanted) {
 absl::Status ReplicaMachine::RunAfterStep() {
   // The step may have begun from stale weights, and is then dropped.
   if (change_ != Change::kNone) return Announce();
+  if (late_) return EndCall();
   if (pacer_) return RunStepAtOwnPace();
   if (!counted_) CountStep();
   meter_.NoteCall(now_);
   // Once a result has been applied, the mark is out of date.
-  if (rosters_ != nullptr && outcome_ == kNothing) {
+  if (outcome_ == kNothing) {
     Serve();
     if (serving_ != 0) return absl::OkStatus();
   }

@@ -28,7 +28,8 @@ absl::Status ReplicaMachine::RunBeginSync() {
     BeginTraining();
     weights_->Hold(true);
     SetSyncFlags(/*syncing=*/true, /*merging=*/false);
-    sync.missed = sync.interrupted = false;
+    sync.missed = late_;
+    sync.interrupted = false;
     sync.stage = kDraining;
   }
   if (sync.stage == kDraining && !sync.missed) {
@@ -134,6 +135,8 @@ absl::Status ReplicaMachine::ConfirmSync() {
   THRESHER_RETURN_IF_ERROR(worker_.failure());
   if (sync_->interrupted) return RepeatSync();
   const bool last = IsLastSync();
+  if (late_ && last && !sends_gradients()) THRESHER_RETURN_IF_ERROR(weights_->Revert());
+  if (late_) return CloseSync(last);
   if (last && rosters_ != nullptr) THRESHER_RETURN_IF_ERROR(Enter(State::kEnding));
   if (last || joint_.asks_to_stop()) step_ = std::max(step_, joint_.steps());
   if (!sync_->missed) {
@@ -141,7 +144,7 @@ absl::Status ReplicaMachine::ConfirmSync() {
     jumped_ = false;
     watch_.Forget();
     // No record holds a sync, so those who have missed it must fetch the weights.
-    if (rosters_ != nullptr) worker_.MovePastSync();
+    rosters_ != nullptr ? worker_.MovePastSync() : worker_.NoteNewWeights(compared_.steps());
   }
   if (rosters_ == nullptr) return CloseSync(last);
   if (!last) {

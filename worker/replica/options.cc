@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "worker/options/compression.h"
 #include "worker/options/defaults.h"
+#include "worker/replica/model_tensors.h"
 
 namespace thresher {
 namespace {
@@ -110,6 +111,40 @@ absl::StatusOr<bool> PicksEarly(std::optional<int> round_trips, const Config& co
   return TakesOneTrip(spec.replication().every(), spec.replication().delay(), spec.density());
 }
 
+wire::ModelTensor ToWire(const ModelTensor& tensor) {
+  wire::ModelTensor sent;
+  for (const std::string& key : tensor.keys) sent.add_keys(key);
+  sent.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  sent.mutable_strides()->Add(tensor.strides.begin(), tensor.strides.end());
+  sent.set_dtype(tensor.dtype);
+  sent.set_size_bytes(tensor.size_bytes);
+  sent.set_place_in_notes(tensor.place_in_notes);
+  return sent;
+}
+
+absl::Status DescribeModel(const Model& model, const std::vector<Weights>& weights,
+                           wire::Replication& out) {
+  if (!model.untrained.empty() && !(model.fingerprints && model.read && model.write)) {
+    return Invalid("model lists untrained tensors, and so needs fingerprints, read and write");
+  }
+  for (const auto& [name, buffer, part] : weights) {
+    const auto found = model.trained.find(name);
+    wire::ModelTensor& tensor = *out.add_model() =
+        ToWire(found != model.trained.end() ? found->second : ModelTensor{{name}, {buffer.size}});
+    tensor.set_dtype(NameInFiles(buffer.dtype));
+    tensor.set_size_bytes(buffer.size * SizeOf(buffer.dtype));
+    if (!IsDense(tensor, buffer.size)) {
+      return Invalid("the shape and strides of tensor %s do not fit its %d values", Quote(name),
+                     buffer.size);
+    }
+  }
+  for (const ModelTensor& tensor : model.untrained) {
+    if (!tensor.strides.empty()) return Invalid("an untrained tensor cannot have strides");
+    *out.add_model() = ToWire(tensor);
+  }
+  return absl::OkStatus();
+}
+
 const char* NameOf(DType dtype) {
   if (dtype == DType::kFloat32) return "fp32";
   return dtype == DType::kBFloat16 ? "bf16" : "fp16";
@@ -162,6 +197,7 @@ absl::StatusOr<Config> ReplicaConfig(const ReplicaOptions& given,
     if (buffer.size == 0 || std::exchange(dtype, buffer.dtype) == buffer.dtype) continue;
     replication.add_layout(absl::StrCat(NameOf(buffer.dtype), " from ", name, " on"));
   }
+  THRESHER_RETURN_IF_ERROR(DescribeModel(options.model, weights, replication));
   THRESHER_ASSIGN_OR_RETURN(Config config,
                             Config::Create(options, std::move(tensors), &replication));
   config.offload = options.offload;

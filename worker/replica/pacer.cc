@@ -85,7 +85,7 @@ void Pacer::Answer(absl::Time now) {
 
 absl::StatusOr<std::vector<Backlog::Round>> Pacer::ApplyBacklog() {
   THRESHER_ASSIGN_OR_RETURN(std::vector<Backlog::Round> rounds, backlog_.Apply());
-  if (RosterClient* rosters = worker_.roster_client()) rosters->NoteApplied();
+  worker_.NoteApplied();
   if (std::ranges::any_of(rounds, &Backlog::Round::offered)) holds_change_ = false;
   return rounds;
 }

@@ -1,41 +1,37 @@
-// What a member's program has given at one moment, for a worker that is catching up.
+// What a member's program, or a keeper, has given at one moment.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
+#include <string>
+#include <vector>
 
-#include "absl/status/statusor.h"
-#include "common/status.h"
-#include "worker/replica/shared_weights.h"
-#include "worker/round/sections.h"
+#include "worker/config.h"
+#include "worker/elastic/byte_source.h"
 
 namespace thresher {
 
-struct Snapshot {
-  // Takes `header.weights_bytes()` from `weights`.
-  static absl::StatusOr<Payload> Make(const wire::SnapshotHeader& header, SharedWeights& weights,
-                                      absl::string_view program) {
-    SectionWriter writer(header, Padded(header.weights_bytes()) + program.size());
-    THRESHER_RETURN_IF_ERROR(
-        weights.Read(0, std::as_writable_bytes(writer.Extend(header.weights_bytes()))));
-    writer.EndSection();
-    writer.Append({reinterpret_cast<const uint8_t*>(program.data()), program.size()});
-    return std::move(writer).Finish();
-  }
+Payload PayloadOf(std::string bytes);
+absl::string_view AsText(const Payload& payload);
 
-  // Nothing if the bytes are damaged.
-  static std::optional<Snapshot> Open(const Payload& bytes) {
-    Snapshot snapshot;
-    SectionReader reader(bytes);
-    if (!reader.ReadHeader(snapshot.header)) return std::nullopt;
-    const std::optional<Payload> weights = reader.Next(snapshot.header.weights_bytes());
-    if (!weights) return std::nullopt;
-    snapshot.weights = *weights;
-    snapshot.program = PartOf(bytes, reader.offset(), bytes.size() - reader.offset());
-    return snapshot;
-  }
+struct Snapshot {
+  // Lists in `header` the tensors that `request` asks for and that differ, and marks those that are
+  // to be given. `fingerprints` has the giver's own, and `has` says which it can give.
+  static void ChooseTensors(const Config& config, const wire::SnapshotRequest& request,
+                            std::span<const uint64_t> fingerprints,
+                            absl::FunctionRef<bool(uint32_t)> has, wire::SnapshotHeader& header);
+  // Nothing if the bytes are damaged, or are not for that many untrained tensors.
+  static std::optional<Snapshot> Open(const Payload& bytes, uint32_t num_untrained);
+
+  // The bytes that Open takes. `read_weights` stands in for `weights`, if the header has their
+  // size.
+  ByteSource Lay(ByteSource::Reader read_weights = nullptr) const;
 
   wire::SnapshotHeader header;
-  Payload weights;  // Only if the job sends gradients.
+  Payload weights;
+  std::map<uint32_t, Payload> tensors;  // Those that are given, by their numbers.
   Payload program;
 };
 

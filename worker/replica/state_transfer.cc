@@ -1,31 +1,33 @@
 #include "worker/replica/state_transfer.h"
 
 #include "common/job/limits.h"
+#include "common/status.h"
+#include "worker/replica/model_tensors.h"
 
 namespace thresher {
 namespace {
 
-// Donors that refuse are asked in turn, with this pause.
-constexpr absl::Duration kPause = absl::Milliseconds(50);
 // A restarted shard has heard from all who are there well before this.
 constexpr absl::Duration kLongestSetback = absl::Seconds(10);
+constexpr size_t kLongestHeader = size_t{32} * kMaxTensors;
 
 }  // namespace
 
-StateTransfer::StateTransfer(Worker& worker, SharedWeights& weights, const Log& log, Payload note,
-                             uint64_t seed)
+StateTransfer::StateTransfer(Worker& worker, SharedWeights& weights, const Log& log,
+                             wire::SnapshotRequest request, uint64_t seed)
     : worker_(worker),
       rosters_(*worker.roster_client()),
       weights_(weights),
       config_(worker.config()),
-      note_(std::move(note)),
+      request_(std::move(request)),
       progress_(log, absl::StrCat("job ", Quote(config_.job), ": getting the job's state")),
-      key_(seed) {}
+      fetch_(rosters_.fetcher(), seed) {}
 
 absl::Status StateTransfer::Begin(bool with_bulk) {
-  AskFor(sends_gradients() ? wire::Fetch::ITEM_STEP : wire::Fetch::ITEM_BULK);
+  state_ = State::kFetchingWeights;
+  if (sends_gradients() || with_bulk)
+    AskFor(sends_gradients() ? wire::Fetch::ITEM_STEP : wire::Fetch::ITEM_BULK);
   if (sends_gradients()) return absl::OkStatus();
-  if (!with_bulk) state_ = State::kFetchingWeights;
   staging_.emplace(config_);
   // A worker that has only been away needs no more than the results that it has missed.
   const Position own = rosters_.result_log().committed();
@@ -34,7 +36,7 @@ absl::Status StateTransfer::Begin(bool with_bulk) {
       own.step > update->head().step()) {
     return absl::OkStatus();
   }
-  THRESHER_RETURN_IF_ERROR(weights_.CopyTo(staging_->arrays()));
+  THRESHER_RETURN_IF_ERROR(weights_.CopyTo(staging_->weights().arrays()));
   staging_->StartFrom(own);
   return absl::OkStatus();
 }
@@ -42,8 +44,10 @@ absl::Status StateTransfer::Begin(bool with_bulk) {
 absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
   const wire::RosterUpdate* update = rosters_.update();
   if (staging_ && update != nullptr && state_ != State::kVerifying) {
+    if (staging_->stranded()) staging_->Restart();
     // Members are at most a round apart.
-    staging_->Advance(rosters_.fetcher(), std::max<uint64_t>(1, update->head().step()) - 1);
+    staging_->Advance(rosters_.fetcher(), {.keeper = update->keeper()},
+                      std::max<uint64_t>(1, update->head().step()) - 1);
   }
   const bool needless =
       !before_claim_ && update != nullptr && (rosters_.IsNearHead() || HasGoneBack(*update, now));
@@ -54,7 +58,11 @@ absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
     return true;
   }
   if (news == News::kPending) return false;
-  THRESHER_RETURN_IF_ERROR(news == News::kFailed ? Retry(now) : GoOn(now));
+  if (news == News::kFailed && state_ == State::kFetchingResults) {
+    state_ = State::kFetchingWeights;
+  } else {
+    THRESHER_RETURN_IF_ERROR(news == News::kFailed ? End(State::kAbandoned) : GoOn(now));
+  }
   return true;
 }
 
@@ -68,15 +76,9 @@ bool StateTransfer::HasGoneBack(const wire::RosterUpdate& update, absl::Time now
 
 StateTransfer::News StateTransfer::Observe(absl::Time now) {
   const auto here_if = [](bool condition) { return condition ? News::kHere : News::kPending; };
-  const wire::RosterUpdate* update = rosters_.update();
   const Position target = FromWire(snapshots_.step.header.position());
   switch (state_) {
-    case State::kChoosingDonor:
-      if (now >= wake_at_) wake_at_ = absl::InfiniteFuture();
-      return here_if(update != nullptr && !update->donors().empty() &&
-                     wake_at_ == absl::InfiniteFuture());
-    case State::kAwaitingSnapshot:
-    case State::kFetchingSnapshot: return ObserveDownload(now);
+    case State::kFetchingSnapshot: return ObserveSnapshot(now);
     case State::kFetchingWeights: return here_if(staging_->whole());
     case State::kFetchingResults:
       if (!staging_->whole() || staging_->IsPast(target)) return News::kFailed;
@@ -87,37 +89,49 @@ StateTransfer::News StateTransfer::Observe(absl::Time now) {
   }
 }
 
-StateTransfer::News StateTransfer::ObserveDownload(absl::Time now) {
-  download_->Advance(rosters_.fetcher());
-  if (download_->failed()) return News::kFailed;
-  if (state_ == State::kAwaitingSnapshot) {
-    if (!download_->started()) return now >= wake_at_ ? News::kFailed : News::kPending;
-    if (!sends_gradients()) return News::kHere;
-    const auto first =
-        download_->bytes().first(std::min<size_t>(download_->bytes().size(), kFetchBytes));
-    wire::SnapshotHeader& header = opened_.emplace().header;
-    const bool fits = SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header) &&
-                      header.weights_bytes() == weights_.size_bytes() &&
-                      !rosters_.IsForeign(header.position());
-    return fits ? News::kHere : News::kGarbled;
+StateTransfer::News StateTransfer::ObserveSnapshot(absl::Time now) {
+  SnapshotFetch::Donors donors;
+  if (const wire::RosterUpdate* update = rosters_.update()) {
+    donors.all = {update->donors().data(), static_cast<size_t>(update->donors_size())};
+    // A worker that has trained less can have had more rounds than the job.
+    const uint64_t own = std::min(rosters_.result_log().committed().step, update->head().step());
+    if (fetch_.item() == wire::Fetch::ITEM_STEP) {
+      donors.least_step = std::max(own, staging_ ? staging_->latest_step() : 0);
+    } else {
+      donors.first = update->keeper();
+    }
   }
-  if (!download_->whole()) return News::kPending;
-  fetched_bytes_ += download_->size_bytes();
-  opened_ = Snapshot::Open(std::move(*download_).Finish());
-  download_.reset();
-  return opened_ && !rosters_.IsForeign(opened_->header.position()) ? News::kHere : News::kGarbled;
+  fetch_.Advance(donors, now);
+  const Download* download = fetch_.download();
+  if (download == nullptr) return before_claim_ ? News::kFailed : News::kPending;
+  if (sends_gradients() && !before_claim_ && download->started() && !ClaimEarly(*download)) {
+    return News::kGarbled;
+  }
+  if (!fetch_.whole()) return News::kPending;
+  fetched_bytes_ += download->size_bytes();
+  opened_ = fetch_.Take(NumUntrained(config_));
+  const bool fits = opened_ && !rosters_.IsForeign(opened_->header.position()) &&
+                    std::cmp_equal(opened_->tensors.size(), opened_->header.tensors_size());
+  return fits ? News::kHere : News::kGarbled;
+}
+
+bool StateTransfer::ClaimEarly(const Download& download) {
+  // A header that lists many tensors is longer than one part.
+  const auto first =
+      download.bytes().first(std::min<size_t>(download.bytes().size(), kLongestHeader));
+  wire::SnapshotHeader header;
+  if (!SectionReader(Payload({first.begin(), first.end()})).ReadHeader(header)) {
+    return !download.whole() && first.size() < kLongestHeader;
+  }
+  if (header.weights_bytes() != weights_.size_bytes() || rosters_.IsForeign(header.position()))
+    return false;
+  before_claim_ = rosters_.result_log().committed();
+  Claim(header);
+  return true;
 }
 
 absl::Status StateTransfer::GoOn(absl::Time now) {
   switch (state_) {
-    case State::kChoosingDonor: StartDownload(now); break;
-    case State::kAwaitingSnapshot:
-      state_ = State::kFetchingSnapshot;
-      wake_at_ = absl::InfiniteFuture();
-      if (!sends_gradients()) break;
-      before_claim_ = rosters_.result_log().committed();
-      Claim(opened_->header);
-      break;
     case State::kFetchingSnapshot: return TakeSnapshot(now);
     // The last snapshot is taken when all else is here, so that the job has barely moved on from
     // it.
@@ -125,7 +139,7 @@ absl::Status StateTransfer::GoOn(absl::Time now) {
     case State::kFetchingResults: state_ = State::kVerifying; break;
     default:
       THRESHER_RETURN_IF_ERROR(worker_.Forfeit());
-      THRESHER_RETURN_IF_ERROR(weights_.Replace(staging_->arrays()));
+      THRESHER_RETURN_IF_ERROR(weights_.Replace(staging_->weights().arrays()));
       Claim(snapshots_.step.header);
       ReportProgress(now, /*last=*/true);
       return End(State::kDone);
@@ -134,35 +148,24 @@ absl::Status StateTransfer::GoOn(absl::Time now) {
 }
 
 void StateTransfer::ReportProgress(absl::Time now, bool last) {
-  uint64_t done_bytes = fetched_bytes_ + (download_ ? download_->bytes().size() : 0);
-  uint64_t size_bytes = fetched_bytes_ + (download_ ? download_->size_bytes() : 0);
+  const Download* download = fetch_.download();
+  uint64_t done_bytes = fetched_bytes_ + (download != nullptr ? download->bytes().size() : 0);
+  uint64_t size_bytes = fetched_bytes_ + (download != nullptr ? download->size_bytes() : 0);
   done_bytes += staging_ ? staging_->done_bytes() : 0;
   size_bytes += staging_ ? staging_->size_bytes() : 0;
   progress_.Report(done_bytes, size_bytes, now, last);
 }
 
 void StateTransfer::AskFor(wire::Fetch::Item item) {
-  request_.set_item(item);
-  state_ = State::kChoosingDonor;
-}
-
-void StateTransfer::StartDownload(absl::Time now) {
-  const wire::RosterUpdate& update = *rosters_.update();
-  request_.set_worker(
-      update.donors(static_cast<int>(num_retries_ % static_cast<uint64_t>(update.donors_size()))));
-  request_.set_key((key_ = Mix(key_ + 1)) | 1);
-  // A worker that has trained less can have had more rounds than the job.
-  const uint64_t own = std::min(rosters_.result_log().committed().step, update.head().step());
-  const uint64_t least = std::max(own, staging_ ? staging_->latest_step() : 0);
-  request_.mutable_position()->set_step(request_.item() == wire::Fetch::ITEM_STEP ? least : 0);
-  download_.emplace(request_, note_);
-  wake_at_ = now + patience_;
-  state_ = State::kAwaitingSnapshot;
+  wire::SnapshotRequest request = request_;
+  request.set_weights(sends_gradients());
+  if (item == wire::Fetch::ITEM_STEP && !sends_gradients()) request.clear_tensors();
+  fetch_.Begin(item, request);
+  state_ = State::kFetchingSnapshot;
 }
 
 absl::Status StateTransfer::TakeSnapshot(absl::Time now) {
-  Release();
-  if (request_.item() == wire::Fetch::ITEM_BULK) {
+  if (fetch_.item() == wire::Fetch::ITEM_BULK) {
     snapshots_.bulk = std::move(opened_);
     state_ = State::kFetchingWeights;
     return absl::OkStatus();
@@ -176,29 +179,6 @@ absl::Status StateTransfer::TakeSnapshot(absl::Time now) {
   return End(State::kDone);
 }
 
-absl::Status StateTransfer::Retry(absl::Time now) {
-  if (state_ == State::kFetchingResults) {
-    state_ = State::kFetchingWeights;
-    return absl::OkStatus();
-  }
-  if (before_claim_) return End(State::kAbandoned);
-  Release();
-  ++num_retries_;
-  if (now >= wake_at_) patience_ *= 2;
-  wake_at_ = now + kPause;
-  state_ = State::kChoosingDonor;
-  return absl::OkStatus();
-}
-
-void StateTransfer::Release() {
-  download_.reset();
-  if (request_.worker() == 0) return;
-  wire::Fetch release = request_;
-  release.set_item(wire::Fetch::ITEM_RELEASE);
-  rosters_.fetcher().Tell(release);
-  request_.clear_worker();
-}
-
 void StateTransfer::Claim(const wire::SnapshotHeader& header) {
   worker_.Reposition(FromWire(header.position()));
   rosters_.Amend().set_fetching(true);
@@ -209,7 +189,7 @@ void StateTransfer::Claim(const wire::SnapshotHeader& header) {
 }
 
 absl::Status StateTransfer::End(State how) {
-  Release();
+  fetch_.Cancel();
   state_ = how;
   if (before_claim_) {
     rosters_.Amend().set_fetching(false);

@@ -1,4 +1,4 @@
-// One attempt of a replica to get the job's state from its members.
+// One attempt of a replica to get the job's state from its keeper or its members.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "worker/replica/progress_log.h"
-#include "worker/replica/snapshot.h"
+#include "worker/replica/shared_weights.h"
+#include "worker/replica/snapshot_fetch.h"
 #include "worker/replica/staging.h"
 
 namespace thresher {
@@ -17,12 +18,13 @@ namespace thresher {
 // With gradients, results cannot stand in for the optimizer's steps. So there is one snapshot with
 // everything, and the job waits from when that begins to arrive.
 //
+// A keeper gives all that it can, which spares the members' links. Its snapshot of a step is some
+// seconds old, so that one is taken only if no member is there.
+//
 // It changes the replica only once it has all. Does no I/O and reads no clock.
 class StateTransfer {
  public:
   enum class State : uint8_t {
-    kChoosingDonor,
-    kAwaitingSnapshot,  // Until its first part is here.
     kFetchingSnapshot,
     kFetchingWeights,
     kFetchingResults,
@@ -38,17 +40,17 @@ class StateTransfer {
     Snapshot step;
   };
 
-  // `worker` and `weights` outlive this. `note` is from Handover::describe. `seed` differs
+  // `worker` and `weights` outlive this. `request` is from ProgramState. `seed` differs
   // between attempts.
-  StateTransfer(Worker& worker, SharedWeights& weights, const Log& log, Payload note,
-                uint64_t seed);
+  StateTransfer(Worker& worker, SharedWeights& weights, const Log& log,
+                wire::SnapshotRequest request, uint64_t seed);
   absl::Status Begin(bool with_bulk);
 
   State state() const { return state_; }
   // Sends the requests that are due, and acts on what has come. False means that it is waiting.
   absl::StatusOr<bool> Advance(absl::Time now);
   // When to advance again, if no message comes before.
-  absl::Time next_tick() const { return wake_at_; }
+  absl::Time next_tick() const { return fetch_.next_tick(); }
 
   // In kDone.
   Snapshots TakeSnapshots() { return std::move(snapshots_); }
@@ -62,16 +64,13 @@ class StateTransfer {
   // rest.
   bool HasGoneBack(const wire::RosterUpdate& update, absl::Time now);
   News Observe(absl::Time now);
-  News ObserveDownload(absl::Time now);
+  News ObserveSnapshot(absl::Time now);
+  // With gradients: asks to join once the header is here. Returns false if that makes no sense.
+  bool ClaimEarly(const Download& download);
   absl::Status GoOn(absl::Time now);
   void ReportProgress(absl::Time now, bool last);
   void AskFor(wire::Fetch::Item item);
-  void StartDownload(absl::Time now);
   absl::Status TakeSnapshot(absl::Time now);
-  // After the donor has refused, died or been too slow.
-  absl::Status Retry(absl::Time now);
-  // Lets the donor free its snapshot.
-  void Release();
   // Asks to join at the snapshot's position.
   void Claim(const wire::SnapshotHeader& header);
   absl::Status End(State how);
@@ -80,22 +79,16 @@ class StateTransfer {
   RosterClient& rosters_;
   SharedWeights& weights_;
   const Config& config_;
-  const Payload note_;
+  const wire::SnapshotRequest request_;
   ProgressLog progress_;
-  uint64_t key_;
-  State state_ = State::kChoosingDonor;
+  State state_ = State::kFetchingSnapshot;
   std::optional<Staging> staging_;
-  wire::Fetch request_;
-  std::optional<Download> download_;
-  std::optional<Snapshot> opened_;  // From the download, as far as that has come.
+  SnapshotFetch fetch_;
+  std::optional<Snapshot> opened_;  // From the fetch.
   Snapshots snapshots_;
   uint64_t fetched_bytes_ = 0;  // In earlier downloads.
-  uint64_t num_retries_ = 0;
   uint64_t furthest_step_ = 0;  // That the job has had, and when it last did.
   absl::Time furthest_at_;
-  // How long a donor may take to answer. It does so only between its steps, however long those are.
-  absl::Duration patience_ = absl::Seconds(5);
-  absl::Time wake_at_ = absl::InfiniteFuture();
   std::optional<Position> before_claim_;  // While it asks to join with a state that it still lacks.
 };
 

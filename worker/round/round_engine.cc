@@ -43,11 +43,13 @@ RoundEngine::RoundEngine(Config config, std::unique_ptr<Method> method, uint64_t
       exchange_(config_, std::move(method)),
       session_(config_, incarnation, outbox, origin) {}
 
-absl::Status RoundEngine::StartStep(Backend& backend, const StepInput& input, uint64_t step) {
+absl::Status RoundEngine::StartStep(Backend& backend, const StepInput& input, uint64_t step,
+                                    const Position& position) {
   session_.BeginRound(step);
   THRESHER_RETURN_IF_ERROR(exchange_.Start(backend, input));
   in_round_ = true;
   idle_ = input.idle;
+  position_ = {.round = position.round, .history = position.history};
   replica_status_ = input.replica_status;
   effort_ = input.effort;
   effort_.set_density(static_cast<float>(exchange_.progress().density));
@@ -102,7 +104,8 @@ absl::StatusOr<bool> RoundEngine::Handle(uint32_t shard, const Message& message,
 }
 
 Record RoundEngine::MakeRecord(const Position& before, uint64_t job) const {
-  return recorder_->Finish(before, roster_, job, config_.shape);
+  return recorder_->Finish(before, roster_, job, config_.shape.lead_shard(),
+                           config_.shape.world_size());
 }
 
 void RoundEngine::EndRound() {
@@ -142,6 +145,8 @@ void RoundEngine::SendPending() {
     if (replica_status_) {
       header.set_training_step(replica_status_->steps());
       if (effort_.ByteSizeLong() > 0) *header.mutable_effort() = effort_;
+      if (header.has_values() && position_.history != 0)
+        *header.mutable_position() = ToWire(position_);
     }
     if (replica_status_ && header.has_values() && outgoing.shard == config_.shape.lead_shard()) {
       *header.mutable_values()->mutable_replica_status() = *replica_status_;

@@ -38,8 +38,10 @@ class RoundEngine {
   Exchange& exchange() { return exchange_; }
   const Exchange& exchange() const { return exchange_; }
 
-  // Each begins a round. A step follows Exchange::Open and the scan.
-  absl::Status StartStep(Backend& backend, const StepInput& input, uint64_t step);
+  // Each begins a round. A step follows Exchange::Open and the scan. Unless the history of
+  // `position` is 0, the shards can give its results to followers.
+  absl::Status StartStep(Backend& backend, const StepInput& input, uint64_t step,
+                         const Position& position);
   void StartCollective(std::vector<Message> collectives);
   bool in_round() const { return in_round_; }
   bool complete() const { return collective_ ? collective_->complete() : exchange_.complete(); }
@@ -73,6 +75,7 @@ class RoundEngine {
   Session session_;
   bool in_round_ = false;
   bool idle_ = false;
+  Position position_;
   std::optional<CollectiveRound> collective_;
   std::optional<Recorder> recorder_;  // In a roster.
   std::optional<wire::ReplicaStatus> replica_status_;

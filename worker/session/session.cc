@@ -1,5 +1,7 @@
 #include "worker/session/session.h"
 
+#include <algorithm>
+
 #include "common/faults.h"
 #include "common/invariant.h"
 #include "common/job/position.h"
@@ -70,6 +72,8 @@ bool Session::IsUp(uint32_t shard) const {
   const absl::Duration patience = std::max(absl::Seconds(1), 4 * HeartbeatInterval(config_));
   return links_[shard].welcomed && links_[shard].news.since_last_echo <= patience;
 }
+
+bool Session::has_keeper() const { return std::ranges::any_of(links_, &Link::has_keeper); }
 
 absl::Duration Session::RoundTrip() const {
   absl::Duration longest;
@@ -237,6 +241,7 @@ absl::Status Session::AcceptWelcome(uint32_t shard, const wire::Welcome& welcome
   roster_id_ = welcome.roster_id();
   Link& link = links_[shard];
   link.welcomed = link.ever_welcomed = true;
+  link.has_keeper = welcome.has_keeper();
   link.waiting.Clear();
   for (const Message& message : link.kept) Emit(shard, message);
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include "thresher/errors.h"
 #include "worker/config.h"
 #include "worker/session/mailbox.h"
+#include "worker/session/poster.h"
 
 namespace thresher {
 
@@ -27,7 +28,7 @@ struct LinkNews {
 
 // Delivers each message of a round until the round is over, whatever happens to connections and
 // shards. Does no I/O and reads no clock.
-class Session {
+class Session final : public Poster {
  public:
   // In an elastic job: the roster's id or kNoRoster, and its first round.
   struct Origin {
@@ -46,13 +47,15 @@ class Session {
 
   // For a session outside rosters, which has no rounds of its own.
   void SetRound(uint64_t round) { round_ = round; }
-  // Sends a message once, if the shard knows this worker.
-  void Post(uint32_t shard, Message message);
+  void Post(uint32_t shard, Message message) override;
   bool welcomed(uint32_t shard) const { return links_[shard].welcomed; }
   // If not, that shard has been sent nothing of a round.
   bool ever_welcomed(uint32_t shard) const { return links_[shard].ever_welcomed; }
-  // Whether it knows this worker, and has answered of late.
-  bool IsUp(uint32_t shard) const;
+  bool IsUp(uint32_t shard) const override;
+  // Whether any shard has said that it has a keeper, when it last welcomed this worker.
+  bool has_keeper() const;
+  // 0 until a fixed job's shards have said.
+  uint64_t roster_id() const { return roster_id_; }
 
   // Of the farthest shard.
   absl::Duration RoundTrip() const;
@@ -93,6 +96,7 @@ class Session {
     uint32_t attempt = 0;
     bool welcomed = false;
     bool ever_welcomed = false;
+    bool has_keeper = false;
     // What was sent in this round and the one before, to be resent: a slower rank may need a
     // restarted shard to redo the earlier round.
     std::vector<Message> kept;

@@ -1,7 +1,6 @@
 #include "worker/state/array_file.h"
 
 #include <sys/stat.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <array>
@@ -20,35 +19,6 @@ struct Preamble {
   uint32_t header_bytes = 0;
 };
 
-// A file that keeps a CRC-32 of what has passed through it.
-class CheckedFile {
- public:
-  explicit CheckedFile(FILE* file) : file_(file) {}
-
-  int descriptor() const { return fileno(file_); }
-  uint32_t checksum() const { return static_cast<uint32_t>(crc_); }
-
-  absl::Status Write(const void* data, size_t size) {
-    if (size == 0) return absl::OkStatus();
-    if (std::fwrite(data, 1, size, file_) != size) return LastSystemError();
-    crc_ = crc32_z(crc_, static_cast<const Bytef*>(data), size);
-    return absl::OkStatus();
-  }
-
-  absl::Status Read(void* data, size_t size) {
-    if (size == 0) return absl::OkStatus();
-    if (std::fread(data, 1, size, file_) != size) {
-      return std::ferror(file_) != 0 ? LastSystemError() : absl::DataLossError("it is cut short");
-    }
-    crc_ = crc32_z(crc_, static_cast<const Bytef*>(data), size);
-    return absl::OkStatus();
-  }
-
- private:
-  FILE* file_;
-  uLong crc_ = 0;
-};
-
 absl::Status Write(const FileKind& kind, const std::string& header,
                    std::span<const std::span<const float>> arrays, CheckedFile file) {
   const Preamble preamble = {kind.magic, kind.version, static_cast<uint32_t>(header.size())};
@@ -57,8 +27,7 @@ absl::Status Write(const FileKind& kind, const std::string& header,
   for (const std::span<const float> array : arrays) {
     THRESHER_RETURN_IF_ERROR(file.Write(array.data(), array.size_bytes()));
   }
-  const uint32_t checksum = file.checksum();
-  return file.Write(&checksum, sizeof(checksum));
+  return file.WriteChecksum();
 }
 
 // Checks every size against that of the file before anything is allocated for it.
@@ -69,11 +38,7 @@ absl::Status ReadHeader(CheckedFile& file, const FileKind& kind,
   if (fstat(file.descriptor(), &info) != 0) return LastSystemError();
   Preamble preamble;
   THRESHER_RETURN_IF_ERROR(file.Read(&preamble, sizeof(preamble)));
-  if (preamble.magic != kind.magic) return Invalid("it is not a %s file", kind.name);
-  if (preamble.version == 0 || preamble.version > kind.version) {
-    return Precondition("its format version is %d, and this release reads version %d or older",
-                        preamble.version, kind.version);
-  }
+  THRESHER_RETURN_IF_ERROR(kind.Check(preamble.magic, preamble.version));
   auto remaining = static_cast<uint64_t>(info.st_size);
   const auto take = [&](uint64_t count, uint64_t unit) {
     if (count > remaining / unit) return absl::DataLossError("it is cut short or damaged");
@@ -100,10 +65,7 @@ absl::StatusOr<std::vector<std::vector<float>>> Read(
   for (const uint64_t size : sizes()) {
     THRESHER_RETURN_IF_ERROR(file.Read(arrays.emplace_back(size).data(), size * sizeof(float)));
   }
-  const uint32_t computed = file.checksum();
-  uint32_t stored = 0;
-  THRESHER_RETURN_IF_ERROR(file.Read(&stored, sizeof(stored)));
-  if (stored != computed) return absl::DataLossError("it is damaged: its checksum is wrong");
+  THRESHER_RETURN_IF_ERROR(file.ReadChecksum());
   return arrays;
 }
 

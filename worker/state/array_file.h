@@ -1,7 +1,6 @@
 // The layout of every state file: a header and arrays of floats, with a version and a checksum.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -11,14 +10,9 @@
 #include "absl/status/statusor.h"
 #include "proto/state.pb.h"
 #include "thresher/state.h"
+#include "worker/state/checked_file.h"
 
 namespace thresher {
-
-struct FileKind {
-  std::array<char, 8> magic;
-  uint32_t version;  // That is written. Each one only adds to the last, so all can be read.
-  const char* name;  // As in "it is not a ... file".
-};
 
 absl::Status WriteArrayFile(const std::string& path, const FileKind& kind,
                             const google::protobuf::MessageLite& header,

@@ -33,6 +33,7 @@ enum class Cause : uint8_t {
   kProtocol = 18,  // A message was malformed, or of another version.
 
   kJobFinished = 19,  // The elastic job of this name has ended, or may have, without this worker.
+  kNoSuchJob = 20,    // There is none of this name to follow or pull.
 };
 
 struct Fault {

@@ -17,6 +17,7 @@ from torch.optim import LBFGS, Optimizer
 
 import thresher
 from thresher import _dlpack, _options
+from thresher._model import Model
 from thresher._replica import check_state
 from thresher._schedules import Schedules
 from thresher.torch import (
@@ -39,6 +40,7 @@ from thresher.torch._replica import Replica
 from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained
+from thresher.torch._untrained import Untrained
 
 _log = logging.getLogger("thresher")
 _LARGE = (nn.Module, Optimizer)  # What `state` may hold that is no schedule.
@@ -86,8 +88,8 @@ def attach(
             own pace, those that count the steps keep up with `replica.step`.
         **options: Those of `thresher.Replica`, such as `pace`, `samples`, `compression`, `servers`
             and `job`. `rank` and `world_size` count sites. They default to THRESHER_RANK and
-            THRESHER_WORLD_SIZE, or else follow from the process group. Without `servers` or
-            THRESHER_SERVERS, each node of the process group embeds a shard.
+            THRESHER_WORLD_SIZE, or else follow from the process group. Without `url`, `servers` or
+            their variables, each node of the process group embeds a shard.
     """
     started = time.time_ns() // 1000  # What follows takes longer on some workers than on others.
     _dlpack.free_cached_memory()  # NCCL allocates at a group's first collective.
@@ -111,7 +113,8 @@ def attach(
         given["max_grad_norm"] = max_grad_norm
     check_state(state, elastic=elastic, pace=given.get("pace"))
     small = {n: each for n, each in (state or {}).items() if not isinstance(each, _LARGE)}
-    handover = Handover(state, optimizers, site, trained, rest) if elastic else None
+    handover = Handover(state, optimizers, site, trained) if elastic else None
+    untrained = Untrained(module, trained, rest, site, notes.buffers.places())
     with contextlib.ExitStack() as job, contextlib.ExitStack() as undo:
         placement = _embedded.Placement(interface, advertise, port, metrics_port)
         if elastic:
@@ -122,6 +125,7 @@ def attach(
         layout = [*shapes, *trained.describe(), *rest.describe()]
         given |= {"send": send, "layout": layout, "_notes": notes, "_syncs_edits": False}
         given |= access | {"site": _site_options(site, trained, placement)}
+        given["_model"] = Model(untrained.trained_forms(), untrained)
         own = {"_handover": handover, "_started": started} if elastic else {"_starts_later": True}
         core = undo.enter_context(thresher.Replica(trained.parts(), **given, **own))
         if not elastic:
@@ -149,6 +153,7 @@ def attach(
             core,
             gradients,
             notes,
+            untrained,
             handover,
             Schedules(small),
             server,
@@ -211,8 +216,8 @@ def _find_job(
     cleanup: contextlib.ExitStack,
 ) -> tuple[dict[str, Any], thresher.Server | None]:
     """The options that say which job this is, where its shards are, and which worker this is."""
-    known = _options.from_environment("servers", "job", "run") | given
-    external = "servers" in known
+    known = _options.from_environment(given) | given
+    external = _options.has_shards(known)
     _check_shards(site, external, placement, given)
     world = None
     if dist.is_initialized():
@@ -252,10 +257,10 @@ def _find_elastic_job(
     site: Site, given: dict[str, Any], placement: _embedded.Placement
 ) -> dict[str, Any]:
     """As `_find_job`, where the process group has nothing to say."""
-    if "servers" not in _options.from_environment("servers") | given:
+    if not _options.has_shards(_options.from_environment(given) | given):
         raise ValueError(
-            "an elastic job needs shards of its own, since any worker may die; start those, and "
-            "pass servers= or set THRESHER_SERVERS"
+            "an elastic job needs shards of its own, since any worker may die; run `thresher up` "
+            "and set THRESHER_URL as it says, or pass servers= or set THRESHER_SERVERS"
         )
     _check_shards(site, True, placement, given)
     if not dist.is_initialized():

@@ -58,7 +58,8 @@ class SharedBuffers:
 
     Running statistics become the workers' mean. Other buffers follow the first worker's, as they do
     under DistributedDataParallel. They lie end to end in one run of bytes, with the statistics
-    first and in fp32. That run is cut into pieces, and those that change take turns.
+    first and in fp32. That run is cut into pieces, and those that change take turns. A note has one
+    piece, and its topic is the place of that piece's first byte.
 
     A site sends its first rank's. A buffer that is sharded, or a rank's own, waits for a sync.
     """
@@ -73,6 +74,7 @@ class SharedBuffers:
         names = [name for name, total in zip(by_size, totals, strict=True) if total <= _MOST_BYTES]
         statistics = [name for name in names if is_statistic(name, buffers[name])]
         names = statistics + [name for name in names if name not in statistics]
+        self._names = names
         self._slots = [slots[name] for name in names]
         self._num_statistics = len(statistics)
         self._sizes = [len(self._bytes_of(place)) for place in range(len(names))]
@@ -80,6 +82,11 @@ class SharedBuffers:
         self._piece_bytes = _LEAST_PIECE_BYTES
         self._hidden: dict[torch.Tensor, torch.Tensor] = {}  # The own values of those shown.
         self.reset()
+
+    def places(self) -> dict[str, int]:
+        """Where each buffer begins in the run, if its values are there in the order of its rows."""
+        starts = zip(self._names, self._slots, self._starts, strict=False)
+        return {name: start for name, slot, start in starts if getattr(*slot).is_contiguous()}
 
     def size_pieces(self, selected: float) -> None:
         """Makes a piece about a tenth of an exchange that has `selected` values."""
@@ -102,10 +109,11 @@ class SharedBuffers:
             return None
         _, piece, own = self._sent
         cut = self._statistics_in(piece)
-        return piece, own[:cut].view(torch.float32).numpy(), own[cut:].numpy().tobytes()
+        topic = self._range(piece)[0]
+        return topic, own[:cut].view(torch.float32).numpy(), own[cut:].numpy().tobytes()
 
-    def read(self, piece: int, means: NDArray[np.float32], data: bytes) -> None:
-        begin, end = self._range(piece)
+    def read(self, topic: int, means: NDArray[np.float32], data: bytes) -> None:
+        begin, end = self._range(piece := topic // self._piece_bytes)
         result = torch.frombuffer(bytearray(means.tobytes() + data), dtype=torch.uint8)
         own, sent, self._sent = self._own(piece), self._sent, None
         before = sent[2] if sent is not None and sent[1] == piece else own
@@ -226,3 +234,29 @@ class SharedBuffers:
             buffer = getattr(*self._slots[place])
             if place < self._num_statistics and buffer.dtype != torch.float32:
                 _site.flat(buffer).copy_(own.view(torch.float32))
+
+
+class NoteReader:
+    """A follower's side of SharedBuffers: puts the buffers together from the notes."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, torch.Tensor] = {}  # By their places in the run.
+        self._changed: set[int] = set()
+
+    def put(self, place: int, name: str, values: torch.Tensor) -> None:
+        """Takes a buffer's values, which later notes change."""
+        dtype = torch.float32 if is_statistic(name, values) else values.dtype
+        self._copies[place] = values.to(dtype, copy=True)
+
+    def read(self, topic: int, means: NDArray[np.float32], data: bytes) -> None:
+        piece = torch.frombuffer(bytearray(means.tobytes() + data), dtype=torch.uint8)
+        for place, each in self._copies.items():
+            low, high = max(topic, place), min(topic + len(piece), place + each.nbytes)
+            if low < high:
+                raw = each.view(-1).view(torch.uint8)
+                raw[low - place : high - place] = piece[low - topic : high - topic]
+                self._changed.add(place)
+
+    def take_changed(self) -> dict[int, torch.Tensor]:
+        changed, self._changed = self._changed, set()
+        return {place: self._copies[place] for place in changed}

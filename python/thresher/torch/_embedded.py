@@ -51,7 +51,7 @@ def check_shards(external: bool, placement: Placement, options: Mapping[str, Any
     if external and placement != Placement():
         raise ValueError(
             "interface, advertise, port and metrics_port are for embedded shards, "
-            "but servers or THRESHER_SERVERS is set"
+            "but servers or THRESHER_SERVERS is set, or url or THRESHER_URL"
         )
     if not external and (given := sorted(options.keys() & _options.KEYS)):
         raise ValueError(f"{given[0]} is for running shards; embedded ones make their own keys")

@@ -1,4 +1,4 @@
-"""What a model's replica gives to the newcomers of an elastic job beside its trained weights."""
+"""What a model's replica gives to the newcomers of an elastic job beside its tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from thresher import _core, _data, _handover
 from thresher.torch import _shards
-from thresher.torch._rest import Rest
 from thresher.torch._site import Site
 from thresher.torch._tensors import Trained, parameters_of
 
@@ -28,9 +27,8 @@ class _Sent(NamedTuple):
 class Handover(_handover.Handover):
     """Tensors travel whole, and every rank of a site gets the state of another site's first.
 
-    The optimizers' settings always travel, since a scheduler's state lacks the rate. So do the
-    frozen weights and buffers that differ. The optimizers' state travels with gradients, or if they
-    are among the objects.
+    The optimizers' settings always travel, since a scheduler's state lacks the rate. Their state
+    travels with gradients, or if they are among the objects.
     """
 
     def __init__(
@@ -39,7 +37,6 @@ class Handover(_handover.Handover):
         optimizers: Sequence[Optimizer],
         site: Site,
         trained: Trained,
-        rest: Rest,
     ) -> None:
         super().__init__(objects)
         for name, each in self._objects.items():
@@ -48,7 +45,6 @@ class Handover(_handover.Handover):
         self._optimizers = optimizers
         self._site = site
         self._trained = trained
-        self._rest = rest
 
     def layout(self) -> list[str]:
         kinds = (f"{type(o).__name__} of {len(o.param_groups)} groups" for o in self._optimizers)
@@ -64,7 +60,6 @@ class Handover(_handover.Handover):
             if part != (_core.Part.STEP if large else _core.Part.BULK) and not self._steps(each):
                 saved["objects"][name] = each.state_dict()
         if part != _core.Part.STEP:
-            saved["rest"] = self._rest.those_unlike(note)
             for number, each in enumerate(self._optimizers):
                 if part == _core.Part.WHOLE or any(each is o for o in self._objects.values()):
                     saved["moments"][number] = self._moments(each)
@@ -76,8 +71,6 @@ class Handover(_handover.Handover):
     @torch.no_grad()
     def load(self, part: _core.Part, data: bytes) -> None:
         saved, device = _data.loads(data, _tensor), self._trained.device
-        if "rest" in saved:
-            self._rest.put({name: each.whole for name, each in saved["rest"].items()})
         # In place: this may run within a step, where load_state_dict() would leave stale groups.
         for number, (states, by_rank) in saved["moments"].items():
             optimizer = self._optimizers[number]
@@ -100,9 +93,6 @@ class Handover(_handover.Handover):
                     own = group.get(key)
                     group[key] = own.copy_(value) if torch.is_tensor(own) else value
         self._site.share(self._trained.parameters.values())
-
-    def describe(self) -> bytes:
-        return self._rest.fingerprints()
 
     def _parameters(self, optimizer: Optimizer) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """Those that the site's ranks have in common, and this rank's own."""

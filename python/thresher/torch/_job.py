@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import thresher
+from thresher import _options
 from thresher.torch import _embedded, _job_name
 from thresher.torch._group import Group
 
@@ -32,15 +33,15 @@ def meet(
 ) -> tuple[dict[str, Any], thresher.Server | None]:
     """Returns the options for joining the job, and this rank's embedded shard if it has one.
 
-    `known` has the options that the user has set. Without `servers` among them, each node embeds a
-    shard, which runs until `cleanup` is closed.
+    `known` has the options that the user has set. Unless they name running shards, each node
+    embeds a shard, which runs until `cleanup` is closed.
     """
-    external = "servers" in known
+    external = _options.has_shards(known)
     ranks = group.gather(lambda: (external, _job_name.new_run(module, dist.get_rank())))
     _embedded.check_agreement([has_servers for has_servers, _ in ranks])
     _, run = ranks[0]
     names = {"job": known.get("job", _job_name.default(module, run)), "run": known.get("run", run)}
     if external:
-        return names | {"servers": known["servers"]}, None
+        return names | {name: known[name] for name in _options.SHARDS if name in known}, None
     access, server = _embedded.start_shards(group, placement, cleanup)
     return names | access, server

@@ -83,16 +83,16 @@ def register(
             "DistributedDataParallel ends with any of its ranks, so the hook cannot be elastic; "
             'use attach(model, optimizer, send="gradients", elastic=True)'
         )
-    given = {"servers": servers, "job": job}
-    known: dict[str, Any] = _options.from_environment("servers", "job")
-    known |= {name: value for name, value in given.items() if value is not None}
+    given = _options.only_given({"servers": servers, "url": options.pop("url", None), "job": job})
+    known: dict[str, Any] = _options.from_environment(given) | given
+    known.pop("run", None)
 
     def check_and_name_node() -> str:
         parameters.update(_model.averaged_parameters(ddp))
         optimizers.extend(_optimizer.as_list(optimizer))
         _recipe.adaptable(_optimizer.innermost(optimizers), adapt_optimizer)  # For its refusals.
         _check_arguments(scaler, options)
-        _embedded.check_shards("servers" in known, placement, options)
+        _embedded.check_shards(_options.has_shards(known), placement, options)
         return _network.node_id()
 
     _job.check_alike(
@@ -103,7 +103,8 @@ def register(
         access, server = _job.meet(group, ddp.module, known, placement, cleanup)
         clients: list[thresher.Client] = []
         sizes = {name: slice_size(p.numel(), layout.num_slices) for name, p in parameters.items()}
-        chosen: dict[str, Any] = _options.from_environment(*_options.KEYS) | access
+        chosen: dict[str, Any] = {name: known[name] for name in _options.KEYS if name in known}
+        chosen |= access
         chosen |= _with_format(options, density, compression)
 
         def connect() -> None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import nn
@@ -30,6 +30,7 @@ from thresher.torch._site import Site
 from thresher.torch._steps import OptimizerCheck, StepWatch
 from thresher.torch._tensors import Trained
 from thresher.torch._undoing import CollectiveWatch, UndoWatch
+from thresher.torch._untrained import Untrained
 
 
 class Replica(LeftOutOfCopies):
@@ -52,6 +53,7 @@ class Replica(LeftOutOfCopies):
         core: thresher.Replica,
         gradients: Gradients | None,
         notes: Notes,
+        untrained: Untrained,
         handover: Handover | None,
         schedules: Schedules,
         server: thresher.Server | None,
@@ -65,9 +67,10 @@ class Replica(LeftOutOfCopies):
         self._trained = trained
         self._rest = rest
         self._core = core
-        # `core` keeps neither of these two alive. Only an elastic job has the first.
+        # `core` keeps none of these three alive. Only an elastic job has the first.
         self._handover = handover
         self._notes = notes
+        self._untrained = untrained
         self._schedules = schedules
         self._buffers = notes.buffers
         self._states = States(core, trained, site, self._buffers)
@@ -109,6 +112,11 @@ class Replica(LeftOutOfCopies):
     def step(self) -> int:
         """The optimizer's steps so far, across checkpoints. After `finish`, the most of any."""
         return self._core.step
+
+    @property
+    def finished(self) -> bool:
+        """After `finish`, and for a worker that has come after the job's end. It takes no step."""
+        return self._core.finished
 
     @property
     def workers(self) -> int:
@@ -174,6 +182,14 @@ class Replica(LeftOutOfCopies):
         layout, each takes the mean of what had not been sent.
         """
         self._load(lambda: self._states.choose(states))
+
+    def log(self, **numbers: SupportsFloat) -> None:
+        """Numbers for `thresher status`, the hub's page and the metrics, such as `loss=0.31`.
+
+        Those show the mean over the workers and the last second. A job has up to 16 names. It
+        needs no other rank, and in a site only the first rank's numbers count.
+        """
+        self._core.log(**numbers)
 
     def sync(self) -> None:
         """Every worker calls it, and all then hold the exact mean of their own weights.

@@ -34,7 +34,7 @@ class Rest:
 
     def describe(self) -> list[str]:
         lines, buffers = [], self._buffers()
-        for name, each in self._all().items():
+        for name, each in self.wholes().items():
             line = f"{name}, {each.dtype} of shape {tuple(each.shape)}"
             # Workers must agree on which buffers they exchange during training.
             if each.tensor is not None and name in buffers:
@@ -97,24 +97,11 @@ class Rest:
         for bucket in _site.in_buckets(filter(is_averaged, differing), lambda each: each.nbytes):
             _average(replica, bucket)
 
-    def fingerprints(self) -> bytes:
-        return self._fingerprints_of(self._all().values()).numpy().tobytes()
+    def wholes(self) -> dict[str, Whole]:
+        return _wholes.wholes(self._site, self._frozen() | self._buffers())
 
-    def those_unlike(self, fingerprints: bytes) -> dict[str, torch.Tensor]:
-        """What the worker with those fingerprints lacks. Only the first rank keeps it."""
-        own = self.fingerprints()
-        read = (
-            (name, each.read())
-            for i, (name, each) in enumerate(self._all().items())
-            if own[8 * i :][:8] != fingerprints[8 * i :][:8]
-        )
-        return {name: values for name, values in read if self._site.rank == 0}
-
-    def put(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Takes what `those_unlike` gave."""
-        own = self._all()
-        for name, values in tensors.items():
-            own[name].write(values)
+    def fingerprints_of(self, tensors: Iterable[Whole]) -> torch.Tensor:
+        return _wholes.fingerprints(self._site, self._fingerprinter, tensors)
 
     def _average_in_site(self, buffers: Iterable[torch.Tensor]) -> None:
         whole = (
@@ -139,17 +126,11 @@ class Rest:
         slots = _buffers.slots_of(self._module, self._site)
         return {name: getattr(*slot) for name, slot in slots.items()}
 
-    def _all(self) -> dict[str, Whole]:
-        return _wholes.wholes(self._site, self._frozen() | self._buffers())
-
-    def _fingerprints_of(self, tensors: Iterable[Whole]) -> torch.Tensor:
-        return _wholes.fingerprints(self._site, self._fingerprinter, tensors)
-
     def _differing(
         self, replica: thresher.Replica, tensors: Mapping[str, torch.Tensor]
     ) -> list[Whole]:
         wholes = _wholes.wholes(self._site, tensors).values()
-        return list(itertools.compress(wholes, _unlike(replica, self._fingerprints_of(wholes))))
+        return list(itertools.compress(wholes, _unlike(replica, self.fingerprints_of(wholes))))
 
 
 def _unlike(replica: thresher.Replica, own: torch.Tensor) -> list[bool]:

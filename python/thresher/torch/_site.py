@@ -237,6 +237,13 @@ def refuse_first_fsdp(model: nn.Module) -> None:
         )
 
 
+def reshard(model: nn.Module) -> None:
+    """As `Site.reshard`, for a model that is in no site."""
+    for module in model.modules():
+        if _is_a(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """The shard in the order of memory. Writing to it spoils no graph, as in a GAN's loop."""
     return _model.in_bucket_order(local(tensor).data)

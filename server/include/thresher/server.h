@@ -40,13 +40,20 @@ struct ServerOptions {
   absl::Duration drain_timeout = absl::Seconds(300);
   // Null logs to standard error.
   std::shared_ptr<spdlog::logger> logger = {};
+
+  // Public keys, as for `allowed_keys`, that can only follow and pull. They need `keys_share_jobs`.
+  std::string follower_keys = {};
 };
+
+struct ServerHooks;
 
 // Serves any number of jobs on a thread of its own, until it is destroyed.
 class Server {
  public:
   // When this returns, workers can connect. Raises the process's soft limit on open files.
   static absl::StatusOr<Server> Start(const ServerOptions& options);
+  // For thresher's own program, which runs a keeper and a page beside the shard.
+  static absl::StatusOr<Server> Start(const ServerOptions& options, const ServerHooks& hooks);
 
   Server(Server&& other) noexcept;
   Server& operator=(Server&& other) noexcept;

@@ -22,12 +22,13 @@ struct Handover {
     kWhole,
   };
 
-  // `note` is what the newcomer's `describe` gave. The state is taken within a step, and the
-  // newcomer's loop begins with that step, so advance a schedule after AfterStep.
+  // `note` is what the newcomer's `describe` gave, or empty for a keeper, which needs all. The
+  // state is taken within a step, and the newcomer's loop begins with that step, so advance a
+  // schedule after AfterStep.
   std::function<absl::StatusOr<std::string>(Part part, absl::string_view note)> save;
   // The weights are in place by then.
   std::function<absl::Status(Part part, absl::string_view bytes)> load;
-  // A short account of state that `save` can leave out where it is equal, such as frozen weights.
+  // A short account of state that `save` can leave out where it is equal.
   // Workers start as equals only if it is.
   std::function<absl::StatusOr<std::string>()> describe;
 };

@@ -33,7 +33,7 @@ enum class Topology : uint8_t {
 struct ClientOptions {
   // The defaults, with `servers` from THRESHER_SERVERS, `rank` from THRESHER_RANK or RANK, and
   // `world_size` from THRESHER_WORLD_SIZE or WORLD_SIZE. `job`, `run`, `key` and `server_keys` come
-  // from THRESHER_JOB and so on, if those are set.
+  // from THRESHER_JOB and so on, if those are set. THRESHER_URL can stand for the servers and keys.
   static absl::StatusOr<ClientOptions> FromEnv();
   // The same with `elastic`, which needs neither a rank nor a world size.
   static absl::StatusOr<ClientOptions> ElasticFromEnv();
@@ -107,6 +107,9 @@ struct ClientOptions {
   // With `elastic`: a worker that is later than half of the others by more than this is dropped.
   // Without it, a worker is dropped shortly before another would time out in waiting for it.
   absl::Duration grace = absl::InfiniteDuration();
+
+  // In place of `servers`, `key` and `server_keys`: what `thresher up` prints. It holds a secret.
+  std::string url;
 };
 
 // `density`, or the one that `compression` picks for a large model.

@@ -61,8 +61,9 @@ struct SyncOptions {
 // A call that is refused for its arguments or its timing changes nothing. After any other error the
 // replica is ended, but can still show its shared weights and save its state.
 //
-// In a site, every rank makes each call that is not const. Only SetSamples, Rebind and saving
-// need no other rank. Gradients come in a buffer for each tensor, and a state has the rank's parts.
+// In a site, every rank makes each call that is not const. Only SetSamples, Log, Rebind and
+// saving need no other rank. Gradients come in a buffer for each tensor, and a state has the rank's
+// parts.
 //
 // Not thread-safe, and of no use in a forked child.
 class Replica {
@@ -94,6 +95,9 @@ class Replica {
   // Takes the learning rates of the next step, each as a share of its initial value. At its own
   // pace, it lowers them to those of the worker that has taken the most steps itself.
   void LimitRates(std::span<float> rates);
+  // A number for `thresher status`, the hub's page and the metrics, which show the mean over the
+  // workers and the last second. A job has up to 16 names. In a site, only the first rank's count.
+  absl::Status Log(const std::string& name, double value);
   // See ReplicaOptions::samples.
   absl::Status SetSamples(double samples);
 
@@ -165,6 +169,9 @@ class Replica {
 
   // The optimizer's steps so far, across checkpoints. After Finish, the most of any worker.
   uint64_t step() const;
+  // After Finish, and for a worker that has come after its job's end and has got the final weights.
+  // It can take no more steps.
+  bool finished() const;
   int workers() const;
   // A small number that no other worker has, to choose data by.
   int member() const;

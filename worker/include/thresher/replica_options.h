@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "thresher/handover.h"
+#include "thresher/model.h"
 #include "thresher/notes.h"
 #include "thresher/options.h"
 #include "thresher/site.h"
@@ -103,6 +104,7 @@ struct ReplicaOptions : ClientOptions {
   Handover handover;
   // When the program asked to join, if that was before Create. See `elastic`.
   std::optional<absl::Time> started;
+  Model model;
 };
 
 // From "updates" or "gradients".

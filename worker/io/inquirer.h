@@ -9,11 +9,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "cli/commands.h"
 #include "common/net/link.h"
+#include "common/net/url.h"
 #include "proto/wire.pb.h"
 
-namespace thresher::cli {
+namespace thresher {
 
 absl::StatusOr<std::vector<Endpoint>> EndpointsOf(const Access& access);
 
@@ -29,8 +29,10 @@ class Inquirer {
   // What its ZeroMQ greeting names, "NULL" or "CURVE" for a shard. Nothing if it gives none.
   std::optional<std::string> AskMechanism();
 
-  // Once it is up. `forget` is as in the message Inquiry.
-  absl::StatusOr<wire::ShardStatus> Ask(const std::string& forget = "");
+  // Once it is up.
+  absl::StatusOr<wire::ShardStatus> Ask(const wire::Inquiry& question = {});
+  // Connect and Ask, with an error that says what to fix.
+  absl::StatusOr<wire::ShardStatus> ConnectAndAsk(const wire::Inquiry& question = {});
 
  private:
   static Endpoint Resolved(Endpoint endpoint) {
@@ -44,4 +46,4 @@ class Inquirer {
   WatchedLink link_;
 };
 
-}  // namespace thresher::cli
+}  // namespace thresher

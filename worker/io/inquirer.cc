@@ -1,14 +1,15 @@
-#include "cli/inquiry.h"
+#include "worker/io/inquirer.h"
 
 #include <array>
 
+#include "common/faults.h"
 #include "common/net/clock.h"
 #include "common/net/framing.h"
 #include "common/net/sockets.h"
 #include "common/status.h"
 #include "thresher/options.h"
 
-namespace thresher::cli {
+namespace thresher {
 
 absl::StatusOr<std::vector<Endpoint>> EndpointsOf(const Access& access) {
   const std::vector<std::string> servers = SplitServers(access.servers);
@@ -54,10 +55,10 @@ std::optional<std::string> Inquirer::AskMechanism() {
   return name.substr(0, name.find('\0'));
 }
 
-absl::StatusOr<wire::ShardStatus> Inquirer::Ask(const std::string& forget) {
+absl::StatusOr<wire::ShardStatus> Inquirer::Ask(const wire::Inquiry& question) {
   const absl::Time deadline = MonotonicNow() + timeout_;
   Message inquiry;
-  inquiry.header.mutable_inquiry()->set_forget(forget);
+  *inquiry.header.mutable_inquiry() = question;
   std::vector<zmq::message_t> frames = ToFrames(inquiry);
   std::array<zmq::pollitem_t, 1> item = {{{link_.socket().handle(), 0, ZMQ_POLLOUT, 0}}};
   Poll(item, timeout_);
@@ -77,4 +78,11 @@ absl::StatusOr<wire::ShardStatus> Inquirer::Ask(const std::string& forget) {
   return status;
 }
 
-}  // namespace thresher::cli
+absl::StatusOr<wire::ShardStatus> Inquirer::ConnectAndAsk(const wire::Inquiry& question) {
+  const LinkStage stage = Connect();
+  if (stage == LinkStage::kUp) return Ask(question);
+  return Blame(absl::UnavailableError(endpoint_.Diagnose(stage)),
+               {stage == LinkStage::kKeyRefused ? Cause::kKeyRefused : Cause::kShardUnreachable});
+}
+
+}  // namespace thresher

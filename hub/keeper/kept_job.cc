@@ -1,0 +1,418 @@
+#include "hub/keeper/kept_job.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace thresher {
+namespace {
+
+constexpr int kMostSnapshots = 64;  // They share their bytes with the state.
+constexpr absl::Duration kLeastInterval = absl::Seconds(2);
+constexpr absl::Duration kUsualLongestInterval = absl::Seconds(30);
+constexpr absl::Duration kRetryInterval = absl::Seconds(5);
+constexpr absl::Duration kLongestPullWait = absl::Seconds(2);
+
+// A snapshot costs a worker at most a fiftieth of its time, unless that would put a minute of
+// training at risk. One that is long on its way takes at most a fifth of the link's time.
+absl::Duration IntervalAfter(absl::Duration making, absl::Duration arriving) {
+  return std::max(std::clamp(50 * (making + arriving), kLeastInterval, kUsualLongestInterval),
+                  4 * arriving);
+}
+
+// With this much of results in hand it asks for a snapshot at once, and with 8 times as much it
+// gives them up.
+uint64_t UsualPendingBytes(const Config& config) {
+  return std::max(uint64_t{32} << 20, config.shape.num_values() / 8);
+}
+
+wire::KeeperStatus ClaimOf(const KeptState& state) {
+  wire::KeeperStatus claim;
+  *claim.mutable_position() = state.header.position();
+  claim.set_step(state.header.step());
+  claim.set_final_weights(state.header.final_weights());
+  claim.set_current(true);
+  return claim;
+}
+
+Payload CopyOf(const Payload& part) { return Payload({part.bytes().begin(), part.bytes().end()}); }
+
+}  // namespace
+
+KeptJob::KeptJob(Subscription::Target target, uint64_t id, Disk& disk, Log log)
+    : disk_(disk),
+      log_(std::move(log)),
+      subscription_(std::move(target), id),
+      fetch_(subscription_.fetcher(), id) {}
+
+void KeptJob::Handle(uint32_t shard, const Message& message, absl::Time now) {
+  const wire::Fetch& question = message.header.fetch();
+  if (!message.header.has_fetch() || question.verdict() != wire::Fetch::VERDICT_ASKED) {
+    const absl::Status refusal = subscription_.Handle(shard, message, now);
+    if (!refusal.ok()) Warn(absl::StrCat("a shard refuses the keeper: ", refusal.message()));
+    return;
+  }
+  const bool is_of_snapshot =
+      question.item() != wire::Fetch::ITEM_RECORDS && question.item() != wire::Fetch::ITEM_ARRAYS;
+  const bool goes_on =
+      is_of_snapshot && (question.offset() > 0 || question.item() == wire::Fetch::ITEM_RELEASE);
+  std::optional<Message> answer = Message();
+  *answer->header.mutable_fetch() = question;
+  answer->header.mutable_fetch()->set_verdict(wire::Fetch::VERDICT_GONE);
+  if (donor_ && (claim_.current() || goes_on))
+    answer = donor_->Answer(message, now).value_or(answer);
+  if (answer) subscription_.Post(shard, *std::move(answer));
+}
+
+void KeptJob::Tick(absl::Time now) {
+  const wire::KeeperStatus before = claim_;
+  const bool was_writing = writing_;
+  if (!loaded_) Load();
+  TakeOutcome(now);
+  const wire::FollowUpdate* update = subscription_.update();
+  const wire::JobSpec* spec = subscription_.spec();
+  if (update != nullptr && !writing_ && !disk_.busy()) {
+    const bool is_needed =
+        update->spec() == 0 || update->head().history() == claim_.position().history();
+    if (!claim_.current() && claim_.position().job() != 0 && is_needed) Load();
+    if (std::exchange(met_, spec != nullptr ? update->spec() : 0) != met_) {
+      claim_.clear_refusal();
+      if (spec != nullptr) Meet(*spec);
+    }
+    const bool is_other = claim_.position().job() != 0 && update->job() != claim_.position().job();
+    if (spec != nullptr && update->running() && update->job() != 0 &&
+        (is_other || !claim_.refusal().empty())) {
+      MakeWayForLiveJob(*spec);
+    }
+    if (unsaved() && now >= retry_at_) Write();
+  }
+  if (spec != nullptr && met_ == update->spec() && state_ && claim_.refusal().empty() &&
+      claim_.final_weights() == 0) {
+    Follow(*update, now);
+  }
+  if (donor_) donor_->Expire(now);
+  Serve(now);
+
+  if (was_writing != writing_ || before.SerializeAsString() != claim_.SerializeAsString())
+    subscription_.Hurry();
+  wire::Follow own;
+  own.set_spec(met_);
+  *own.mutable_keeper() = claim_;
+  own.mutable_keeper()->set_writing(writing_);
+  own.mutable_keeper()->set_fetched_bytes(subscription_.fetcher().fetched_bytes());
+  // It may have to go back to its last snapshot.
+  if (state_ && state_->staging && state_->staging->log().applied().history != 0) {
+    *own.mutable_cursor() = ToWire(state_->staging->log().applied());
+  }
+  const auto kept_spec = [&] {
+    return claim_.current() ? Serialise(state_->config.spec) : Payload();
+  };
+  subscription_.Tick(std::move(own), kept_spec, now);
+}
+
+wire::KeptFigures KeptJob::figures() const {
+  wire::KeptFigures figures;
+  figures.set_step(stored_.step());
+  figures.set_finished(stored_.final_weights() != 0);
+  figures.set_error(std::string((read_error_.ok() ? write_error_ : read_error_).message()));
+  return figures;
+}
+
+void KeptJob::Tidy() {
+  if (!claim_.current() || (is_tidy_ && write_error_.ok()) || writing_ || disk_.busy()) return;
+  changes_ = {};
+  Write();
+}
+
+void KeptJob::Load() {
+  Adopt(nullptr);  // First, since there may be no memory for two.
+  loaded_ = true;
+  met_ = 0;
+  absl::StatusOr<std::unique_ptr<KeptState>> read = disk_.Read();
+  read_error_ = read.status();
+  if (!read.ok()) Warn(std::string(read_error_.message()));
+  Adopt(std::move(read).value_or(nullptr));
+  stored_ = claim_;
+  stored_.set_current(false);
+  changes_.all = !claim_.current();
+  write_error_ = absl::OkStatus();
+  is_tidy_ = claim_.final_weights() != 0;
+}
+
+void KeptJob::Adopt(std::unique_ptr<KeptState> state) {
+  fetch_.Cancel();
+  donor_.reset();
+  next_.reset();
+  next_bulk_.reset();
+  changes_ = {};
+  state_ = std::move(state);
+  const bool is_whole = state_ && state_->position().job != 0;
+  claim_ = is_whole ? ClaimOf(*state_) : wire::KeeperStatus();
+  bulk_of_ = is_whole ? std::optional<uint64_t>(0) : std::nullopt;
+  if (!state_) return;
+  log_of_gradients_.Reset(state_->position());
+  donor_.emplace(state_->staging ? state_->staging->log() : log_of_gradients_, kMostSnapshots);
+  if (!state_->staging) return;
+  const HostWeights& weights = state_->staging->weights();
+  donor_->Lend({weights.arrays().begin(), weights.arrays().end()}, weights.num_values(),
+               [](const void* from, std::span<std::byte> out) {
+                 std::copy_n(static_cast<const std::byte*>(from), out.size(), out.begin());
+                 return absl::OkStatus();
+               });
+}
+
+void KeptJob::Meet(const wire::JobSpec& spec) {
+  const std::string advice =
+      "; give this run a name of its own, or delete the other with `thresher forget --unfinished`";
+  if (!read_error_.ok()) return claim_.set_refusal(absl::StrCat(read_error_.message(), advice));
+  absl::StatusOr<Config> config = ConfigOfSpec(subscription_.target().job, spec);
+  if (!config.ok()) return claim_.set_refusal(std::string(config.status().message()));
+  if (state_ && !FirstDifference(state_->config.spec, spec)) return;
+  if (claim_.position().job() == 0) return Adopt(std::make_unique<KeptState>(*std::move(config)));
+  if (const absl::Status other = CheckSameModel(state_->config.spec, spec); !other.ok()) {
+    return claim_.set_refusal(
+        absl::StrFormat("the keeper holds step %d of another model under this name: %s%s",
+                        claim_.step(), other.message(), advice));
+  }
+  if (!claim_.current()) return Load();  // It then meets the spec again.
+  Adopt(state_->ForOptions(*std::move(config)));
+}
+
+void KeptJob::MakeWayForLiveJob(const wire::JobSpec& spec) {
+  const absl::StatusOr<std::string> name = disk_.SetAside();
+  if (!name.ok()) return Warn(absl::StrCat("cannot keep it: ", name.status().message()));
+  if (!name->empty())
+    Warn(absl::StrCat("another run has taken its name, so the earlier one is now in ", *name));
+  Load();
+  Meet(spec);
+}
+
+void KeptJob::Follow(const wire::FollowUpdate& update, absl::Time now) {
+  const bool is_other = claim_.position().job() != 0 && update.job() != claim_.position().job();
+  if (update.job() == 0 || is_other) return;
+  const bool holds_still = writing_ || disk_.busy();
+  if (std::optional<Staging>& staging = state_->staging) {
+    subscription_.Feed(*staging);
+    if (!holds_still && !FollowResults(update)) return;
+  }
+  fetch_.Advance({.all = subscription_.donors(),
+                  .least_step = fetch_.item() == wire::Fetch::ITEM_STEP && state_->staging
+                                    ? state_->staging->latest_step()
+                                    : 0},
+                 now);
+  if (fetch_.download() == nullptr) asked_at_ = now;
+  if (fetch_.download() == nullptr || !fetch_.download()->started()) started_at_ = now;
+  if (fetch_.whole()) TakeSnapshot(now);
+  if (next_ && !holds_still) Commit(update, now);
+  if (!next_ && !fetch_.busy() && !writing_ && claim_.final_weights() == 0) Ask(update, now);
+}
+
+bool KeptJob::FollowResults(const wire::FollowUpdate& update) {
+  Staging& staging = *state_->staging;
+  const bool has_pending = claim_.current() && staging.log().next() != nullptr;
+  // The workers that had those results have gone, and the job resumes from the snapshot.
+  if (has_pending && !update.running() && update.head().history() == claim_.position().history()) {
+    next_.reset();
+    staging.StartFrom(state_->position());
+  }
+  const bool overflows = staging.pending_bytes() > 8 * UsualPendingBytes(state_->config);
+  if (subscription_.donors().empty() || !update.running() ||
+      !(subscription_.HasLost(staging) || overflows))
+    return true;
+  GoBack();
+  return false;
+}
+
+// Results since the last snapshot may be from members that have died with them. If that is not the
+// trouble, there has been a sync, or it has missed results.
+void KeptJob::GoBack() {
+  Staging& staging = *state_->staging;
+  next_.reset();
+  if (claim_.current() && staging.log().next() != nullptr && !std::exchange(rewound_, true)) {
+    return staging.StartFrom(state_->position());
+  }
+  subscription_.Restart(staging);
+  claim_ = stored_;
+  changes_ = {};
+}
+
+void KeptJob::Ask(const wire::FollowUpdate& update, absl::Time now) {
+  const std::optional<Staging>& staging = state_->staging;
+  const bool ending = update.final_weights() != 0;
+  if (subscription_.donors().empty()) return;
+  wire::SnapshotRequest request;
+  request.set_program(true);
+  request.set_limited(true);
+  asked_at_ = now;
+  if (staging && !next_bulk_ &&
+      (!bulk_of_ || now >= bulk_due_ || (ending && bulk_of_ != update.final_weights()))) {
+    return fetch_.Begin(wire::Fetch::ITEM_BULK, request);
+  }
+  const bool is_urgent = ending || !claim_.current() ||
+                         (staging && staging->pending_bytes() > UsualPendingBytes(state_->config));
+  const bool is_final_here =
+      !staging || !ending || staging->log().head().history == update.head().history();
+  if ((staging && !staging->whole()) || !is_final_here || (now < step_due_ && !is_urgent) ||
+      update.head().job() == 0)
+    return;
+  request.set_weights(!staging);
+  for (uint32_t number = 0; number < NumUntrained(state_->config); ++number) {
+    wire::TensorPrint& own = *request.add_tensors();
+    own.set_number(number);
+    if (state_->Has(number))
+      own.set_fingerprint(state_->header.tensors(static_cast<int>(number)).fingerprint());
+  }
+  fetch_.Begin(wire::Fetch::ITEM_STEP, request);
+}
+
+void KeptJob::TakeSnapshot(absl::Time now) {
+  const bool is_bulk = fetch_.item() == wire::Fetch::ITEM_BULK;
+  const absl::Duration interval = IntervalAfter(started_at_ - asked_at_, now - started_at_);
+  std::optional<Snapshot> snapshot = fetch_.Take(NumUntrained(state_->config));
+  if (!snapshot) return;
+  if (is_bulk) {
+    bulk_due_ = now + std::max(interval, kUsualLongestInterval);
+    bulk_of_ = snapshot->header.final_weights();
+    next_bulk_ = std::move(snapshot);
+    return;
+  }
+  const bool lacks_some = std::cmp_less(snapshot->tensors.size(), snapshot->header.tensors_size());
+  step_due_ = lacks_some ? now : now + interval;
+  step_allowed_ = now + std::max(kLongestPullWait / 8, 4 * (now - started_at_));
+  const bool has_weights =
+      state_->staging || snapshot->weights.size() == TrainedBytes(state_->config);
+  if (has_weights && snapshot->header.position().job() == subscription_.update()->job())
+    next_ = std::move(snapshot);
+}
+
+void KeptJob::Commit(const wire::FollowUpdate& update, absl::Time now) {
+  const Position target = FromWire(next_->header.position());
+  if (std::optional<Staging>& staging = state_->staging) {
+    const ResultLog& log = staging->log();
+    if (!staging->whole() || staging->IsPast(target) || target.round < log.applied().round)
+      return next_.reset();
+    if (!staging->HasRecordsUpTo(target)) {
+      // The worker that was there has died, and the job has not gone on from its results.
+      if (!update.running() || update.final_weights() != 0) next_.reset();
+      return;
+    }
+    const Record* at_target = log.Find(target.round);
+    if ((at_target != nullptr ? at_target->before : log.head()) != target) return GoBack();
+    for (uint64_t round = log.applied().round; round < target.round && !changes_.all; ++round) {
+      changes_.records.push_back(*log.Find(round));
+    }
+    if (!staging->BringTo(target, next_->header.fingerprint())) {
+      Warn("the keeper's weights differ from the workers', so it fetches them anew");
+      rewound_ = true;
+      return GoBack();
+    }
+  }
+  Snapshot snapshot = *std::exchange(next_, std::nullopt);
+  KeptState& state = *state_;
+  auto prints = state.header.tensors();
+  for (auto number = static_cast<uint32_t>(prints.size()); number < NumUntrained(state.config);
+       ++number) {
+    prints.Add()->set_number(number);
+  }
+  bool is_whole = true;
+  for (const wire::TensorPrint& each : snapshot.header.tensors()) {
+    is_whole &= each.given();
+    if (!each.given() && state.Has(each.number())) continue;
+    prints[static_cast<int>(each.number())] = each;
+    if (!each.given()) continue;
+    state.tensors[each.number()] = CopyOf(snapshot.tensors.at(each.number()));
+    changes_.tensors.insert(each.number());
+  }
+  state.header = std::move(snapshot.header);
+  *state.header.mutable_tensors() = std::move(prints);
+  const bool is_end = is_whole && state.header.final_weights() == update.final_weights() &&
+                      (!state.staging || bulk_of_ == update.final_weights());
+  if (!is_end) state.header.clear_final_weights();
+  state.weights = state.staging ? Payload() : snapshot.weights;
+  state.program = state.staging ? CopyOf(snapshot.program) : snapshot.program;
+  changes_.bulk |= next_bulk_.has_value();
+  if (next_bulk_) state.bulk = std::exchange(next_bulk_, std::nullopt)->program;
+  log_of_gradients_.Reset(target);
+  rewound_ = false;
+  committed_at_ = now;
+  claim_ = ClaimOf(state);
+  Write();
+}
+
+void KeptJob::Write() {
+  if (claim_.final_weights() != 0) changes_ = {};
+  is_tidy_ = changes_.all;
+  writing_ = true;
+  disk_.Write(*state_, std::exchange(changes_, {.all = false}));
+}
+
+void KeptJob::TakeOutcome(absl::Time now) {
+  const std::optional<absl::Status> outcome = disk_.TakeOutcome();
+  if (!outcome) return;
+  writing_ = false;
+  const bool was_failing = !std::exchange(write_error_, *outcome).ok();
+  if (!outcome->ok()) {
+    changes_ = {};
+    retry_at_ = now + kRetryInterval;
+    return Warn(
+        absl::StrCat(outcome->message(), "; what was stored before is whole, and the job goes on"));
+  }
+  stored_ = ClaimOf(*state_);
+  stored_.set_current(false);
+  last_warning_.clear();
+  const std::string job = Quote(subscription_.target().job);
+  if (stored_.final_weights() != 0) {
+    log_.Info(
+        absl::StrFormat("job %s: its final weights, of step %d, are kept", job, stored_.step()));
+  } else if (was_failing) {
+    log_.Info(absl::StrFormat("job %s is being kept again, from step %d", job, stored_.step()));
+  }
+}
+
+bool KeptJob::AwaitsFresher(absl::Time now) {
+  const absl::Time came_at = pull_came_at_.emplace(pull_came_at_.value_or(now));
+  const absl::Time deadline = came_at + kLongestPullWait;
+  const bool can_come =
+      !subscription_.donors().empty() && claim_.current() && claim_.final_weights() == 0;
+  if (can_come && committed_at_ < came_at && std::max(now, step_allowed_) < deadline) {
+    step_due_ = std::min(step_due_, step_allowed_);
+    return true;
+  }
+  pull_came_at_.reset();
+  return false;
+}
+
+void KeptJob::Serve(absl::Time now) {
+  for (uint64_t key = 0; donor_ && (key = donor_->NextWanted()) != 0;) {
+    const Donor::Want& want = *donor_->FindWant(key);
+    if (want.request.weights() && !want.request.program() && AwaitsFresher(now)) return;
+    const KeptState& state = *state_;
+    Snapshot snapshot = {
+        state.header, want.request.weights() ? state.weights : Payload(), state.tensors, {}};
+    snapshot.header.clear_tensors();
+    if (want.request.program())
+      snapshot.program = want.item == wire::Fetch::ITEM_BULK ? state.bulk : state.program;
+    std::vector<uint64_t> fingerprints;
+    for (const wire::TensorPrint& each : state.header.tensors())
+      fingerprints.push_back(each.fingerprint());
+    Snapshot::ChooseTensors(state.config, want.request, fingerprints,
+                            std::bind_front(&KeptState::Has, &state), snapshot.header);
+    const bool suffices = want.request.limited() ||
+                          std::ranges::all_of(snapshot.header.tensors(), &wire::TensorPrint::given);
+    if (!suffices)
+      Warn("a newcomer has other frozen weights than the job, and the keeper has yet to get those");
+    ByteSource::Reader weights;
+    const bool needs_copy = want.request.weights() && state.staging;
+    if (needs_copy && claim_.current()) weights = disk_.CopyWeights(state);
+    snapshot.header.set_weights_bytes(needs_copy ? TrainedBytes(state.config) : 0);
+    const bool can_give = claim_.current() && suffices && (weights || !needs_copy);
+    donor_->Offer(key, can_give ? std::optional(snapshot.Lay(std::move(weights))) : std::nullopt);
+  }
+}
+
+void KeptJob::Warn(const std::string& text) {
+  if (std::exchange(last_warning_, text) == text) return;
+  log_.Warn(absl::StrFormat("job %s: %s", Quote(subscription_.target().job), text));
+}
+
+}  // namespace thresher

@@ -1,0 +1,115 @@
+// A keeper's logic for one job: follows it, has it stored, and gives it to others.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "common/log.h"
+#include "hub/keeper/kept_state.h"
+#include "worker/elastic/donor.h"
+#include "worker/follow/subscription.h"
+#include "worker/replica/snapshot_fetch.h"
+
+namespace thresher {
+
+// Where one job's state lasts. A state that it has been given must not change while it is busy().
+class Disk {
+ public:
+  virtual ~Disk() = default;
+  // Null if it has nothing.
+  virtual absl::StatusOr<std::unique_ptr<KeptState>> Read() = 0;
+  // What it had stays whole until this has succeeded.
+  virtual void Write(const KeptState& state, KeptState::Changes changes) = 0;
+  // Once for each Write, when that is over.
+  virtual std::optional<absl::Status> TakeOutcome() = 0;
+  // A copy of the weights, as SnapshotRequest has them. Null if there is no room for one.
+  virtual ByteSource::Reader CopyWeights(const KeptState& state) = 0;
+  virtual bool busy() = 0;
+  // Keeps what it has under another name, which it returns, and then has nothing.
+  virtual absl::StatusOr<std::string> SetAside() = 0;
+};
+
+// Every few seconds it takes a small snapshot from a worker, which has the step, the program's
+// state and the buffers. It then applies the shards' results up to that snapshot. So its weights
+// are always those of a step that the job can resume from, and have been checked against a
+// worker's. Does no I/O and reads no clock.
+class KeptJob {
+ public:
+  // `disk` outlives this. `id` is random.
+  KeptJob(Subscription::Target target, uint64_t id, Disk& disk, Log log);
+
+  Subscription& subscription() { return subscription_; }
+  void Handle(uint32_t shard, const Message& message, absl::Time now);
+  void Tick(absl::Time now);
+
+  // Part of Tick: acts on a write that is over.
+  void TakeOutcome(absl::Time now);
+
+  bool loaded() const { return loaded_; }
+  // Of what is on the disk. Its size is left out.
+  wire::KeptFigures figures() const;
+  // Whether it has a later state than the disk.
+  bool unsaved() const { return claim_.current() && (writing_ || !write_error_.ok()); }
+  // Has the disk write the state anew, without the results that have led to it. A later release
+  // then need not apply those.
+  void Tidy();
+
+ private:
+  void Load();
+  void Adopt(std::unique_ptr<KeptState> state);
+  // For the spec of the workers that are there now.
+  void Meet(const wire::JobSpec& spec);
+  void MakeWayForLiveJob(const wire::JobSpec& spec);
+  void Follow(const wire::FollowUpdate& update, absl::Time now);
+  // Returns false if it has had to go back.
+  bool FollowResults(const wire::FollowUpdate& update);
+  void GoBack();
+  void Ask(const wire::FollowUpdate& update, absl::Time now);
+  void TakeSnapshot(absl::Time now);
+  // Makes `next_` the state, if its results are here.
+  void Commit(const wire::FollowUpdate& update, absl::Time now);
+  void Write();
+  void Serve(absl::Time now);
+  // Whether a pull should wait for the next snapshot, which it then asks for.
+  bool AwaitsFresher(absl::Time now);
+  void Warn(const std::string& text);
+
+  Disk& disk_;
+  const Log log_;
+  Subscription subscription_;
+  SnapshotFetch fetch_;
+  bool loaded_ = false;
+  absl::Status read_error_;
+  uint64_t met_ = 0;  // The hash of the spec that Meet has seen.
+  std::string last_warning_;
+
+  std::unique_ptr<KeptState> state_;
+  ResultLog log_of_gradients_;  // It has only the position.
+  std::optional<Donor> donor_;
+  // What it tells the lead shard. If that is not `current`, it is the disk's, and `state_` is being
+  // fetched anew.
+  wire::KeeperStatus claim_;
+  wire::KeeperStatus stored_;
+
+  std::optional<Snapshot> next_;
+  std::optional<Snapshot> next_bulk_;
+  std::optional<uint64_t> bulk_of_;  // The `final_weights` of the last bulk, which may be 0.
+  bool rewound_ = false;             // Since the last commit.
+  absl::Time asked_at_;
+  absl::Time started_at_;  // When the snapshot began to arrive.
+  absl::Time step_due_ = absl::InfinitePast();
+  absl::Time step_allowed_ = absl::InfinitePast();  // If somebody waits for it.
+  absl::Time committed_at_ = absl::InfinitePast();
+  std::optional<absl::Time> pull_came_at_;
+  absl::Time bulk_due_ = absl::InfinitePast();
+
+  KeptState::Changes changes_;
+  bool writing_ = false;
+  bool is_tidy_ = false;
+  absl::Status write_error_;
+  absl::Time retry_at_;
+};
+
+}  // namespace thresher
