@@ -48,7 +48,6 @@ groups:
           summary: "Job {{ $labels.job_name }} keeps losing workers: {{ $labels.cause }}."
           runbook: docs/runbook.md#thresherworkersdropped
 
-      # The target is averaged over the same window as the density, since a warm-up moves it.
       - alert: ThresherBrokenWorker
         expr: |
           max by (namespace, client, job_name) (thresher_job_broken_rank)
@@ -60,6 +59,7 @@ groups:
           summary: Job {{ $labels.job_name }} has dropped a broken change of rank {{ $value }}.
           runbook: docs/runbook.md#thresherbrokenworker
 
+      # The target is averaged over the same window as the density, since a warm-up moves it.
       - alert: ThresherDensityOffTarget
         expr: |
           abs(
@@ -107,6 +107,16 @@ groups:
 
   - name: thresher-shards
     rules:
+      # The job trains on, so nothing else shows that it would be lost with its workers.
+      - alert: ThresherKeeperFailing
+        expr: max by (namespace, shard, client, job_name) (thresher_kept_failing) == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The keeper at {{ $labels.shard }} cannot store job {{ $labels.job_name }}.
+          runbook: docs/runbook.md#thresherkeeperfailing
+
       # A pod that cannot be scheduled is no target at all, so this looks back for missing ones.
       - alert: ThresherShardDown
         expr: |

@@ -13,10 +13,13 @@ from panels import (
     logarithmic,
     number,
     stacked,
+    unanchored,
+    worded,
 )
 
 # Only the last section heeds the shard variable: the rest needs all shards, or else the lead.
 JOB = queries.Scope("thresher_job_", 'job_name="$job", namespace=~"$namespace", client=~"$client"')
+KEPT = queries.Scope("thresher_kept_", JOB.matchers)
 RANKS = JOB.by("rank")
 PARTITIONS = JOB.by("partition")
 SHARDS = JOB.where('shard=~"$shard"').by("shard")
@@ -193,6 +196,60 @@ replicas = [
     ).no_value("not replicas"),
 ]
 
+logged = [
+    unanchored(
+        graph(
+            "Loss",
+            "none",
+            "What the workers give replica.log under a name with loss in it: a second's mean.",
+            {"{{name}}": JOB.where('name=~".*loss.*"').by("name").gauge("logged")},
+        )
+    ).no_value("not logged"),
+    unanchored(
+        graph(
+            "Other logged numbers",
+            "none",
+            "Whatever else the workers give replica.log: a second's mean.",
+            {"{{name}}": JOB.where('name!~".*loss.*"').by("name").gauge("logged")},
+        )
+    ).no_value("none"),
+]
+
+kept = [
+    worded(
+        number(
+            "End",
+            "none",
+            "Whether the keeper holds the job's final model. A worker resumes an unfinished job.",
+            {"": KEPT.gauge("finished")},
+        ),
+        ("unfinished", "text"),
+        ("finished", "green"),
+    ).no_value("no keeper"),
+    number(
+        "Kept step",
+        "locale",
+        "The step that is safe on disk. If all workers die, the job resumes from it.",
+        {"": KEPT.gauge("step")},
+    ).no_value("no keeper"),
+    number(
+        "Kept on disk",
+        "decbytes",
+        "What the keeper's files of the job take.",
+        {"": KEPT.gauge("bytes")},
+    ).no_value("no keeper"),
+    worded(
+        number(
+            "Keeper",
+            "none",
+            "While the keeper cannot store the job, as with a full disk, the job trains on.",
+            {"": KEPT.gauge("failing")},
+        ),
+        ("healthy", "green"),
+        ("failing", "red"),
+    ).no_value("no keeper"),
+]
+
 HOSTS = JOB.by("rank", "host")
 MEMBER = "{{rank}} on {{host}}"
 paces = [
@@ -302,11 +359,13 @@ shards = [
 ]
 
 NAMED = 'thresher_job_received_bytes_total{job_name="$job"}'
+# A job that has no workers is still known to its keeper.
+KNOWN = '{__name__=~"thresher_job_workers|thresher_kept_step"}'
 DASHBOARD = board(
     "job",
     "Whether one job's density is on target, what traffic it saves, and who is holding it up.",
     [
-        choice("job", "The job's name.", "thresher_job_workers", "job_name"),
+        choice("job", "The job's name.", KNOWN, "job_name"),
         choices("namespace", "Tells jobs of one name apart.", NAMED, "namespace"),
         choices("client", "Tells jobs of one name apart, by their key.", NAMED, "client"),
         choices("shard", "Applies to the last section only.", NAMED, "shard"),
@@ -315,6 +374,7 @@ DASHBOARD = board(
         "At a glance": [glance],
         "Density and traffic": [traffic],
         "Who is holding the job up": [stragglers, time],
+        "Loss, and what the keeper holds": [logged, kept],
         "Unequal machines": [paces],
         "Elastic jobs": [members],
         "Training and selection": [training, replicas, partitions, [size]],

@@ -75,6 +75,21 @@ def graph(title: str, unit: str, description: str, queries: Queries) -> timeseri
     )
 
 
+def worded(panel: stat.Panel, *meanings: tuple[str, str]) -> stat.Panel:
+    """Shows a text in a colour in place of each of the values 0, 1 and so on."""
+    results = {
+        str(value): model.ValueMappingResult(text, colour)
+        for value, (text, colour) in enumerate(meanings)
+    }
+    return panel.mappings([model.ValueMap(options=results)])
+
+
+def unanchored(panel: timeseries.Panel) -> timeseries.Panel:
+    """For values whose changes matter, and not their distance from zero."""
+    panel.build().field_config.defaults.custom.axis_soft_min = None  # type: ignore[union-attr]
+    return panel
+
+
 def stacked(panel: timeseries.Panel) -> timeseries.Panel:
     stacking = common.StackingConfig().mode(style.StackingMode.NORMAL)
     return panel.stacking(stacking).fill_opacity(60).line_width(0)

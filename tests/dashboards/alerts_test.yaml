@@ -201,3 +201,20 @@ tests:
               summary: Job flip has dropped a broken change of rank 2.
               runbook: docs/runbook.md#thresherbrokenworker
       - {alertname: ThresherBrokenWorker, eval_time: 30m}
+
+  - name: a keeper fails for long to store one job, for a moment another, and never a third
+    interval: 1m
+    input_series:
+      - {series: 'thresher_kept_failing{job_name="full", shard="hub"}', values: 0x4 1x9 0x10}
+      - {series: 'thresher_kept_failing{job_name="blip", shard="hub"}', values: 0x5 1x1 0x17}
+      - {series: 'thresher_kept_failing{job_name="healthy", shard="hub"}', values: 0x25}
+    alert_rule_test:
+      - {alertname: ThresherKeeperFailing, eval_time: 6m}
+      - alertname: ThresherKeeperFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_name: full, shard: hub}
+            exp_annotations:
+              summary: The keeper at hub cannot store job full.
+              runbook: docs/runbook.md#thresherkeeperfailing
+      - {alertname: ThresherKeeperFailing, eval_time: 16m}

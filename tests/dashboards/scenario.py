@@ -21,6 +21,8 @@ JOB = "classifier"
 SHARDS = ("thresher-0", "thresher-1")
 EMBEDDED = "trainer-0"
 NEIGHBOUR_DENSITY = 0.2
+LOGGED = {"loss": 0.5, "eval_loss": 0.75, "accuracy": 0.25}
+FINAL_STEP = 6
 Keys = namedtuple("Keys", "public secret")
 
 
@@ -75,6 +77,7 @@ def neighbours(*jobs):
                 while not stop.wait(0.1):
                     weights += 0.01 * random.standard_normal(len(weights), np.float32)
                     replica.after_step()
+                    replica.log(**LOGGED)
             return
         with thresher.Client(tensors={"w": len(weights)}, **given) as client:
             while not stop.wait(0.1):
@@ -110,6 +113,18 @@ def break_a_replica(address, prometheus, num_targets):
         list(pool.map(work, range(2)))
 
 
+def finish_a_job(options, prometheus, num_targets):
+    """A short elastic job, of which only the keeper knows afterwards."""
+    weights = np.ones(2000, np.float32)
+    with thresher.Replica(weights, job="finished", elastic=True, **options) as replica:
+        while replica.step < FINAL_STEP:
+            weights += 0.01
+            replica.after_step()
+        now = time.time()
+        servers.wait_for("a scrape", lambda: prometheus.scraped_since(now) == num_targets)
+        replica.finish()
+
+
 @contextlib.contextmanager
 def play(directory):
     """Yields once training is over, with Prometheus and the shards still running."""
@@ -123,7 +138,8 @@ def play(directory):
         return True
 
     with contextlib.ExitStack() as stack:
-        shards = [stack.enter_context(servers.shard(*flags)) for _ in SHARDS]
+        keepers = [["--keep", directory / "kept"], []]
+        shards = [stack.enter_context(servers.shard(*flags, *each)) for each in keepers]
         embedded = stack.enter_context(thresher.Server(metrics_listen="127.0.0.1:0"))
         targets = {
             shard["metrics_address"]: {"service": "thresher", "shard": name}
@@ -135,6 +151,7 @@ def play(directory):
 
         addresses = [shard["address"] for shard in shards]
         direct = {"servers": addresses, "server_keys": shard_keys.public}
+        finish_a_job(direct | {"key": ours.secret}, prometheus, len(targets))
         # A job's ranks must all name the same addresses, so all of them come this way.
         relayed = [stack.enter_context(relay(each, narrow)).address for each in addresses]
         # The first two differ from the watched job in one label each.

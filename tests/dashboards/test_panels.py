@@ -14,7 +14,7 @@ import boards
 import picture
 import servers
 import thresher
-from scenario import EMBEDDED, JOB, NEIGHBOUR_DENSITY, SHARDS
+from scenario import EMBEDDED, FINAL_STEP, JOB, LOGGED, NEIGHBOUR_DENSITY, SHARDS
 from training import DELAY_SECONDS, DENSITY, PAUSE_SECONDS, VICTIMS, WORKERS, make_model
 
 VALUES = sum(parameter.numel() for parameter in make_model().parameters())
@@ -25,6 +25,8 @@ DISTANCE = "Distance from the shared weights"
 # These need an elastic replica.
 OF_NEIGHBOUR = {DISTANCE, "Members", "Joins and drops", "Transfers"}
 OF_NEIGHBOUR |= {"Speed of each replica", "Share of the work", "Link of each replica"}
+OF_KEEPER = ("End", "Kept step", "Kept on disk", "Keeper")
+OF_NEIGHBOUR |= {"Loss", "Other logged numbers", *OF_KEEPER}
 
 
 def counted(run, name):
@@ -67,7 +69,7 @@ def test_variables_offer_what_there_is(run, board):
         offered[variable["name"]] = run.prometheus.get(
             f"label/{label}/values", **{"match[]": series}
         )
-    assert offered["job"] == [JOB, "embedded", "flipped", "neighbour"]
+    assert offered["job"] == [JOB, "embedded", "finished", "flipped", "neighbour"]
     assert offered["namespace"] == ["ml"]
     if board == "job":
         assert offered["shard"] == [*SHARDS]
@@ -155,6 +157,7 @@ def test_the_fleet_counts_each_job_and_shard_once(run):
     lines = sorted(
         (labels["job_name"], round(points[max(points)], 3))
         for labels, points in run.series("fleet", target, window=HOUR)
+        if labels["job_name"] != "finished"  # An hour also reaches back to that one.
     )
     others = [(name, NEIGHBOUR_DENSITY) for name in (JOB, "embedded", "neighbour")]
     assert lines == [(JOB, DENSITY), *others]
@@ -217,6 +220,49 @@ def test_a_replica_shows_its_host_speed_and_share(run):
     assert run.read("job", "Share of the work", *window, job="neighbour") == {legend: 1}
     speeds = run.read("job", "Speed of each replica", *window, job="neighbour")
     assert speeds == {legend: pytest.approx(10, rel=0.2)}
+
+
+def test_a_replica_shows_what_it_logs(run):
+    window = run.stages["healthy"].start, run.stages["healthy"].end
+    losses = run.read("job", "Loss", *window, job="neighbour")
+    others = run.read("job", "Other logged numbers", *window, job="neighbour")
+    assert (losses | others, list(others)) == (LOGGED, ["accuracy"])
+    assert run.read("job", "Loss", *window) == {}
+
+
+def test_the_keeper_shows_a_job_after_its_workers_have_gone(run):
+    def shown(job):
+        return [overall(run, "job", title, job=job).get("") for title in OF_KEEPER]
+
+    assert overall(run, "job", "Members", job="finished") == {}
+    end, step, size_bytes, failing = shown("finished")
+    assert (end, step, failing) == (1, FINAL_STEP, 0)
+    assert 4 * 2000 < size_bytes < 40 * 2000
+    end, _, size_bytes, failing = shown("neighbour")
+    assert (end, failing) == (0, 0)
+    assert size_bytes > 4 * 20_000
+    assert shown(JOB) == [None] * 4
+
+    [variable] = [each for each in boards.variables("job") if each["name"] == "job"]
+    series = re.fullmatch(r"label_values\((.*), job_name\)", variable["query"])[1]
+    present = run.prometheus.range(series, run.idle, run.idle)
+    assert "finished" in {labels["job_name"] for labels, _ in present}
+
+
+def test_a_keeper_that_has_no_room_gives_what_the_alert_looks_for(tmp_path):
+    def is_failing():
+        weights[:] += 0.01
+        replica.after_step()
+        return 'thresher_kept_failing{job_name="big"} 1' in servers.scrape(shard["metrics_address"])
+
+    weights = np.ones(2000, np.float32)
+    with (
+        servers.shard("--keep", tmp_path, "--keep-bytes", "1000") as shard,
+        thresher.Replica(weights, servers=shard["address"], job="big", elastic=True) as replica,
+    ):
+        servers.wait_for("the keeper to fail", is_failing)
+        page = servers.scrape(shard["metrics_address"])
+    assert 'thresher_kept_step{job_name="big"} 0' in page
 
 
 def test_phases_add_up_to_the_step(run):
