@@ -10,7 +10,7 @@ import torch.distributed as dist
 import ranks
 import thresher.torch
 from replicas import in_threads
-from test_trainer import everything, two_sites
+from test_trainer import everything, noting_logs, running_hub, two_sites
 from trainers import KINDS, Killed, Net, Stream, as_under_torchrun, rows, weights
 
 pytestmark = pytest.mark.slow
@@ -38,17 +38,19 @@ def fit(
             super().__init__()
             self.net = Net()
             self.backbone = self.net.layers[0]
-            self.seen, self.scores = [], []
+            self.seen, self.losses, self.scores = [], [], []
 
         def training_step(self, batch):
             if self.global_step == kill_at:
                 raise Killed
             self.log("own", float(self.global_rank))
             self.seen += batch["labels"].tolist()
-            return self.net(**batch)["loss"]
+            self.losses.append((loss := self.net(**batch)["loss"]).item())
+            return loss
 
         def validation_step(self, batch):
             self.scores.append(float(self.net(**batch)["loss"]))
+            self.log("val_loss", self.scores[-1])
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(
@@ -334,6 +336,80 @@ def has_other_callbacks(rank, site, options, path):
 def test_sites_score_save_stop_and_end_as_one_beside_other_callbacks(tmp_path):
     first, second = two_sites(has_other_callbacks, tmp_path)
     assert first == second
+
+
+def logs_losses(rank, path, hub):
+    data = torch.utils.data.DataLoader(rows(40), 4)
+    settings = {"max_steps": 10, "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
+    with noting_logs() as noted:
+        module = fit(path, hub.options, data=data, **settings).lightning_module
+    return dict(noted), {"loss": module.losses, "val_loss": module.scores}
+
+
+def test_the_losses_reach_the_hub(tmp_path):
+    with running_hub(tmp_path) as hub:
+        [(noted, own)] = ranks.run(logs_losses, 1, tmp_path, hub)
+        assert {name: len(each) for name, each in noted.items()} == {"loss": 20, "val_loss": 2}
+        assert noted == {name: pytest.approx(each) for name, each in own.items()}
+        hub.check_last_means(own)
+
+
+def ends_and_comes_late(rank, path, hub, last_step):
+    from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+
+    def stop(trainer, *_):
+        trainer.should_stop |= trainer.global_step == last_step
+
+    others = [LambdaCallback(on_train_batch_end=stop), EMAWeightAveraging()]
+    others.append(ModelCheckpoint(path, "{step}", every_n_train_steps=3, save_top_k=-1))
+    final = fit(path / "first", hub.options, others=others, max_steps=12).lightning_module
+    hub.wait_for(lambda: hub.kept()["finished"])
+    for resume in (None, path / "step=3.ckpt"):
+        settings = {"resume": resume, "max_steps": 12, "min_steps": 10}
+        late = fit(path / "late", hub.options, others=[EMAWeightAveraging()], **settings)
+        assert everything(late.lightning_module) == everything(final), resume
+        assert (late.global_step, late.lightning_module.seen) == (last_step, [])
+        late.save_checkpoint(path / "final.ckpt")
+        saved = torch.load(path / "final.ckpt", weights_only=False)["state_dict"]
+        torch.testing.assert_close(saved, final.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("last_step", "site_size"), [(12, 1), (7, 2)])
+def test_a_trainer_that_starts_after_the_end_gets_the_final_model(tmp_path, last_step, site_size):
+    with running_hub(tmp_path) as hub:
+        ranks.run(ends_and_comes_late, site_size, tmp_path, hub, last_step)
+
+
+def trains_on_a_schedule(rank, path, hub, dies, resume=None):
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+    def note(trainer, *_):
+        rate = trainer.optimizers[0].param_groups[0]["lr"]
+        places[trainer.global_step] = (trainer.current_epoch, rate)
+        if dies:
+            hub.die_once_kept(50)
+
+    places = {}
+    others = [LambdaCallback(on_train_batch_start=note)]
+    others.append(ModelCheckpoint(path, "{step}", every_n_train_steps=20, save_top_k=-1))
+    data = torch.utils.data.DataLoader(rows(4 * 47), 4)
+    settings = {"max_steps": 300, "max_epochs": -1, "resume": resume}
+    return places, fit(path / "run", hub.options, others=others, data=data, **settings).global_step
+
+
+@pytest.mark.parametrize("checkpoint", [None, "step=20.ckpt"])
+def test_a_trainer_resumes_from_the_keeper_in_the_right_epoch(tmp_path, checkpoint):
+    with running_hub(tmp_path) as hub:
+        with pytest.raises(RuntimeError, match=r"ended with \[-9\]"):
+            ranks.run(trains_on_a_schedule, 1, tmp_path, hub, True)
+        hub.wait_for(lambda: hub.job()["state"] == "stopped")
+        kept, resume = hub.kept()["step"], checkpoint and tmp_path / checkpoint
+        [(places, end)] = ranks.run(trains_on_a_schedule, 1, tmp_path, hub, False, resume)
+    assert min(places) >= kept >= 50
+    assert [*places, end] == [*range(min(places), 301)]
+    for step, (epoch, rate) in places.items():
+        assert epoch == step // 47
+        assert rate == pytest.approx(0.02 * 0.1 ** (epoch // 2)), step
 
 
 def thaws_under_ddp(rank, path):

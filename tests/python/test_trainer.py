@@ -1,16 +1,27 @@
 """The callback for Hugging Face's Trainer."""
 
+import collections
+import contextlib
+import json
+import os
 import re
 import shutil
+import signal
+import statistics
+import subprocess
+import sys
 import time
+import urllib.request
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ranks
-import thresher
+import thresher.torch
 from replicas import in_threads
 from trainers import KINDS, Killed, Net, Stream, as_under_torchrun, rows, weights
 
@@ -460,6 +471,177 @@ def resumes_without_a_copy(rank, site, options, path):
 
 def test_a_resume_does_not_copy_the_model(tmp_path):
     assert max(two_sites(resumes_without_a_copy, tmp_path)) < 5000
+
+
+class Hub(NamedTuple):
+    options: dict  # Of a callback that trains there.
+    page: str
+
+    def job(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.page.rstrip('/')}/jobs.json", timeout=30) as response:
+            jobs = json.load(response)["jobs"]
+        return jobs[0] if jobs else {}  # A job is listed within a second of its start.
+
+    def kept(self):
+        return self.job().get("kept") or {"step": 0, "finished": False}
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline, self.job()
+            time.sleep(0.1)
+
+    def check_last_means(self, logged):
+        """At its end a job shows, for each name, the mean of the values of its last moments."""
+        self.wait_for(lambda: self.kept()["finished"])
+        shown = self.job()["logged"]
+        for name, values in logged.items():
+            means = [statistics.mean(values[first:]) for first in range(len(values))]
+            assert pytest.approx(shown[name], rel=1e-5) in means, name
+
+    def die_once_kept(self, step):
+        """Call it in each step."""
+        time.sleep(0.05)
+        if self.kept()["step"] >= step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def running_hub(path):
+    command = [sys.executable, "-m", "thresher", "up", "--json", "--dir", path / "hub"]
+    listen = ["--listen", "127.0.0.1:0", "--page-listen", "127.0.0.1:0"]
+    with subprocess.Popen([*command, *listen], stdout=subprocess.PIPE) as process:
+        try:
+            printed = json.loads(process.stdout.readline())
+            yield Hub({"url": printed["url"], "elastic": True, "job": "test"}, printed["page"])
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def noting_logs():
+    """Yields the values that replicas are given to log, by name."""
+    noted, log = collections.defaultdict(list), thresher.torch.Replica.log
+
+    def note(replica, **numbers):
+        log(replica, **numbers)
+        for name, value in numbers.items():
+            noted[name].append(value)
+
+    with mock.patch.object(thresher.torch.Replica, "log", note):
+        yield noted
+
+
+def logs_losses(rank, path, hub):
+    every = {"eval_strategy": "steps", "eval_steps": 6, "logging_steps": 1, "save_strategy": "no"}
+    trainer = make(path, hub.options, **every)
+    trainer.label_names = ["labels"]
+    trainer.eval_dataset = {"a": rows(8), "too long" * 8: rows(8)}
+    with noting_logs() as noted:
+        trained(trainer)
+    history = trainer.state.log_history
+    own = {name: [each[name] for each in history if name in each] for name in noted}
+    return dict(noted), own
+
+
+def test_the_losses_reach_the_hub(tmp_path):
+    with running_hub(tmp_path) as hub:
+        [(noted, own)] = ranks.run(logs_losses, 1, tmp_path, hub)
+        assert {name: len(each) for name, each in noted.items()} == {"loss": 12, "eval_a_loss": 2}
+        assert noted == {name: pytest.approx(each) for name, each in own.items()}
+        hub.check_last_means(own)
+
+
+def test_losses_wait_for_a_busy_device_and_none_is_lost(monkeypatch):
+    from thresher.integrations import _losses
+
+    arrival = mock.Mock(**{"query.return_value": False})
+    monkeypatch.setattr(_losses, "_to_host", lambda value: (value, arrival))
+    report = mock.Mock()
+    losses = _losses.Losses(report)
+    for loss in (8.0, 4.0, 2.0):
+        losses.add(torch.tensor(loss))
+        losses.end_step()
+    assert not report.called
+    assert not arrival.synchronize.called
+    arrival.synchronize.side_effect = lambda: arrival.query.configure_mock(return_value=True)
+    losses.flush()
+    assert report.mock_calls == [mock.call(loss=8), mock.call(loss=3)]
+
+    losses.add_scores({f"eval_{number}_loss": 1 for number in range(20)})
+    assert report.call_count == 2 + 7
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_logging_a_loss_does_not_wait_for_the_gpu():
+    from thresher.integrations._losses import Losses
+
+    report, loss = mock.Mock(), torch.full((), 3.0, device="cuda")
+    losses = Losses(report)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(10):
+            losses.add(loss)
+            losses.end_step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    losses.flush()
+    assert {call.kwargs["loss"] for call in report.mock_calls} == {3}
+
+
+def ends_and_comes_late(rank, path, hub, last_step):
+    def stop(state, _):
+        trainer.control.should_training_stop |= state.global_step == last_step
+
+    def spoil(_, given):
+        given["model"].layers[0].bias.data += 1
+
+    trainer = make(path / "first", hub.options, events={"on_step_end": stop}, save_total_limit=None)
+    trained(trainer)
+    hub.wait_for(lambda: hub.kept()["finished"])
+    for resume in (None, str(path / "first/checkpoint-3")):
+        events = {"on_step_begin": lambda *_: pytest.fail("it trains"), "on_train_end": spoil}
+        late = make(path / "late", hub.options, events=events)
+        trained(late, resume)
+        assert everything(late.model) == everything(trainer.model), resume
+        assert late.state.global_step == last_step
+
+
+@pytest.mark.parametrize(("last_step", "site_size"), [(12, 1), (7, 2)])
+def test_a_trainer_that_starts_after_the_end_gets_the_final_model(tmp_path, last_step, site_size):
+    with running_hub(tmp_path) as hub:
+        ranks.run(ends_and_comes_late, site_size, tmp_path, hub, last_step)
+
+
+def trains_on_a_schedule(rank, path, hub, dies):
+    def note(state, given):
+        rates[state.global_step] = given["optimizer"].param_groups[0]["lr"]
+        starts.append(weights(given["model"]))
+        if dies:
+            hub.die_once_kept(10)
+
+    rates, starts = {}, []
+    settings = {"max_steps": 300, "save_strategy": "no", "logging_strategy": "no"}
+    trainer = make(path, hub.options, events={"on_step_begin": note}, **settings)
+    trained(trainer)
+    return rates, starts[0], trainer.state.global_step
+
+
+def test_a_trainer_resumes_from_the_keeper_on_its_schedule(tmp_path):
+    with running_hub(tmp_path) as hub:
+        with pytest.raises(RuntimeError, match=r"ended with \[-9\]"):
+            ranks.run(trains_on_a_schedule, 1, tmp_path, hub, True)
+        hub.wait_for(lambda: hub.job()["state"] == "stopped")
+        kept = hub.kept()["step"]
+        [(rates, start, end)] = ranks.run(trains_on_a_schedule, 1, tmp_path, hub, False)
+    assert min(rates) >= kept >= 10
+    assert start != weights(Net())
+    assert rates == pytest.approx(
+        {step: 0.02 * (1 - step / 300) for step in range(min(rates), 300)}
+    )
+    assert end == 300
 
 
 def peak_bytes(call):

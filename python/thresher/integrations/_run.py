@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import thresher.torch
 from thresher import _core
 from thresher.integrations import _data
-from thresher.torch import Hook, Replica, _optimizer, _resume, _tensors
+from thresher.integrations._losses import Losses
+from thresher.torch import Hook, Replica, _optimizer, _resume, _shards, _tensors
 
 # With any of these, the ranks of the process group are one site among several.
 _OF_A_SITE = {"rank", "world_size", "elastic"}
@@ -76,6 +77,8 @@ class Run:
         self._ended_at: int | None = None  # The step at which a replica has finished.
         self._shown = contextlib.ExitStack()
         self._unsynced = False  # Whether each rank is a replica of its own.
+        self._final: dict[str, torch.Tensor] | None = None  # The model of a job that was over.
+        self._losses: Losses | None = None
         self.exchange: Hook | Replica
         if uses_hook(model, options):
             given = {"optimizer": self._optimizers, "scaler": scaler, **options}
@@ -98,6 +101,8 @@ class Run:
             state = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
             options["state"] = state | dict(options.get("state") or {})
         self.exchange = thresher.torch.attach(model, list(optimizers), _resumes=resumes, **options)
+        if self.exchange._site.rank == 0:
+            self._losses = Losses(self.exchange.log)
 
     @property
     def replica(self) -> Replica | None:
@@ -109,6 +114,25 @@ class Run:
     def steps_can_jump(self) -> bool:
         """Whether the replica's step can run ahead of the steps that the trainer has taken."""
         return (replica := self.replica) is not None and (self.elastic or replica.pace == "own")
+
+    @property
+    def losses(self) -> Losses | None:
+        """Where the trainer's losses go, or None if nobody would see this rank's."""
+        return self._losses if self.replica is not None and not self.is_late else None
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the job had finished before this run began. The model is then the final one."""
+        return self._final is not None
+
+    def begin(self) -> None:
+        """After any `load`. An elastic job that is further sets the checkpoint aside here."""
+        if not self.elastic or (replica := self.replica) is None:
+            return
+        if replica._num_loads > 0:
+            replica._settle()
+        if replica.finished:
+            self._final = {name: each.to("cpu", copy=True) for name, each in self._parts().items()}
 
     def set_samples(self, batch_size: int | None, accumulation: int) -> None:
         """From a rank's batch, unless the user has given them or its size is not known."""
@@ -158,8 +182,10 @@ class Run:
 
         If this site stops `early`, the others stop too. Returns how many steps they took meanwhile.
         """
-        if (replica := self.replica) is None or self._synced_at == replica.step:
+        if (replica := self.replica) is None or self._synced_at == replica.step or self.is_late:
             return 0
+        if self._losses is not None:
+            self._losses.flush()
         self._shown.close()
         before = replica.step
         replica._sync(_core.Merge.MEAN if exact else _core.Merge.SPARSE, asks_to_stop=early)
@@ -172,6 +198,10 @@ class Run:
         All get the mean of the weights, or with `takes_first` those of the first site.
         """
         if (replica := self.replica) is not None:
+            if self._final is not None:  # The others are not there to share a callback's change.
+                for name, part in self._parts().items():
+                    part.copy_(self._final[name])
+                self._final = {}
             replica._finish(_core.Merge.FIRST if takes_first else _core.Merge.MEAN)
             replica.close()
             self._ended_at = replica.step
@@ -274,6 +304,11 @@ class Run:
     def _buffers(self) -> dict[str, torch.Tensor]:
         persistent = self._module.state_dict().keys()
         return {name: each for name, each in self._module.named_buffers() if name in persistent}
+
+    def _parts(self) -> dict[str, torch.Tensor]:
+        """What this rank holds of the model's weights and buffers."""
+        named = [*self._module.named_parameters(), *self._module.named_buffers()]
+        return {name: _shards.local(each.detach()) for name, each in named}
 
     def _kind(self) -> str:
         return "hook" if isinstance(self.exchange, Hook) else "replica"

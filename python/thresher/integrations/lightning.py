@@ -8,9 +8,12 @@ import itertools
 import math
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.swa_utils import AveragedModel
 
 from thresher.integrations import _data, _files, _run
 from thresher.torch import Hook, Replica
@@ -128,15 +131,25 @@ class ThresherCallback(Callback):
         _run.wrap(trainer, "save_checkpoint", shared, self._undo)
         _run.wrap(loop, "on_run_end", functools.partial(self._end, trainer), self._undo)
         run.compare_data([] if loop._combined_loader is None else loop._combined_loader.flattened)
+        # WeightAveraging saves its average in place of the model, and ends with it.
+        found = (getattr(each, "_average_model", None) for each in callbacks)
+        averages = [each for each in found if each is not None]
         if run.replica is not None:
-            # WeightAveraging saves its average in place of the model, and ends with it.
-            averages = [getattr(each, "_average_model", None) for each in callbacks]
-            held = (each.state_dict().values() for each in averages if each is not None)
+            held = (each.state_dict().values() for each in averages)
             run.replica._rest.others = [*itertools.chain(*held)]
         resume, self._resume, self._resumes = self._resume, None, False
         if resume is not None:
             resume(run)
+        run.begin()
         self._divide_data(trainer)
+        if run.is_late:
+            for each in averages:
+                model = each.module if isinstance(each, AveragedModel) else each
+                model.load_state_dict(pl_module.state_dict())
+            # `should_stop` would not end a run that is short of `min_steps` or `min_epochs`.
+            _run.wrap(loop, "on_advance_start", _leave_loop, self._undo)
+        elif (behind := self._steps_behind(trainer)) > 0:
+            _begin_at(trainer, trainer.global_step // len(trainer.optimizers) + behind, self._undo)
         self._follow_job(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -146,6 +159,10 @@ class ThresherCallback(Callback):
         assert self._run is not None
         if figures := self._run.figures():
             pl_module.log_dict(figures, on_step=True, on_epoch=False)
+        if (losses := self._run.losses) is not None and (loss := _loss_in(given[0])) is not None:
+            # Lightning has divided it by the number of batches in a step.
+            losses.add(loss * trainer.accumulate_grad_batches)
+            losses.end_step()
         behind = self._steps_behind(trainer)
         if behind > 0:
             _save_in_passing(trainer, behind, given)
@@ -153,6 +170,11 @@ class ThresherCallback(Callback):
         if self._batches_behind > 0:
             self._batches_behind -= _skip_batches(trainer, self._batches_behind)
         self._follow_job(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None and (losses := self._run.losses) is not None:
+            metrics = trainer.callback_metrics.items()
+            losses.add_scores({n: float(v) for n, v in metrics if "val" in n and "loss" in n})
 
     def _divide_data(self, trainer: Trainer) -> None:
         assert self._run is not None
@@ -246,6 +268,42 @@ class ThresherCallback(Callback):
         if trainer.is_global_zero and "://" not in str(filepath):
             shutil.rmtree(_beside(Path(filepath)), ignore_errors=True)
             self._removed.append(str(filepath))
+
+
+def _loss_in(outputs: object) -> torch.Tensor | None:
+    """The loss in what `training_step` has returned, if there is one."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    return loss if isinstance(loss, torch.Tensor) else None
+
+
+def _leave_loop(_: Callable[[], None]) -> None:
+    raise StopIteration
+
+
+def _begin_at(trainer: Trainer, step: int, undo: contextlib.ExitStack) -> None:
+    """Puts a newcomer at the job's epoch and batch, so that its epochs end with the others'."""
+    if math.isinf(batches := trainer.num_training_batches):
+        return
+    accumulation = trainer.accumulate_grad_batches
+    epoch, steps = divmod(step, math.ceil(batches / accumulation))
+    loop = trainer.fit_loop
+    for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+        each.on_iteration_done()  # It forgets a checkpoint's place, which the job has passed.
+    _set_count(loop.epoch_progress.current, epoch)
+    _set_count(loop.epoch_progress.total, epoch)
+
+    def reset(start_epoch: Callable[[], None]) -> None:
+        start_epoch()
+        if trainer.current_epoch == epoch:
+            progress = loop.epoch_loop.batch_progress
+            _set_count(progress.current, steps * accumulation)
+            _set_count(progress.total, epoch * int(batches) + steps * accumulation)
+
+    _run.wrap(loop.epoch_loop, "reset", reset, undo)
+
+
+def _set_count(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
 
 
 def _is_at_limit(trainer: Trainer) -> bool:

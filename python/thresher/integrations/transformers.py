@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -99,7 +100,7 @@ class ThresherCallback(TrainerCallback):
             run.start_fresh(checkpoint)
         elif isinstance(run.exchange, Hook):  # The optimizer may be that of an earlier train().
             run.exchange.start_fresh()
-        training.follow_job()
+        training.begin()
 
     def _end(self, training: _Training) -> Callable[..., Any]:
         def end(tell_callbacks: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
@@ -134,14 +135,24 @@ class _Training:
         self._directory = Path(trainer._get_output_dir(trial))
         self._preempted = False
         self._was_stopped = False  # By another site.
+        self._undo = undo
         for name in ("evaluate", "predict", "save_model"):
             _run.wrap(trainer, name, run.with_shared_weights, undo)
         _run.wrap(trainer.callback_handler, "on_save", run.with_shared_weights, undo)
         _run.wrap(trainer.callback_handler, "on_step_end", self._end_step, undo)
+        _run.wrap(trainer, "training_step", self._note_loss, undo)
         _run.wrap(trainer, "log", self._log, undo)
         _run.wrap(trainer, "_maybe_log_save_evaluate", self._after_callbacks, undo)
         _run.wrap(trainer, "_save_checkpoint", self._save, undo)
         _run.wrap(trainer, "_load_best_model", self._load_best_model, undo)
+
+    def begin(self) -> None:
+        self._run.begin()
+        self.follow_job()
+        if self._run.is_late or (self._run.elastic and self.trainer.control.should_training_stop):
+            # The Trainer would look at the flag only after a step.
+            self.trainer.control.should_training_stop = True
+            _run.wrap(self.trainer, "_run_epoch", lambda *_, **__: None, self._undo)
 
     def follow_job(self) -> None:
         """A worker's steps jump ahead when it joins, catches up, or is slower than another."""
@@ -175,6 +186,8 @@ class _Training:
         """If the step jumps, all that was due in between is done now."""
         args, state, control = self.trainer.args, self.trainer.state, self.trainer.control
         first = state.global_step
+        if (losses := self._run.losses) is not None:
+            losses.end_step()
         if self._run.steps_can_jump and (replica := self._run.replica) is not None:
             self._skip_steps(max(0, replica.step - first))
             state.epoch = state.global_step / self._epoch_steps
@@ -201,9 +214,17 @@ class _Training:
         for name in ("_globalstep_last_logged", "_initial_global_step"):
             setattr(self.trainer, name, getattr(self.trainer, name, 0) + count)
 
+    def _note_loss(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        loss = step(*args, **kwargs)
+        if (losses := self._run.losses) is not None:
+            losses.add(loss)
+        return loss
+
     def _log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kw: Any) -> None:
         if "loss" in logs:
             logs.update(self._run.figures())
+        if (losses := self._run.losses) is not None:
+            losses.add_scores({n: v for n, v in logs.items() if re.fullmatch("eval_.*loss", n)})
         log(logs, *args, **kw)
 
     def _after_callbacks(self, go_on: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -215,8 +236,9 @@ class _Training:
         go_on(*args, **kwargs)
 
     def _load_best_model(self, load: Callable[[], None]) -> None:
-        self.wind_down(exact=False)
-        load()
+        if not self._run.is_late:
+            self.wind_down(exact=False)
+            load()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Saves before the Trainer does, which then removes older checkpoints."""
