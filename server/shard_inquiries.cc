@@ -100,6 +100,9 @@ absl::StatusOr<bool> Shard::Forget(const std::string& client, const wire::Inquir
           Blame(Precondition("the job has finished"), {Cause::kJobFinished}), events_);
       found->second.elastic.reset();
     }
+    if (const auto found = names_.find(key); found != names_.end()) {
+      found->second.followers.RemoveKeeper();
+    }
     if (const auto found = memories_.find(key); found != memories_.end()) *found->second = {};
   }
   return !chosen.empty();

@@ -1,6 +1,7 @@
 """Test hosts: network namespaces on one bridge, cut off from every real network. Needs root."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -31,6 +32,20 @@ class Host:
                 burst = max(125 * megabits, 16_000)
                 rule = f"tbf rate {megabits}mbit burst {burst:.0f} latency 100ms"
             _run(f"tc -n {namespace} qdisc replace dev {device} root {rule}")
+
+    def sent_bytes(self) -> int:
+        """So far, with all headers."""
+        link = subprocess.check_output(f"ip -n {self.namespace} -s -j link show eth0".split())
+        return int(json.loads(link)[0]["stats64"]["tx"]["bytes"])
+
+    def refuse_connections(self, *neighbours: "Host") -> None:
+        """From now on only those can connect to it, as if all were behind one NAT."""
+        allowed = ", ".join(each.address for each in (self, *neighbours))
+        rules = f"""table inet outwards {{ chain in {{
+            type filter hook input priority 0;
+            iifname eth0 ip saddr != {{ {allowed} }} tcp flags & (syn | ack) == syn drop;
+        }}; }}"""
+        subprocess.run([*self.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
 
     def tune_tcp(self, congestion: str | None, keep_window: bool) -> None:
         """Sets the congestion control, and whether a connection that idles keeps its window."""

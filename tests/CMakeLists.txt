@@ -11,12 +11,13 @@ link_libraries(GTest::gmock)
 thresher_precompiled_headers(test_headers <gmock/gmock.h>)
 
 add_library(simulation STATIC
-  support/churn.cc support/data.cc support/network.cc support/replica_churn.cc
-  support/replica_program.cc support/scenario.cc support/simulation.cc support/storm.cc)
+  support/churn.cc support/data.cc support/followers.cc support/network.cc
+  support/replica_churn.cc support/replica_program.cc support/scenario.cc support/simulation.cc
+  support/storm.cc)
 target_compile_definitions(simulation PRIVATE
   THRESHER_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_link_libraries(simulation
-  PUBLIC thresher_internal thresher::kernels thresher::server thresher::worker
+  PUBLIC thresher_hub
   PRIVATE spdlog::spdlog)
 
 add_library(test_support STATIC support/cluster.cc support/scrape.cc)
@@ -48,9 +49,9 @@ thresher_test(common LABEL logic LIBRARIES Eigen3::Eigen
 thresher_test(kernels LABEL threads LIBRARIES backend_suite hwy::hwy
   SOURCES kernels/cpu_subjects.cc kernels/float8_test.cc kernels/mean_test.cc)
 thresher_test(logic LABEL logic
-  SOURCES faults/churn_test.cc faults/scenario_test.cc server/lobby_test.cc server/replicas_test.cc
-          server/coordinator_test.cc server/pacing_test.cc server/shard_test.cc
-          server/trim_controller_test.cc
+  SOURCES faults/churn_test.cc faults/scenario_test.cc hub/journal_test.cc server/lobby_test.cc
+          server/replicas_test.cc server/coordinator_test.cc server/pacing_test.cc
+          server/shard_test.cc server/trim_controller_test.cc
           worker/format_test.cc worker/link_test.cc worker/property_test.cc worker/stopwatch_test.cc
           worker/trim_test.cc)
 thresher_test(sockets LABEL threads LIBRARIES nlohmann_json::nlohmann_json

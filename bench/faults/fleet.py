@@ -1,4 +1,4 @@
-"""An elastic job of the C++ example's processes, on two shard processes."""
+"""An elastic job of the C++ example's processes, on two shard processes or at a hub."""
 
 import contextlib
 import json
@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from testbed.processes import BIN, Shard
+from testbed.processes import BIN, Hub, Shard
 
+JOB = "fleet"
 PATIENCE = 120
 
 
@@ -56,7 +57,9 @@ class Worker:
 class Fleet(contextlib.ExitStack):
     """Leaving it kills what is left."""
 
-    def __init__(self, workers: int, flags: Sequence[str], programs: Path = BIN) -> None:
+    def __init__(
+        self, workers: int, flags: Sequence[str], programs: Path = BIN, hub: Hub | None = None
+    ) -> None:
         super().__init__()
         self.reports: list[Report] = []
         self.step = 0
@@ -64,13 +67,15 @@ class Fleet(contextlib.ExitStack):
         self.workers: list[Worker] = []
         self._began = time.monotonic()
         # Not 127.0.0.1, from which a worker that is reconnecting could take a dead shard's port.
-        self.shards = [Shard(f"127.0.0.{2 + n}:0", programs=programs) for n in range(2)]
+        hosts = [] if hub else ["127.0.0.2", "127.0.0.3"]
+        self.shards = [Shard(f"{host}:0", programs=programs) for host in hosts]
         for shard in self.shards:
             self.callback(shard.kill)
         self._command = [str(programs / "train_replica"), "--elastic", "--report", *flags]
         self._variables = {
+            "THRESHER_URL": hub.url if hub else "",
             "THRESHER_SERVERS": ",".join(each.address for each in self.shards),
-            "THRESHER_JOB": "fleet",
+            "THRESHER_JOB": JOB,
             "THRESHER_WORLD_SIZE": str(workers),
         }
         for _ in range(workers):
@@ -92,6 +97,15 @@ class Fleet(contextlib.ExitStack):
         self.workers.remove(worker)
         worker.process.kill()
         worker.process.wait()
+
+    def kill_all(self) -> None:
+        """`step` is then 0, until a new worker has taken a step."""
+        for each in self.workers:
+            each.process.kill()
+        while self.workers:
+            self.workers[0].listener.join()
+            self.kill(self.workers[0])
+        self.step = 0
 
     def wait_for(self, step: int) -> None:
         last, deadline = self.step, time.monotonic() + PATIENCE

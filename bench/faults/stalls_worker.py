@@ -24,7 +24,7 @@ WIDTH = 500
 @dataclass(frozen=True)
 class Job:
     system: str
-    server: str  # The address of the shard, or the lighthouse's host.
+    server: str  # The shard's address, a hub's URL, or the lighthouse's host.
     workers: int
     layers: int
     step_seconds: float
@@ -53,7 +53,7 @@ Training = tuple[nn.Module, Any, Callable[[], int]]
 @contextlib.contextmanager
 def with_thresher(job: Job, host: Host, model: Model, optimizer: Any) -> Iterator[Training]:
     options: dict[str, Any] = {
-        "servers": job.server,
+        "url" if job.server.startswith("thresher://") else "servers": job.server,
         "elastic": True,
         "job": "stalls",
         "world_size": job.workers,
@@ -121,6 +121,19 @@ def lighthouse(job: Job, host: Host) -> None:
     server = LighthouseServer(f"[::]:{LIGHTHOUSE_PORT}", 1, 2000, 10, **tuned)
     while server.address():
         time.sleep(60)
+
+
+def follow(job: Job, host: Host, count: int, steps: Connection) -> None:
+    """Runs that many followers. Sends the step of the last of them, again and again."""
+    launch.enter(host)
+    torch.set_num_threads(1)
+    model = Model(job)
+    followers = [thresher.torch.follow(model, job="stalls", url=job.server) for _ in range(count)]
+    while True:
+        for each in followers:
+            each.refresh()
+        steps.send(min(each.step for each in followers))
+        time.sleep(5)
 
 
 def train(job: Job, host: Host, reports: Connection) -> None:

@@ -7,6 +7,7 @@ if(NOT TARGET thresher::worker)
 endif()
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Eigen3 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
 
 add_library(mlp STATIC fashion_mnist.cc mlp.cc)
@@ -30,4 +31,4 @@ add_executable(train_mlp exchange.cc)
 target_link_libraries(train_mlp PRIVATE mlp_training)
 
 add_executable(train_replica replica.cc)
-target_link_libraries(train_replica PRIVATE mlp CLI11::CLI11)
+target_link_libraries(train_replica PRIVATE mlp CLI11::CLI11 nlohmann_json::nlohmann_json)

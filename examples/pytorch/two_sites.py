@@ -1,11 +1,9 @@
 """The small transformer at two sites, each sharded with FSDP2 and trained with Muon and AdamW.
 
-The sites share no process group. Start a shard with `thresher serve`, and then at each site:
+The sites share no process group. Start a hub with `thresher up --dir hub`. At each site, run the
+line that it prints, and then:
 
-    THRESHER_SERVERS=127.0.0.1:7470 THRESHER_WORLD_SIZE=2 THRESHER_RANK=0 \\
-        torchrun --standalone --nproc-per-node 2 examples/pytorch/two_sites.py
-
-with THRESHER_RANK=1 at the second.
+    torchrun --standalone --nproc-per-node 2 examples/pytorch/two_sites.py
 """
 
 import argparse
@@ -23,6 +21,7 @@ from transformer import CONTEXT, Transformer
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", default="first", help="the job's name")
     parser.add_argument("--text", type=Path, help="default: the King James Bible")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=8, help="for each rank")
@@ -42,29 +41,32 @@ def main() -> None:
     ]
     schedulers = [torch.optim.lr_scheduler.LinearLR(each, 1, 0, args.steps) for each in optimizers]
 
-    replica = thresher.torch.attach(model, optimizers)
+    state = {"muon": schedulers[0], "adamw": schedulers[1]}
+    replica = thresher.torch.attach(model, optimizers, elastic=True, job=args.job, state=state)
 
     def score() -> float:
         with torch.no_grad():
             return float(model(validation[:: max(1, len(validation) // 256)].to(device)))
 
-    torch.manual_seed(1000 * replica.member + dist.get_rank())
-    for step in range(1, args.steps + 1):
-        model(training[torch.randint(len(training), (args.batch_size,))].to(device)).backward()
+    torch.manual_seed(hash((replica.member, dist.get_rank(), replica.step)))
+    while (before := replica.step) < args.steps:
+        loss = model(training[torch.randint(len(training), (args.batch_size,))].to(device))
+        loss.backward()
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-        if step % 100 == 0:
+        replica.log(loss=loss)
+        if (step := replica.step) // 100 > before // 100:
             with replica.shared_weights():
-                loss = score()
+                shared = score()
             if dist.get_rank() == 0:
-                print(f"step {step}  loss of the shared weights {loss:.3f}", flush=True)
+                print(f"step {step}  loss of the shared weights {shared:.3f}", flush=True)
 
     replica.finish()
-    loss = score()
+    final = score()
     if dist.get_rank() == 0:
-        print(f"validation loss {loss:.6f}")
+        print(f"validation loss {final:.6f}")
     dist.destroy_process_group()
 
 

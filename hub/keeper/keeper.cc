@@ -42,20 +42,20 @@ class Keeper::Runner {
   Runner(const wire::KeptJobHeader& job, std::vector<Endpoint> servers, const std::string& path,
          const wire::KeptFigures& figures, Room& room, const Log& log)
       : figures_(figures),
+        job_(job),
+        path_(path),
         disk_(Journal(path, job), room),
-        job_({job.name(), job.run(), static_cast<uint32_t>(servers.size()), job.client()},
-             RandomId(), disk_, log),
         thread_(&Runner::Run, this, std::move(servers), log) {}
   ~Runner() {
-    Stop(/*tidies=*/true);
+    Stop();
     thread_.join();
   }
 
   void NoteWanted() { wanted_at_ = absl::ToUnixMillis(MonotonicNow()); }
-  void Stop(bool tidies) {
-    if (!stopping_) tidies_ = tidies;
-    stopping_ = true;
-  }
+  // Neither waits. A write that is under way can bring the file back, so Forget deletes it again.
+  void Stop() { stopping_ = true; }
+  void Forget() { stopping_ = forgotten_ = true; }
+  bool forgotten() const { return forgotten_; }
   bool over() const { return over_; }
   wire::KeptFigures figures() {
     const std::scoped_lock lock(mutex_);
@@ -65,33 +65,41 @@ class Keeper::Runner {
  private:
   void Run(const std::vector<Endpoint>& servers, const Log& log) {
     BlockSignals();
+    // Made and freed on this thread, since that takes long for a large model.
+    std::optional<KeptJob> job;
     try {
-      Keep(servers, log);
+      job.emplace(Subscription::Target{job_.name(), job_.run(),
+                                       static_cast<uint32_t>(servers.size()), job_.client()},
+                  RandomId(), disk_, log);
+      Keep(*job, servers, log);
     } catch (const std::exception& error) {  // Memory or descriptors have run out.
       SetError(absl::StrCat("the keeper has failed: ", error.what()), log);
       for (const absl::Time end = MonotonicNow() + kLinger; !stopping_ && MonotonicNow() < end;)
         absl::SleepFor(absl::Milliseconds(20));
     }
     disk_.Wait();
+    job.reset();
+    if (forgotten_) unlink(path_.c_str());
     over_ = true;
   }
 
-  void Keep(const std::vector<Endpoint>& servers, const Log& log) {
+  void Keep(KeptJob& job, const std::vector<Endpoint>& servers, const Log& log) {
     FollowerLink link(servers, /*embedded=*/true);
-    Subscription& subscription = job_.subscription();
+    Subscription& subscription = job.subscription();
     absl::Time reached_at = MonotonicNow();
     while (!stopping_ &&
-           (MonotonicNow() < absl::FromUnixMillis(wanted_at_) + kLinger || job_.unsaved())) {
+           (MonotonicNow() < absl::FromUnixMillis(wanted_at_) + kLinger || job.unsaved())) {
       link.Receive([&](uint32_t shard, const Message& message) {
-        job_.Handle(shard, message, MonotonicNow());
+        job.Handle(shard, message, MonotonicNow());
       });
-      job_.Tick(MonotonicNow());
+      job.Tick(MonotonicNow());
+      if (forgotten_) break;
       link.Send(subscription);
       uint32_t down = 0;
       while (down < servers.size() && subscription.IsUp(down)) ++down;
       if (down == servers.size()) reached_at = MonotonicNow();
       if (MonotonicNow() < reached_at + kLongestUnreachable) {
-        Publish();
+        Publish(job);
       } else {
         SetError(
             absl::StrCat(
@@ -104,33 +112,33 @@ class Keeper::Runner {
     subscription.Leave();
     link.Send(subscription);
     disk_.Wait();
-    job_.TakeOutcome(MonotonicNow());
-    if (tidies_) job_.Tidy();
+    job.TakeOutcome(MonotonicNow());
+    if (!forgotten_) job.Tidy();
     disk_.Wait();
-    job_.TakeOutcome(MonotonicNow());
-    Publish();
+    job.TakeOutcome(MonotonicNow());
+    Publish(job);
   }
 
-  void Publish() {
+  void Publish(const KeptJob& job) {
     const std::scoped_lock lock(mutex_);
-    if (job_.loaded()) figures_ = job_.figures();
+    if (job.loaded()) figures_ = job.figures();
   }
 
   void SetError(const std::string& error, const Log& log) {
     const std::scoped_lock lock(mutex_);
-    if (figures_.error() != error)
-      log.Warn(absl::StrCat("job ", Quote(job_.subscription().target().job), ": ", error));
+    if (figures_.error() != error) log.Warn(absl::StrCat("job ", Quote(job_.name()), ": ", error));
     figures_.set_error(error);
   }
 
   std::mutex mutex_;
   wire::KeptFigures figures_;
   std::atomic<int64_t> wanted_at_ = absl::ToUnixMillis(MonotonicNow());
-  std::atomic<bool> tidies_ = true;
+  std::atomic<bool> forgotten_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> over_ = false;
+  const wire::KeptJobHeader job_;
+  const std::string path_;
   JobDisk disk_;
-  KeptJob job_;
   std::thread thread_;
 };
 
@@ -158,7 +166,7 @@ Keeper::Keeper(const std::string& directory, uint64_t limit_bytes, File lock, Lo
 
 Keeper::~Keeper() {
   for (auto& [key, slot] : slots_) {
-    if (slot.runner) slot.runner->Stop(/*tidies=*/true);
+    if (slot.runner) slot.runner->Stop();
   }
 }
 
@@ -180,10 +188,14 @@ void Keeper::Attend(const JobId& job, const std::string& run,
   const Key key = {job, run};
   if (!own_shard_ || (!spec && !slots_.contains(key))) return;
   Slot& slot = slots_[key];
+  if (slot.runner && slot.runner->forgotten()) {
+    if (slot.runner->over()) slots_.erase(key);
+    return;
+  }
   if (spec) {
     std::vector<std::string> servers(spec->servers().begin(), spec->servers().end());
     servers[shard].clear();  // The keeper has its own way there.
-    if (slot.runner && servers != slot.servers) slot.runner->Stop(/*tidies=*/true);
+    if (slot.runner && servers != slot.servers) slot.runner->Stop();
     slot.servers = std::move(servers);
     slot.shard = shard;
   }
@@ -206,7 +218,7 @@ std::vector<Archive::Entry> Keeper::List() {
   for (auto next = slots_.begin(); next != slots_.end();) {
     auto& [key, slot] = *next;
     const bool is_over = !slot.runner || slot.runner->over();
-    if (slot.runner) {
+    if (slot.runner && !slot.runner->forgotten()) {
       slot.figures = slot.runner->figures();
       std::error_code error;
       const uint64_t size_bytes = std::filesystem::file_size(PathOf(key), error);
@@ -225,12 +237,12 @@ absl::Status Keeper::Remove(const JobId& job, const std::string& run) {
   const std::scoped_lock lock(mutex_);
   const auto found = slots_.find({job, run});
   if (found == slots_.end()) return absl::OkStatus();
-  if (found->second.runner) found->second.runner->Stop(/*tidies=*/false);
-  found->second.runner.reset();
+  if (found->second.runner) found->second.runner->Forget();
   const std::string path = PathOf(found->first);
   if (unlink(path.c_str()) != 0 && errno != ENOENT)
     return absl::ErrnoToStatus(errno, "cannot delete " + Quote(path));
-  slots_.erase(found);
+  found->second.figures = {};
+  if (!found->second.runner) slots_.erase(found);
   log_.Info(absl::StrCat("job ", Quote(job.name), " is forgotten"));
   return absl::OkStatus();
 }

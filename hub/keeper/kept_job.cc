@@ -13,13 +13,6 @@ constexpr absl::Duration kUsualLongestInterval = absl::Seconds(30);
 constexpr absl::Duration kRetryInterval = absl::Seconds(5);
 constexpr absl::Duration kLongestPullWait = absl::Seconds(2);
 
-// A snapshot costs a worker at most a fiftieth of its time, unless that would put a minute of
-// training at risk. One that is long on its way takes at most a fifth of the link's time.
-absl::Duration IntervalAfter(absl::Duration making, absl::Duration arriving) {
-  return std::max(std::clamp(50 * (making + arriving), kLeastInterval, kUsualLongestInterval),
-                  4 * arriving);
-}
-
 // With this much of results in hand it asks for a snapshot at once, and with 8 times as much it
 // gives them up.
 uint64_t UsualPendingBytes(const Config& config) {
@@ -39,11 +32,25 @@ Payload CopyOf(const Payload& part) { return Payload({part.bytes().begin(), part
 
 }  // namespace
 
+void KeptJob::TimedFetch::AdvanceAndTime(const Donors& donors, absl::Time now) {
+  if (download() == nullptr) asked_at = now;
+  if (download() == nullptr || !download()->started()) started_at = now;
+  Advance(donors, now);
+}
+
+// A snapshot costs a worker at most a fiftieth of its time, unless that would put a minute of
+// training at risk. One that is long on its way takes at most a fifth of the link's time.
+absl::Duration KeptJob::TimedFetch::Interval(absl::Time now) const {
+  return std::max(std::clamp(50 * (now - asked_at), kLeastInterval, kUsualLongestInterval),
+                  4 * (now - started_at));
+}
+
 KeptJob::KeptJob(Subscription::Target target, uint64_t id, Disk& disk, Log log)
     : disk_(disk),
       log_(std::move(log)),
       subscription_(std::move(target), id),
-      fetch_(subscription_.fetcher(), id) {}
+      step_fetch_(subscription_.fetcher(), id),
+      bulk_fetch_(subscription_.fetcher(), ~id) {}
 
 void KeptJob::Handle(uint32_t shard, const Message& message, absl::Time now) {
   const wire::Fetch& question = message.header.fetch();
@@ -75,9 +82,9 @@ void KeptJob::Tick(absl::Time now) {
     const bool is_needed =
         update->spec() == 0 || update->head().history() == claim_.position().history();
     if (!claim_.current() && claim_.position().job() != 0 && is_needed) Load();
-    if (std::exchange(met_, spec != nullptr ? update->spec() : 0) != met_) {
+    if (std::exchange(seen_spec_, spec != nullptr ? update->spec() : 0) != seen_spec_) {
       claim_.clear_refusal();
-      if (spec != nullptr) Meet(*spec);
+      if (spec != nullptr) TakeSpec(*spec);
     }
     const bool is_other = claim_.position().job() != 0 && update->job() != claim_.position().job();
     if (spec != nullptr && update->running() && update->job() != 0 &&
@@ -86,7 +93,7 @@ void KeptJob::Tick(absl::Time now) {
     }
     if (unsaved() && now >= retry_at_) Write();
   }
-  if (spec != nullptr && met_ == update->spec() && state_ && claim_.refusal().empty() &&
+  if (spec != nullptr && seen_spec_ == update->spec() && state_ && claim_.refusal().empty() &&
       claim_.final_weights() == 0) {
     Follow(*update, now);
   }
@@ -96,7 +103,7 @@ void KeptJob::Tick(absl::Time now) {
   if (was_writing != writing_ || before.SerializeAsString() != claim_.SerializeAsString())
     subscription_.Hurry();
   wire::Follow own;
-  own.set_spec(met_);
+  own.set_spec(seen_spec_);
   *own.mutable_keeper() = claim_;
   own.mutable_keeper()->set_writing(writing_);
   own.mutable_keeper()->set_fetched_bytes(subscription_.fetcher().fetched_bytes());
@@ -127,7 +134,7 @@ void KeptJob::Tidy() {
 void KeptJob::Load() {
   Adopt(nullptr);  // First, since there may be no memory for two.
   loaded_ = true;
-  met_ = 0;
+  seen_spec_ = 0;
   absl::StatusOr<std::unique_ptr<KeptState>> read = disk_.Read();
   read_error_ = read.status();
   if (!read.ok()) Warn(std::string(read_error_.message()));
@@ -140,7 +147,8 @@ void KeptJob::Load() {
 }
 
 void KeptJob::Adopt(std::unique_ptr<KeptState> state) {
-  fetch_.Cancel();
+  step_fetch_.Cancel();
+  bulk_fetch_.Cancel();
   donor_.reset();
   next_.reset();
   next_bulk_.reset();
@@ -148,7 +156,8 @@ void KeptJob::Adopt(std::unique_ptr<KeptState> state) {
   state_ = std::move(state);
   const bool is_whole = state_ && state_->position().job != 0;
   claim_ = is_whole ? ClaimOf(*state_) : wire::KeeperStatus();
-  bulk_of_ = is_whole ? std::optional<uint64_t>(0) : std::nullopt;
+  has_bulk_ = is_whole;
+  end_of_bulk_ = 0;
   if (!state_) return;
   log_of_gradients_.Reset(state_->position());
   donor_.emplace(state_->staging ? state_->staging->log() : log_of_gradients_, kMostSnapshots);
@@ -161,7 +170,7 @@ void KeptJob::Adopt(std::unique_ptr<KeptState> state) {
                });
 }
 
-void KeptJob::Meet(const wire::JobSpec& spec) {
+void KeptJob::TakeSpec(const wire::JobSpec& spec) {
   const std::string advice =
       "; give this run a name of its own, or delete the other with `thresher forget --unfinished`";
   if (!read_error_.ok()) return claim_.set_refusal(absl::StrCat(read_error_.message(), advice));
@@ -174,7 +183,7 @@ void KeptJob::Meet(const wire::JobSpec& spec) {
         absl::StrFormat("the keeper holds step %d of another model under this name: %s%s",
                         claim_.step(), other.message(), advice));
   }
-  if (!claim_.current()) return Load();  // It then meets the spec again.
+  if (!claim_.current()) return Load();  // It then takes the spec again.
   Adopt(state_->ForOptions(*std::move(config)));
 }
 
@@ -184,27 +193,24 @@ void KeptJob::MakeWayForLiveJob(const wire::JobSpec& spec) {
   if (!name->empty())
     Warn(absl::StrCat("another run has taken its name, so the earlier one is now in ", *name));
   Load();
-  Meet(spec);
+  TakeSpec(spec);
 }
 
 void KeptJob::Follow(const wire::FollowUpdate& update, absl::Time now) {
   const bool is_other = claim_.position().job() != 0 && update.job() != claim_.position().job();
   if (update.job() == 0 || is_other) return;
-  const bool holds_still = writing_ || disk_.busy();
+  const bool disk_reads_state = writing_ || disk_.busy();
   if (std::optional<Staging>& staging = state_->staging) {
     subscription_.Feed(*staging);
-    if (!holds_still && !FollowResults(update)) return;
+    if (!disk_reads_state && !FollowResults(update)) return;
   }
-  fetch_.Advance({.all = subscription_.donors(),
-                  .least_step = fetch_.item() == wire::Fetch::ITEM_STEP && state_->staging
-                                    ? state_->staging->latest_step()
-                                    : 0},
-                 now);
-  if (fetch_.download() == nullptr) asked_at_ = now;
-  if (fetch_.download() == nullptr || !fetch_.download()->started()) started_at_ = now;
-  if (fetch_.whole()) TakeSnapshot(now);
-  if (next_ && !holds_still) Commit(update, now);
-  if (!next_ && !fetch_.busy() && !writing_ && claim_.final_weights() == 0) Ask(update, now);
+  const uint64_t least_step = state_->staging ? state_->staging->latest_step() : 0;
+  step_fetch_.AdvanceAndTime({.all = subscription_.donors(), .least_step = least_step}, now);
+  if (step_fetch_.whole()) TakeStep(now);
+  if (next_ && !disk_reads_state) Commit(update, now);
+  if (claim_.final_weights() != 0) return;
+  const bool has_bulk = !state_->staging || FetchBulk(update, now);
+  if (has_bulk && !next_ && !step_fetch_.busy() && !writing_) AskForStep(update, now);
 }
 
 bool KeptJob::FollowResults(const wire::FollowUpdate& update) {
@@ -223,8 +229,8 @@ bool KeptJob::FollowResults(const wire::FollowUpdate& update) {
   return false;
 }
 
-// Results since the last snapshot may be from members that have died with them. If that is not the
-// trouble, there has been a sync, or it has missed results.
+// The first try goes back to the last snapshot, since the results after it may be from members that
+// have died with them. The second fetches all weights anew, as it must after a sync.
 void KeptJob::GoBack() {
   Staging& staging = *state_->staging;
   next_.reset();
@@ -236,18 +242,31 @@ void KeptJob::GoBack() {
   changes_ = {};
 }
 
-void KeptJob::Ask(const wire::FollowUpdate& update, absl::Time now) {
+bool KeptJob::FetchBulk(const wire::FollowUpdate& update, absl::Time now) {
+  bulk_fetch_.AdvanceAndTime({.all = subscription_.donors()}, now);
+  if (bulk_fetch_.whole()) {
+    bulk_due_ = now + std::max(bulk_fetch_.Interval(now), kUsualLongestInterval);
+    if (std::optional<Snapshot> bulk = bulk_fetch_.Take(NumUntrained(state_->config))) {
+      has_bulk_ = true;
+      end_of_bulk_ = bulk->header.final_weights();
+      next_bulk_ = std::move(bulk);
+    }
+  }
+  const bool suffices =
+      has_bulk_ && (update.final_weights() == 0 || end_of_bulk_ == update.final_weights());
+  if (!bulk_fetch_.busy() && (!suffices || (now >= bulk_due_ && !next_bulk_))) {
+    wire::SnapshotRequest request;
+    request.set_program(true);
+    request.set_limited(true);
+    bulk_fetch_.Begin(wire::Fetch::ITEM_BULK, request);
+  }
+  return suffices;
+}
+
+void KeptJob::AskForStep(const wire::FollowUpdate& update, absl::Time now) {
   const std::optional<Staging>& staging = state_->staging;
   const bool ending = update.final_weights() != 0;
   if (subscription_.donors().empty()) return;
-  wire::SnapshotRequest request;
-  request.set_program(true);
-  request.set_limited(true);
-  asked_at_ = now;
-  if (staging && !next_bulk_ &&
-      (!bulk_of_ || now >= bulk_due_ || (ending && bulk_of_ != update.final_weights()))) {
-    return fetch_.Begin(wire::Fetch::ITEM_BULK, request);
-  }
   const bool is_urgent = ending || !claim_.current() ||
                          (staging && staging->pending_bytes() > UsualPendingBytes(state_->config));
   const bool is_final_here =
@@ -255,30 +274,43 @@ void KeptJob::Ask(const wire::FollowUpdate& update, absl::Time now) {
   if ((staging && !staging->whole()) || !is_final_here || (now < step_due_ && !is_urgent) ||
       update.head().job() == 0)
     return;
+  wire::SnapshotRequest request;
+  request.set_program(true);
+  request.set_limited(true);
   request.set_weights(!staging);
+  ListTensors(request);
+  step_fetch_.Begin(wire::Fetch::ITEM_STEP, request);
+}
+
+// More may keep changing than fits into one snapshot, as with a teacher that is a moving average.
+// Small tensors come first, and a large one moves up each time that it is left out.
+void KeptJob::ListTensors(wire::SnapshotRequest& request) const {
+  std::vector<std::pair<uint64_t, uint32_t>> order;
   for (uint32_t number = 0; number < NumUntrained(state_->config); ++number) {
+    const auto found = left_out_.find(number);
+    const uint64_t times = found != left_out_.end() ? found->second : 0;
+    order.emplace_back(Untrained(state_->config, number).size_bytes() / (1 + times), number);
+  }
+  std::ranges::sort(order);
+  for (const auto& [rank, number] : order) {
     wire::TensorPrint& own = *request.add_tensors();
     own.set_number(number);
     if (state_->Has(number))
       own.set_fingerprint(state_->header.tensors(static_cast<int>(number)).fingerprint());
   }
-  fetch_.Begin(wire::Fetch::ITEM_STEP, request);
 }
 
-void KeptJob::TakeSnapshot(absl::Time now) {
-  const bool is_bulk = fetch_.item() == wire::Fetch::ITEM_BULK;
-  const absl::Duration interval = IntervalAfter(started_at_ - asked_at_, now - started_at_);
-  std::optional<Snapshot> snapshot = fetch_.Take(NumUntrained(state_->config));
+void KeptJob::TakeStep(absl::Time now) {
+  std::optional<Snapshot> snapshot = step_fetch_.Take(NumUntrained(state_->config));
   if (!snapshot) return;
-  if (is_bulk) {
-    bulk_due_ = now + std::max(interval, kUsualLongestInterval);
-    bulk_of_ = snapshot->header.final_weights();
-    next_bulk_ = std::move(snapshot);
-    return;
+  bool lacks_some = false;
+  for (const wire::TensorPrint& each : snapshot->header.tensors()) {
+    uint32_t& times = left_out_[each.number()];
+    times = each.given() ? 0 : times + 1;
+    lacks_some |= !each.given() && !state_->Has(each.number());
   }
-  const bool lacks_some = std::cmp_less(snapshot->tensors.size(), snapshot->header.tensors_size());
-  step_due_ = lacks_some ? now : now + interval;
-  step_allowed_ = now + std::max(kLongestPullWait / 8, 4 * (now - started_at_));
+  step_due_ = lacks_some ? now : now + step_fetch_.Interval(now);
+  step_allowed_ = now + std::max(kLongestPullWait / 8, 4 * (now - step_fetch_.started_at));
   const bool has_weights =
       state_->staging || snapshot->weights.size() == TrainedBytes(state_->config);
   if (has_weights && snapshot->header.position().job() == subscription_.update()->job())
@@ -326,7 +358,7 @@ void KeptJob::Commit(const wire::FollowUpdate& update, absl::Time now) {
   state.header = std::move(snapshot.header);
   *state.header.mutable_tensors() = std::move(prints);
   const bool is_end = is_whole && state.header.final_weights() == update.final_weights() &&
-                      (!state.staging || bulk_of_ == update.final_weights());
+                      (!state.staging || end_of_bulk_ == update.final_weights());
   if (!is_end) state.header.clear_final_weights();
   state.weights = state.staging ? Payload() : snapshot.weights;
   state.program = state.staging ? CopyOf(snapshot.program) : snapshot.program;

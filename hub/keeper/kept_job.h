@@ -57,17 +57,32 @@ class KeptJob {
   void Tidy();
 
  private:
+  // Measures what a snapshot costs its worker, to say when the next may be asked for.
+  struct TimedFetch : SnapshotFetch {
+    using SnapshotFetch::SnapshotFetch;
+    void AdvanceAndTime(const Donors& donors, absl::Time now);
+    // Once it is whole.
+    absl::Duration Interval(absl::Time now) const;
+
+    absl::Time asked_at;
+    absl::Time started_at;  // When the snapshot began to arrive.
+  };
+
   void Load();
   void Adopt(std::unique_ptr<KeptState> state);
   // For the spec of the workers that are there now.
-  void Meet(const wire::JobSpec& spec);
+  void TakeSpec(const wire::JobSpec& spec);
   void MakeWayForLiveJob(const wire::JobSpec& spec);
   void Follow(const wire::FollowUpdate& update, absl::Time now);
   // Returns false if it has had to go back.
   bool FollowResults(const wire::FollowUpdate& update);
   void GoBack();
-  void Ask(const wire::FollowUpdate& update, absl::Time now);
-  void TakeSnapshot(absl::Time now);
+  // Returns whether it has the large part of the program's state that the next step needs.
+  bool FetchBulk(const wire::FollowUpdate& update, absl::Time now);
+  void AskForStep(const wire::FollowUpdate& update, absl::Time now);
+  // Lists the untrained tensors, with those first that it wants most.
+  void ListTensors(wire::SnapshotRequest& request) const;
+  void TakeStep(absl::Time now);
   // Makes `next_` the state, if its results are here.
   void Commit(const wire::FollowUpdate& update, absl::Time now);
   void Write();
@@ -79,10 +94,12 @@ class KeptJob {
   Disk& disk_;
   const Log log_;
   Subscription subscription_;
-  SnapshotFetch fetch_;
+  // Apart, so that steps are stored while a large optimizer's state is on its way.
+  TimedFetch step_fetch_;
+  TimedFetch bulk_fetch_;
   bool loaded_ = false;
   absl::Status read_error_;
-  uint64_t met_ = 0;  // The hash of the spec that Meet has seen.
+  uint64_t seen_spec_ = 0;  // The hash of the last one that TakeSpec has had.
   std::string last_warning_;
 
   std::unique_ptr<KeptState> state_;
@@ -95,10 +112,11 @@ class KeptJob {
 
   std::optional<Snapshot> next_;
   std::optional<Snapshot> next_bulk_;
-  std::optional<uint64_t> bulk_of_;  // The `final_weights` of the last bulk, which may be 0.
-  bool rewound_ = false;             // Since the last commit.
-  absl::Time asked_at_;
-  absl::Time started_at_;  // When the snapshot began to arrive.
+  bool has_bulk_ = false;
+  uint64_t end_of_bulk_ = 0;  // The `final_weights` in the last bulk's header.
+  // By tensor: how many snapshots in a row have had no room for it.
+  std::map<uint32_t, uint32_t> left_out_;
+  bool rewound_ = false;  // Since the last commit.
   absl::Time step_due_ = absl::InfinitePast();
   absl::Time step_allowed_ = absl::InfinitePast();  // If somebody waits for it.
   absl::Time committed_at_ = absl::InfinitePast();

@@ -1,7 +1,7 @@
 """Plain data as MessagePack. Unlike a pickle, reading it runs no code of the sender's choosing.
 
-These bytes only travel between the workers of a job, and are never stored. Each MessagePack array
-begins with the name of the type that it stands for, such as "tuple".
+Each MessagePack array begins with the name of the type that it stands for, such as "tuple". A
+keeper stores these bytes, so every later release must be able to read them.
 """
 
 from __future__ import annotations

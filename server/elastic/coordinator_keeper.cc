@@ -50,7 +50,7 @@ bool Coordinator::LacksKeeper() const {
          });
 }
 
-// A live job never yields, and the keeper then sets its own aside.
+// False if the chosen job has a live member. The keeper then sets its own job aside.
 bool Coordinator::KeeperHasName(uint64_t chosen) const {
   if (kept_job() == 0 || running_) return false;
   return std::ranges::none_of(candidates_, [&](const auto& entry) {
@@ -75,6 +75,8 @@ bool Coordinator::KeeperRefuses() const {
 
 void Coordinator::OfferEnd(const Candidate& candidate, wire::RosterUpdate& update) const {
   if (LacksKeeper()) return update.set_waiting(Obstacle({}));
+  // The shard that it has yet to reach may have a keeper.
+  if (keeper_ == 0 && candidate.status.cut_off()) return update.set_waiting("all of its shards");
   const bool can_take =
       (candidate.job() == 0 || candidate.job() == kept_job()) &&
       (candidate.position().IsBehind(FromWire(kept_.position())) || candidate.status.fetching());

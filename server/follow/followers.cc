@@ -11,6 +11,12 @@ namespace {
 // A keeper can be busy for some seconds with a large model.
 constexpr absl::Duration kLongestSilence = absl::Seconds(20);
 
+// A follower gets the model, and not the optimizer or whatever else a program hands to newcomers.
+bool IsAboutModel(const Message& question) {
+  wire::SnapshotRequest request;
+  return Parse(question.payload, request) && !request.program();
+}
+
 }  // namespace
 
 Followers::Followers(const Budget& budget, Outbox& outbox)
@@ -40,7 +46,7 @@ absl::Status Followers::TakeFollow(const PeerId& peer, const Message& follow) {
   followers_[id] = {
       peer, said.has_cursor() ? std::optional(said.cursor().round()) : std::nullopt, {}};
   if (!said.has_keeper()) return absl::OkStatus();
-  if (keeper_ && !is_keeper) Remove(keeper_->id);
+  if (!is_keeper) RemoveKeeper();
   keeper_ = {id, said.keeper()};
   spec_seen_by_keeper_ = said.spec();
   if (follow.payload.size() == 0) return absl::OkStatus();
@@ -54,7 +60,9 @@ void Followers::Answer(const wire::Header& follow, const std::optional<FollowedJ
   wire::FollowUpdate& update = *reply.header.mutable_follow_update();
   const bool to_keeper = follow.follow().has_keeper();
   const Spec* spec = to_keeper ? nullptr : &kept_spec_;
-  if (job) {
+  // A keeper may still be here from an elastic job of the same name. It must not see a fixed one.
+  const bool is_fixed = job && !job->spec->has_elasticity();
+  if (job && !(is_fixed && to_keeper)) {
     leads_ = true;
     update = job->update;
     const std::optional<Position> fed = feed_.head();
@@ -65,12 +73,12 @@ void Followers::Answer(const wire::Header& follow, const std::optional<FollowedJ
                                        .trained = fed->trained});
     }
     // Workers that the keeper refuses are about to leave, and may have another model.
-    if (to_keeper || !keeper_ || keeper_->status.refusal().empty()) {
+    if (to_keeper || is_fixed || !keeper_ || keeper_->status.refusal().empty()) {
       spec = &SpecOf(job->spec);
-      if (keeper_ && keeper_->status.refusal().empty()) kept_spec_ = {};
+      if (keeper_ && !is_fixed && keeper_->status.refusal().empty()) kept_spec_ = {};
     }
   }
-  if (keeper_ && !to_keeper) {
+  if (keeper_ && !to_keeper && !is_fixed) {
     const wire::KeeperStatus& kept = keeper_->status;
     update.set_kept(true);
     update.clear_donors();
@@ -102,6 +110,10 @@ void Followers::Remove(uint64_t follower) {
   if (followers_.empty()) feed_.Clear();
 }
 
+void Followers::RemoveKeeper() {
+  if (keeper_) Remove(keeper_->id);
+}
+
 void Followers::Age(absl::Duration elapsed) {
   uint64_t needed = UINT64_MAX;
   for (auto next = followers_.begin(); next != followers_.end();) {
@@ -122,9 +134,8 @@ uint64_t Followers::PassOn(uint64_t sender, const Message& request, Membership* 
   const wire::Fetch& given = request.header.fetch();
   const bool is_question = given.verdict() == wire::Fetch::VERDICT_ASKED;
   const bool to_shard = given.worker() == kTheShard;
-  if (!is_question &&
-      (to_shard || (followers_.contains(sender) && (!keeper_ || keeper_->id != sender))))
-    return 0;
+  const bool only_follows = followers_.contains(sender) && (!keeper_ || keeper_->id != sender);
+  if (is_question ? only_follows && !IsAboutModel(request) : to_shard || only_follows) return 0;
   Message passed;
   wire::Fetch& fetch = *passed.header.mutable_fetch() = given;
   if (to_shard) {

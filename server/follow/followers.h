@@ -40,6 +40,7 @@ class Followers {
   // For one that TakeFollow has accepted. Only the lead shard has a `job`.
   void Answer(const wire::Header& follow, const std::optional<FollowedJob>& job);
   void Remove(uint64_t follower);
+  void RemoveKeeper();
   void Age(absl::Duration elapsed);
 
   // Takes a Fetch to a follower, to one of `workers` if there are any, or to the shard itself.

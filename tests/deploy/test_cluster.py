@@ -49,11 +49,10 @@ def test_the_commands_for_two_sites_are_accepted(tmp_path, monkeypatch):
     for name in ("shard.key", "shard.pub", "worker.key", "worker.pub"):
         (tmp_path / name).write_text(name)
     monkeypatch.setenv("HUB", "192.0.2.1")
-    monkeypatch.setenv("SITE", "1")
-    run_documented("kubectl expose", tmp_path, "sites.md")
+    run_documented("helm install", tmp_path, "sites.md")
     run_documented("thresher-site", tmp_path, "sites.md")
     pods = wait_for_pods(3)
-    (hub,) = (each for each in get("services") if name_of(each) == "hub")
+    (hub,) = (each for each in get("services") if name_of(each) == "thresher-0-external")
     assert [shard_of(pod) for pod in selected(hub["spec"]["selector"], pods)] == ["thresher-0"]
     (site,) = (each for each in get("configmaps") if name_of(each) == "thresher-site")
     assert site["data"]["THRESHER_SERVERS"] == "192.0.2.1:7470"

@@ -30,8 +30,10 @@ DATA = "/usr/share/datasets/fashion-mnist"
 @pytest.fixture
 def kubelet(_sandbox, namespace, image_root, tmp_path):
     dockerfile = (DEPLOY / "image/Dockerfile").read_text()
+    # One by one, so that a volume can be mounted in any directory.
+    files = [path for path in image_root.rglob("*") if path.is_file()]
     shard = Image(
-        {f"/{path.relative_to(image_root)}": path for path in image_root.glob("*/*")},
+        {f"/{path.relative_to(image_root)}": path for path in files},
         json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1]),
     )
     with hosts(6) as made:
@@ -145,7 +147,9 @@ def test_an_elastic_job_outlives_all_of_its_pods_and_completes(kubelet, keys, tm
         wait_for_pods(3)
         kubelet.sync()
         (worker,) = kubelet.running("train")
-        began = until(lambda: re.search(r"begins at step (\d+)", worker.log()), "a worker", 120)
+        until(lambda: "begins" in worker.log() or worker.process.poll(), "a worker", 120)
+        began = re.search(r"begins at step (\d+)", worker.log())
+        assert began, worker.log()
         return worker, int(began[1])
 
     def train_to_the_end(worker):
@@ -155,25 +159,25 @@ def test_an_elastic_job_outlives_all_of_its_pods_and_completes(kubelet, keys, tm
         del kubelet.pods[worker.name]
         return float(re.search(r"accuracy (\S+)", worker.log())[1])
 
-    workers = "workers.enabled=true,workers.replicas=1,workers.args={--steps=1000}"
+    workers = "workers.enabled=true,workers.replicas=1,workers.args={--steps=2000}"
     helm_install("--set=shards=2", f"--set={workers}")
     worker, step = start_pods()
     assert step == 0
-    until(lambda: re.search(r"^step [3-9]\d\d ", worker.log(), re.MULTILINE), "300 steps", 120)
+    until(lambda: "step 600 " in worker.log(), "600 steps", 120)
     for pod in live_pods():
         evict(pod)
     kubelet.sync()
     report_exit(worker.manifest, worker.process.returncode)
 
     worker, step = start_pods()
-    assert 200 < step < 1000
+    assert 200 < step < 2000  # The keeper lacks the steps that were under way.
     accuracy = train_to_the_end(worker)
     assert accuracy > 0.8
 
     # Other arguments make a new Job, which finds nothing left to do.
-    helm_install("--reuse-values", "--set=workers.args={--steps=1000,--batch-size=8}")
+    helm_install("--reuse-values", "--set=workers.args={--steps=2000,--batch-size=8}")
     worker, step = start_pods()
-    assert step == 1000
+    assert step == 2000
     assert train_to_the_end(worker) == accuracy
 
     shards = kubelet.running("shard")
@@ -181,7 +185,7 @@ def test_an_elastic_job_outlives_all_of_its_pods_and_completes(kubelet, keys, tm
     pull = ["thresher", "pull", "train", "--out", tmp_path / "model", "--servers", servers]
     pull += ["--key=worker.key", "--server-keys=shard.pub", "--json"]
     pulled = json.loads(run(*shards[0].host.prefix, *pull, cwd=keys))
-    assert (pulled["step"], pulled["finished"]) == (1000, True)
+    assert (pulled["step"], pulled["finished"]) == (2000, True)
 
 
 @pytest.mark.usefixtures("_training_image")

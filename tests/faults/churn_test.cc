@@ -27,6 +27,13 @@ TEST(Churn, ReplicasAtTheirOwnPaceKeepEveryInvariant) {
   }
 }
 
+// `simulate SEED 1 kept` shows what happens in one.
+TEST(Churn, KeptJobsKeepEveryInvariant) {
+  for (uint64_t seed = 0; seed < 300; ++seed) {
+    EXPECT_EQ(RunKeptChurn(seed), absl::OkStatus()) << "seed " << seed;
+  }
+}
+
 TEST(Churn, SitesThatAreEachAheadInOneSliceAgreeOnOneState) {
   EXPECT_EQ(RunReplicaChurn(42861), absl::OkStatus());
 }

@@ -1,5 +1,5 @@
-// simulate FIRST COUNT [elastic|replicas|paces] runs that many schedules of faults from that seed.
-// With a count of 1, it shows each event.
+// simulate FIRST COUNT [elastic|replicas|paces|kept] runs that many schedules of faults from that
+// seed. With a count of 1, it shows each event.
 #include <cstdlib>
 #include <iostream>
 
@@ -13,11 +13,12 @@ int main(int argc, char** argv) try {
   uint64_t count = 0;
   const bool elastic = argc == 4 && absl::string_view(argv[3]) == "elastic";
   const bool paces = argc == 4 && absl::string_view(argv[3]) == "paces";
-  const bool replicas = paces || (argc == 4 && absl::string_view(argv[3]) == "replicas");
+  const bool kept = argc == 4 && absl::string_view(argv[3]) == "kept";
+  const bool replicas = kept || paces || (argc == 4 && absl::string_view(argv[3]) == "replicas");
   const thresher::Pace pace = paces ? thresher::Pace::kOwn : thresher::Pace::kLockstep;
   if ((argc != 3 && !elastic && !replicas) || !absl::SimpleAtoi(argv[1], &first) ||
       !absl::SimpleAtoi(argv[2], &count)) {
-    std::cerr << "usage: simulate FIRST_SEED COUNT [elastic|replicas|paces]\n";
+    std::cerr << "usage: simulate FIRST_SEED COUNT [elastic|replicas|paces|kept]\n";
     return 2;
   }
   const std::vector<thresher::test::Variant> variants = thresher::test::AllVariantsAndFormats();
@@ -25,9 +26,10 @@ int main(int argc, char** argv) try {
   for (uint64_t seed = first; seed < first + count; ++seed) {
     std::ostream* const trace = count == 1 ? &std::cout : nullptr;
     const absl::Status status =
-        replicas  ? thresher::test::RunReplicaChurn(seed, pace, trace)
-        : elastic ? thresher::test::RunChurn(seed, trace)
-                  : thresher::test::RunStorm(variants[seed % variants.size()], seed, trace);
+        kept       ? thresher::test::RunKeptChurn(seed, trace)
+        : replicas ? thresher::test::RunReplicaChurn(seed, pace, trace)
+        : elastic  ? thresher::test::RunChurn(seed, trace)
+                   : thresher::test::RunStorm(variants[seed % variants.size()], seed, trace);
     if (status.ok()) continue;
     ++num_broken;
     std::cout << "seed " << seed << ": " << status.message() << '\n' << std::flush;

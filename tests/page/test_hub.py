@@ -102,7 +102,9 @@ def test_a_job_outlives_its_workers_and_the_hub(hub, page, tmp_path):
     assert page.curve("loss") == curve
     hub.start()
     wait_for("an answer", lambda: not page.text("#silence"))
-    assert [each for each in page.console() if "net::ERR_CONNECTION_" not in each] == []
+    # The error's name depends on how far a poll had got at the kill.
+    unanswered = f"{page.url}jobs.json - Failed to load resource: net::ERR_"
+    assert {each[: len(unanswered)] for each in page.console()} == {unanswered}
     assert (page.text(".state"), page.curve("loss")) == ("stopped", curve)
 
     start(hub)

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -38,6 +39,13 @@ def launch(*arguments, variables=None):
         f"{' '.join(command)} ended with {result.returncode}\n{result.stdout}\n{result.stderr}"
     )
     return result.stdout
+
+
+def fetch(url, **headers):
+    """From loopback, whatever proxy the environment names."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, headers=headers), timeout=30) as answer:
+        return answer.read().decode()
 
 
 def torchrun(script, *arguments, world_size=2, variables=None):

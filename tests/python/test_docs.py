@@ -93,7 +93,7 @@ def usage(command):
 
 
 def test_flags_exist():
-    pattern = r"\bthresher (serve|doctor|status|keygen|bench|plan)\b([^`\n|]*)"
+    pattern = r"\bthresher (up|pull|url|forget|serve|doctor|status|keygen|bench|plan)\b([^`\n|]*)"
     flags = {
         (command, flag)
         for text in PAGES.values()

@@ -7,6 +7,7 @@ With THRESHER_TEST_DEVICE=cpu the same code runs on the CPU, which keeps it work
 
 import contextlib
 import os
+import sys
 import time
 from unittest import mock
 
@@ -34,6 +35,7 @@ from models import (
     hooked,
     noise,
 )
+from testbed.processes import Hub
 
 DEVICE = os.environ.get("THRESHER_TEST_DEVICE", "cuda")
 ON_CUDA = DEVICE == "cuda"
@@ -263,6 +265,30 @@ def with_an_edit_and_a_flipped_bit(rank):
 
 def test_an_edit_takes_effect_once_and_a_flipped_bit_never():
     on_two_ranks(with_an_edit_and_a_flipped_bit)
+
+
+def test_a_kept_job_resumes_and_is_followed(tmp_path):
+    def train(seed, steps, last):
+        torch.manual_seed(seed)
+        model = Normed().to(DEVICE)
+        optimizer = replicas.adamw(model)
+        with thresher.torch.attach(model, optimizer, elastic=True, **job) as replica:
+            first = replica.step
+            while replica.step < first + steps or not hub.job("gpu").get("kept"):
+                replicas.train(model, optimizer, 0, [replica.step])
+                replica.log(loss=model.wide.sum())
+            if last:
+                replica.finish()
+        return first, model
+
+    with Hub(tmp_path / "hub", program=(sys.executable, "-m", "thresher")) as hub:
+        job = {"job": "gpu", "url": hub.url}
+        train(0, 20, last=False)
+        first, final = train(1, 20, last=True)
+        assert first > 0
+        with thresher.torch.follow(copy := Normed().to(DEVICE), **job) as follower:
+            assert follower.finished
+    assert_same_bits(replicas.weights(copy.cpu()), replicas.weights(final.cpu()))
 
 
 def captures(rank):

@@ -644,6 +644,44 @@ def test_a_trainer_resumes_from_the_keeper_on_its_schedule(tmp_path):
     assert end == 300
 
 
+def reads_as_newcomer(rank, path, kind):
+    """The labels of a first worker's batches, and of one that joins at step 3."""
+
+    def labels_of(joined_at):
+        options = {"servers": shard.address, "elastic": True, "job": f"at {joined_at}"}
+        settings = {"max_steps": 8, "save_strategy": "no"}
+        trainer = make(path, options, dataloader_num_workers=int("workers" in kind), **settings)
+        if kind == "grouped":
+            trainer._get_train_sampler = lambda *_: grouped_by_length()
+        else:
+            trainer.train_dataset = Stream()
+        labels = []
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, given: labels.extend(given["labels"].tolist()), with_kwargs=True
+        )
+
+        def attach_late(*arguments, **given):
+            replica = attach(*arguments, **given)
+            for _ in range(joined_at):
+                arguments[1][0].step()
+            return replica
+
+        with mock.patch("thresher.torch.attach", attach_late):
+            trained(trainer)
+        return labels
+
+    attach = thresher.torch.attach
+    with thresher.Server(metrics_listen=None) as shard:
+        return labels_of(0), labels_of(3)
+
+
+@pytest.mark.parametrize("kind", ["grouped", "streamed", "streamed by workers"])
+def test_a_site_that_comes_later_does_not_repeat_the_first_batches(tmp_path, kind):
+    [(whole, later)] = ranks.run(reads_as_newcomer, 1, tmp_path, kind)
+    assert len(whole) == 8 * 2 * 4
+    assert later == whole[3 * 2 * 4 :]
+
+
 def peak_bytes(call):
     """How far the resident memory rises above its level at the call."""
 

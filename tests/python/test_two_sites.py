@@ -1,29 +1,34 @@
 """The commands of docs/sites.md for plain hosts, as they are written."""
 
 import contextlib
+import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 
 from ranks import need_namespaces
 from testbed.hosts import hosts
+from transformer import Transformer
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/sites.md").read_text().split("## Plain hosts")[1].split("\n## ")[0]
 
 
 @pytest.mark.slow
-def test_two_sites_train_through_a_shard_with_keys(tmp_path):
+def test_sites_that_only_connect_outwards_train_at_a_hub(tmp_path):
     need_namespaces()
-    on_hub, on_nodes = re.findall(r"^```sh\n(.*?)^```", PAGE, re.S | re.M)
-    nodes = dict(re.findall(r"^\| `(\w+)` \| `(.*)` \|$", PAGE, re.M))
-    copied = re.search(r"Copy `(\S+)` and `(\S+)` to every node", PAGE).groups()
+    on_hub, on_one_node, anywhere, on_two = re.findall(r"^```sh\n(.*?)^```", PAGE, re.S | re.M)
+    scripts = {
+        "a": on_one_node,
+        "b0": f"NODE=0 FIRST=b0\n{on_two}",
+        "b1": f"NODE=1 FIRST=b0\n{on_two}",
+    }
     (programs := tmp_path / "bin").mkdir()
     for name, module in (("thresher", "thresher"), ("torchrun", "torch.distributed.run")):
         (programs / name).write_text(f'#!/bin/sh\nexec {sys.executable} -m {module} "$@"\n')
@@ -45,22 +50,28 @@ def test_two_sites_train_through_a_shard_with_keys(tmp_path):
         cleanup.callback(lambda: process.poll() is None and os.killpg(process.pid, signal.SIGTERM))
         return process
 
-    with hosts(1 + len(nodes)) as made, contextlib.ExitStack() as cleanup:
-        machines = dict(zip(["hub", *nodes], made, strict=True))
+    with hosts(4) as made, contextlib.ExitStack() as cleanup:
+        machines = dict(zip(["hub", *scripts], made, strict=True))
+        machines["a"].refuse_connections()
+        machines["b0"].refuse_connections(machines["b1"])
+        machines["b1"].refuse_connections(machines["b0"])
         names = "".join(f"{host.address} {name}\n" for name, host in machines.items())
         (tmp_path / "hosts").write_text(f"127.0.0.1 localhost {os.uname().nodename}\n{names}")
         for name in machines:
             (tmp_path / name).mkdir()
             for entry in ("examples", "README.md"):
                 (tmp_path / name / entry).symlink_to(ROOT / entry)
-        assert any("7470" in line for line in start("hub", on_hub).stdout)
-        for name in nodes:
-            for file in copied:
-                shutil.copy(tmp_path / "hub" / file, tmp_path / name)
-        running = {name: start(name, f"{typed}\n{on_nodes}") for name, typed in nodes.items()}
+        export = next(line for line in start("hub", on_hub).stdout if line.startswith("export"))
+        running = {name: start(name, export + script) for name, script in scripts.items()}
         printed = {name: each.communicate(timeout=600)[0] for name, each in running.items()}
-        assert [each.returncode for each in running.values()] == [0] * 4, printed
+        assert [each.returncode for each in running.values()] == [0] * 3, printed
+        said = start("a", export + anywhere).communicate(timeout=60)[0]
+        shown = start("hub", "curl --silent --noproxy '*' http://127.0.0.1:7471/jobs.json")
+        [job] = json.loads(shown.communicate(timeout=60)[0])["jobs"]
 
-    first, second = (re.search(r"validation loss (.*)", printed[name])[1] for name in ("a0", "b0"))
+    assert {each["member"] for each in job["events"] if each["kind"] == "joined"} == {0, 1}
+    first, second = (re.search(r"validation loss (.*)", printed[name])[1] for name in ("a", "b0"))
     assert first == second
     assert float(first) < 4  # Guessing gives 5.5.
+    assert "final weights of job 'first', of step 100" in said
+    Transformer().load_state_dict(safetensors.torch.load_file(tmp_path / "a/model.safetensors"))

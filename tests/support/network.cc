@@ -16,7 +16,8 @@ class Network::Host final : public Outbox, public ShardObserver {
       return true;
     }
     const auto found = std::ranges::find(connections, peer, &Connection::peer);
-    if (found == connections.end()) return false;
+    if (found == connections.end())
+      return network_.to_follower && network_.to_follower(number_, peer, message);
     if (message.header.has_ping()) return true;
     // A copy, as the wire makes one, so that what a worker keeps is not charged to the shard.
     const std::span<const uint8_t> bytes = message.payload.bytes();
@@ -143,6 +144,10 @@ void Network::Deliver(Path path, bool repeat) {
   host.shard->Handle(peer, message, now_);
 }
 
+void Network::FromFollower(uint32_t shard, const PeerId& peer, const Message& message) {
+  if (hosts_[shard]->shard) hosts_[shard]->shard->Handle(peer, message, now_);
+}
+
 void Network::Tick() {
   now_ += kTick;
   for (size_t rank = 0; rank < workers_.size(); ++rank) {
@@ -207,7 +212,7 @@ void Network::StopShard(uint32_t shard) {
 
 void Network::StartShard(uint32_t shard) {
   Host& host = *hosts_[shard];
-  host.shard.emplace(ShardEvents{&host, &host}, now_);
+  host.shard.emplace(ShardEvents{&host, &host, shard == 0 ? archive : nullptr}, now_);
   for (size_t rank = 0; rank < killed_.size(); ++rank) {
     host.connections[rank].peer = alive(rank) ? absl::StrCat(++num_connections_) : "";
     if (!alive(rank)) host.connections[rank].up.clear();

@@ -83,6 +83,12 @@ class Network {
   // Payload bytes so far, both ways.
   uint64_t ShardBytes(uint32_t shard) const;
 
+  // Optional: a keeper beside shard 0, and the way to followers. Set them before that is started.
+  Archive* archive = nullptr;
+  std::function<bool(uint32_t shard, const PeerId&, const Message&)> to_follower;
+  // Gives the shard a follower's message, unless it is stopped.
+  void FromFollower(uint32_t shard, const PeerId& peer, const Message& message);
+
   // Optional: told of each message as it is delivered, and of what shards would log.
   std::function<void(Path, const Message&)> on_delivery;
   std::function<void(const std::string&)> on_log;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "common/faults.h"
+#include "tests/support/followers.h"
 #include "tests/support/replica_program.h"
 #include "tests/support/schedule.h"
 
@@ -69,6 +70,7 @@ struct Site {
   bool was_set_back = false;  // It had to take the job's state after it had come to its last step.
   absl::Time busy_until = absl::InfinitePast();
   Position reached;
+  Position kept_at_start;
   std::vector<ProgramCheckpoint> saved;  // After each step.
   std::optional<float> origin;           // Of the weights that it has trained.
   std::optional<absl::Time> frozen_until;
@@ -90,6 +92,12 @@ class ReplicaChurn : Schedule {
     };
   }
 
+  // Before Run. The job then lasts long enough to be kept, and can lose all its workers at once.
+  void AddKeeper() {
+    followers_.emplace(network_, script_.options.job);
+    fault_gap_ *= 2;  // They add events.
+  }
+
   // `checkpoints` is empty, or has one for each founder.
   absl::Status Run(const std::vector<ProgramCheckpoint>& checkpoints = {}) {
     for (size_t rank = 0; std::cmp_less(rank, script_.options.world_size); ++rank) {
@@ -100,7 +108,7 @@ class ReplicaChurn : Schedule {
       if (network_.now() > absl::UnixEpoch() + kLongestRun) return Broken("the job does not end");
       THRESHER_RETURN_IF_ERROR(TakeEvent());
     }
-    return CheckRows();
+    return followers_ ? CheckLateWorker() : CheckRows();
   }
 
   const std::vector<uint32_t>& last_weights() const { return last_weights_; }
@@ -129,6 +137,8 @@ class ReplicaChurn : Schedule {
     script.checkpoint = std::move(checkpoint);
     Site& site = sites_.emplace_back(network_, std::move(script));
     if (own_pace()) site.step_ticks = static_cast<int64_t>(Below(2) * Below(5));
+    if (followers_ && followers_->stored() != nullptr)
+      site.kept_at_start = followers_->stored()->position();
   }
 
   // It loads nothing, or some worker's checkpoint, as that was saved or as if under another name.
@@ -160,11 +170,17 @@ class ReplicaChurn : Schedule {
     }
     // At their own pace, workers need not wait for messages, and so time can pass while those
     // travel.
-    if ((paths.empty() && ready_.empty() && pacing_.empty()) || (own_pace() && Below(100) == 0)) {
+    const size_t own = paths.size() + ready_.size() + pacing_.size();
+    const size_t others = followers_ ? followers_->num_pending() : 0;
+    if (own + others == 0 || ((own_pace() || followers_) && Below(followers_ ? 200 : 100) == 0)) {
       Tick();
+      return followers_ ? CheckFollowers() : absl::OkStatus();
+    }
+    if (const uint64_t choice = others > 0 ? Below(own + others) : 0; choice >= own) {
+      followers_->Deliver(choice - own);
       return absl::OkStatus();
     }
-    const uint64_t choice = Below(paths.size() + ready_.size() + pacing_.size());
+    const uint64_t choice = Below(own);
     if (choice >= paths.size() + ready_.size()) {
       pacing_[choice - paths.size() - ready_.size()]->KeepPace();
       return absl::OkStatus();
@@ -178,6 +194,7 @@ class ReplicaChurn : Schedule {
 
   void Tick() {
     TickNetwork();
+    if (followers_) followers_->Tick();
     for (Site& site : sites_) {
       site.program.Wake();
       if (!site.frozen_until || *site.frozen_until > network_.now()) continue;
@@ -193,9 +210,18 @@ class ReplicaChurn : Schedule {
     const size_t number = Below(sites_.size());
     Site& site = sites_[number];
     const uint64_t kind = Below(elastic() ? 16 : 5);
-    if (kind < 3) {
+    if (followers_ && !anchored_ && Below(8) == 0) {
+      Note("kill all workers");
+      for (Site& each : sites_) {
+        each.afflicted = true;
+        if (!each.over()) each.program.Kill();
+        each.frozen_until.reset();
+      }
+      Start(/*founder=*/false, std::nullopt);
+    } else if (kind < 3) {
       lead_restarted_ |= shard == lead();
-      end_forgotten_ |= ended_ && shard == lead();
+      end_forgotten_ |= ended_ && shard == lead() && !followers_;
+      if (followers_) followers_->NoteKilled(shard);
       KillShard(shard, /*restarts_at_once=*/kind > 0);
     } else if (kind >= 5 && kind < 8) {
       StartNewcomer();
@@ -261,7 +287,7 @@ class ReplicaChurn : Schedule {
     if (!site.founder) site.entered_after_restart = lead_restarted_;
     site.founder = std::cmp_less(program.number(), script_.options.world_size);
     site.busy_until = std::max(site.busy_until, network_.now() + program.machine().rest());
-    if (Below(2) == 0) site.busy_until = std::max(site.busy_until, InTicks(2));
+    if (followers_ || Below(2) == 0) site.busy_until = std::max(site.busy_until, InTicks(2));
     if (own_pace()) {
       const bool pauses = Below(50) == 0;
       const int64_t ticks = pauses ? 40 : site.step_ticks;
@@ -274,6 +300,7 @@ class ReplicaChurn : Schedule {
 
   absl::Status CheckStep(Site& site) {
     ReplicaProgram& program = site.program;
+    if (program.machine().finished()) return absl::OkStatus();  // The step has found the job ended.
     const size_t number = program.number();
     const RosterClient* rosters = program.worker().roster_client();
     uint64_t exchanges = program.worker().carried().progress().step;
@@ -292,6 +319,11 @@ class ReplicaChurn : Schedule {
     const Position before = std::exchange(site.reached, position);
     if (std::pair(position.trained, position.step) < std::pair(before.trained, before.step))
       return Broken("worker %d has taken less trained weights", number);
+    if (position.job == site.kept_at_start.job ? position.trained < site.kept_at_start.trained
+                                               : site.kept_at_start.job != 0 && !lead_restarted_ &&
+                                                     !site.program.script().checkpoint) {
+      return Broken("worker %d trains on from less than the keeper had", number);
+    }
     if (before.job != 0 && position.job != before.job)
       return Broken("worker %d has changed its job", number);
     if (elastic() && position.job == 0) return absl::OkStatus();
@@ -301,6 +333,50 @@ class ReplicaChurn : Schedule {
     }
     site.origin = program.shared_weights()[0];
     return absl::OkStatus();
+  }
+
+  // Both hold the weights that workers have at the same position.
+  absl::Status CheckFollowers() {
+    if (script_.options.send == Send::kGradients) return absl::OkStatus();
+    const auto fits = [&](const Position& position, std::span<const float> weights) {
+      return shared_.try_emplace({position.step, position.history}, Bits(weights)).first->second ==
+             Bits(weights);
+    };
+    const KeptState* kept = followers_->stored();
+    if (kept != nullptr && !fits(kept->position(), kept->staging->weights().Tensor(0))) {
+      return Broken("the keeper has stored other weights than the workers'");
+    }
+    const Mirror* mirror = followers_->followed();
+    if (mirror == nullptr) return absl::OkStatus();
+    std::vector<uint8_t> room;
+    const std::span<const uint8_t> bytes = mirror->Weights(0, room);
+    return fits(mirror->position(),
+                {reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float)})
+               ? absl::OkStatus()
+               : Broken("the follower has other weights than the workers");
+  }
+
+  // Once a worker has finished, a newcomer ends with its weights, also after all shards have died.
+  absl::Status CheckLateWorker() {
+    if (last_weights_.empty()) return absl::OkStatus();
+    faults_left_ = 0;
+    for (uint32_t shard = 0; shard < network_.num_shards(); ++shard) {
+      followers_->NoteKilled(shard);
+      KillShard(shard, /*restarts_at_once=*/true);
+    }
+    Start(/*founder=*/false, std::nullopt);
+    const Site& late = sites_.back();
+    for (const absl::Time end = network_.now() + kLongestRun; !late.over();) {
+      if (network_.now() > end) return Broken("a late worker does not end");
+      THRESHER_RETURN_IF_ERROR(TakeEvent());
+    }
+    // It fails only if it means to take more steps than the job has.
+    const bool has_ended =
+        late.program.finished() || CauseOf(late.program.failure()).cause == Cause::kJobFinished;
+    // CheckEnd has compared all the weights of one that has finished. No step changes the first.
+    if (has_ended && late.saved.empty() && BitsOf(late.program.weights()[0]) == last_weights_[0])
+      return absl::OkStatus();
+    return Broken("a late worker lacks the final weights: %s", late.program.failure().message());
   }
 
   // The count of dealt rows is lost only if the lead shard and a worker that knows it are both
@@ -387,6 +463,7 @@ class ReplicaChurn : Schedule {
   }
 
   const Script script_;
+  std::optional<KeeperAndFollower> followers_;
   std::deque<Site> sites_;
   bool anchored_;  // The first worker is spared.
   absl::Time newcomer_at_ = absl::InfiniteFuture();
@@ -439,6 +516,17 @@ absl::Status RunReplicaChurn(uint64_t seed, Pace pace, std::ostream* trace) {
   }
   if (!script.options.elastic) return RunFixed(script, random, trace);
   return ReplicaChurn(script, random(), /*has_faults=*/true, trace).Run();
+}
+
+absl::Status RunKeptChurn(uint64_t seed, std::ostream* trace) {
+  std::mt19937_64 random(seed);
+  Script script = ScriptFor(random);
+  script.options.elastic = true;
+  script.options.heartbeat_timeout = absl::Seconds(3);
+  if (seed % 2 == 0) SetOwnPace(script, random);
+  ReplicaChurn churn(script, random(), /*has_faults=*/true, trace);
+  churn.AddKeeper();
+  return churn.Run();
 }
 
 }  // namespace thresher::test

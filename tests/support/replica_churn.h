@@ -14,4 +14,7 @@ namespace thresher::test {
 absl::Status RunReplicaChurn(uint64_t seed, Pace pace = Pace::kLockstep,
                              std::ostream* trace = nullptr);
 
+// The same for an elastic job with a keeper and a follower, at either pace.
+absl::Status RunKeptChurn(uint64_t seed, std::ostream* trace = nullptr);
+
 }  // namespace thresher::test

@@ -101,6 +101,7 @@ class Schedule {
                header.has_roster_update()) {
       more = absl::StrFormat(", running %d, dropped %d, head %d, %s", update.running() != 0,
                              update.dropped(), update.head().round(), update.waiting());
+      if (update.keeper() != 0) more += ", with a keeper";
     }
     Note("w", path.rank, path.up ? " > s" : " < s", path.shard, ": kind ", header.body_case(),
          ", roster ", header.roster(), ", round ", header.round(), more);

@@ -92,15 +92,26 @@ absl::StatusOr<std::unique_ptr<Follower>> Follower::Connect(const ClientOptions&
   THRESHER_ASSIGN_OR_RETURN(const Access access,
                             ResolveAccess(options.url, {absl::StrJoin(options.servers, ","),
                                                         options.key, options.server_keys}));
-  THRESHER_ASSIGN_OR_RETURN(std::vector<Endpoint> servers, EndpointsOf(access));
+  THRESHER_ASSIGN_OR_RETURN(const std::vector<Endpoint> servers, EndpointsOf(access));
   const std::string context = absl::StrCat("job ", Quote(options.job));
   const absl::StatusOr<std::string> run = FindRun(servers, options);
   THRESHER_RETURN_IF_ERROR(WithContext(run.status(), context));
   const auto num_shards = static_cast<uint32_t>(servers.size());
-  std::unique_ptr<Follower> made(
-      new Follower(options, std::move(servers), {options.job, *run, num_shards}));
-  const auto has_config = [&](absl::Time) { return made->config_.has_value(); };
-  THRESHER_RETURN_IF_ERROR(WithContext(made->Await(has_config), context));
+  std::unique_ptr<Follower> made(new Follower(options, servers, {options.job, *run, num_shards}));
+  // A keeper finds out that its file is damaged only when it reads all of it, so this looks again.
+  const absl::Time deadline = MonotonicNow() + options.timeout;
+  for (bool has_config = false; !has_config;) {
+    const absl::Time look_at = MonotonicNow() + absl::Seconds(1);
+    absl::Status status;
+    const auto is_over = [&](absl::Time now) {
+      has_config = made->config_.has_value();
+      if (!has_config && now >= deadline) status = made->TimedOut();
+      return has_config || now >= look_at;
+    };
+    status.Update(made->Await(is_over));
+    if (status.ok() && !has_config) status = FindRun(servers, options).status();
+    THRESHER_RETURN_IF_ERROR(WithContext(status, context));
+  }
   return made;
 } catch (const zmq::error_t& error) {
   return Driver::SocketError(error);

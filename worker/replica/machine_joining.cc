@@ -187,7 +187,7 @@ absl::Status ReplicaMachine::RunStandingBy() {
   THRESHER_ASSIGN_OR_RETURN(wire::SnapshotRequest request, program_.Request());
   transfer_.emplace(worker_, *weights_, log_, std::move(request),
                     Mix(worker_.incarnation() + ++num_transfers_));
-  return transfer_->Begin(program_.has_bulk());
+  return transfer_->Begin(program_.has_bulk(), /*asks_keeper=*/num_garbled_ == 0);
 }
 
 // Members give no state during a sync that is not the last. So they must not wait in that sync for

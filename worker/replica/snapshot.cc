@@ -1,6 +1,7 @@
 #include "worker/replica/snapshot.h"
 
 #include <algorithm>
+#include <set>
 
 #include "common/job/limits.h"
 #include "worker/replica/model_tensors.h"
@@ -19,24 +20,19 @@ absl::string_view AsText(const Payload& payload) {
 void Snapshot::ChooseTensors(const Config& config, const wire::SnapshotRequest& request,
                              std::span<const uint64_t> fingerprints,
                              absl::FunctionRef<bool(uint32_t)> has, wire::SnapshotHeader& header) {
-  std::vector<std::pair<uint64_t, uint32_t>> by_size;
+  std::set<uint32_t> listed;
+  uint64_t given_bytes = 0;
   for (const wire::TensorPrint& theirs : request.tensors()) {
     const uint32_t number = theirs.number();
     if (number >= std::min<size_t>(fingerprints.size(), NumUntrained(config))) continue;
     const bool has_one = theirs.fingerprint_if_any_case() == wire::TensorPrint::kFingerprint;
     if (has_one && theirs.fingerprint() == fingerprints[number]) continue;
-    by_size.emplace_back(Untrained(config, number).size_bytes(), number);
-  }
-  std::ranges::sort(by_size);
-  by_size.erase(std::unique(by_size.begin(), by_size.end()), by_size.end());
-  uint64_t given_bytes = 0;
-  for (const auto& [size_bytes, number] : by_size) {
+    if (!listed.insert(number).second) continue;
     wire::TensorPrint& own = *header.add_tensors();
     own.set_number(number);
     own.set_fingerprint(fingerprints[number]);
-    // The small ones are buffers that keep changing, and must not keep a large one out for ever.
     own.set_given(has(number) && (!request.limited() || given_bytes < kSnapshotTensorBytes));
-    if (own.given()) given_bytes += size_bytes;
+    if (own.given()) given_bytes += Untrained(config, number).size_bytes();
   }
 }
 

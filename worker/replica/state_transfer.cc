@@ -23,7 +23,8 @@ StateTransfer::StateTransfer(Worker& worker, SharedWeights& weights, const Log& 
       progress_(log, absl::StrCat("job ", Quote(config_.job), ": getting the job's state")),
       fetch_(rosters_.fetcher(), seed) {}
 
-absl::Status StateTransfer::Begin(bool with_bulk) {
+absl::Status StateTransfer::Begin(bool with_bulk, bool asks_keeper) {
+  asks_keeper_ = asks_keeper;
   state_ = State::kFetchingWeights;
   if (sends_gradients() || with_bulk)
     AskFor(sends_gradients() ? wire::Fetch::ITEM_STEP : wire::Fetch::ITEM_BULK);
@@ -46,7 +47,7 @@ absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
   if (staging_ && update != nullptr && state_ != State::kVerifying) {
     if (staging_->stranded()) staging_->Restart();
     // Members are at most a round apart.
-    staging_->Advance(rosters_.fetcher(), {.keeper = update->keeper()},
+    staging_->Advance(rosters_.fetcher(), {.keeper = asks_keeper_ ? update->keeper() : 0},
                       std::max<uint64_t>(1, update->head().step()) - 1);
   }
   const bool needless =
@@ -97,7 +98,7 @@ StateTransfer::News StateTransfer::ObserveSnapshot(absl::Time now) {
     const uint64_t own = std::min(rosters_.result_log().committed().step, update->head().step());
     if (fetch_.item() == wire::Fetch::ITEM_STEP) {
       donors.least_step = std::max(own, staging_ ? staging_->latest_step() : 0);
-    } else {
+    } else if (asks_keeper_) {
       donors.first = update->keeper();
     }
   }

@@ -44,7 +44,9 @@ class StateTransfer {
   // between attempts.
   StateTransfer(Worker& worker, SharedWeights& weights, const Log& log,
                 wire::SnapshotRequest request, uint64_t seed);
-  absl::Status Begin(bool with_bulk);
+  // A keeper can be left with rounds that the job has not gone on from. Its weights then fit no
+  // member's step, so after a garbled attempt the next should do without it.
+  absl::Status Begin(bool with_bulk, bool asks_keeper);
 
   State state() const { return state_; }
   // Sends the requests that are due, and acts on what has come. False means that it is waiting.
@@ -82,6 +84,7 @@ class StateTransfer {
   const wire::SnapshotRequest request_;
   ProgressLog progress_;
   State state_ = State::kFetchingSnapshot;
+  bool asks_keeper_ = true;
   std::optional<Staging> staging_;
   SnapshotFetch fetch_;
   std::optional<Snapshot> opened_;  // From the fetch.

@@ -10,7 +10,7 @@ spec:
           # Any text will do for a trial.
           args: [two_sites.py, --text=transformer.py]
           envFrom:
-            # THRESHER_SERVERS, THRESHER_WORLD_SIZE and THRESHER_RANK.
+            # THRESHER_SERVERS, and any other variables of the site.
             - configMapRef:
                 name: thresher-site
           env:

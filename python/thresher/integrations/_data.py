@@ -3,6 +3,8 @@
 Where workers come and go or differ in speed, a plain loader gets its rows from a `BatchSampler`.
 Otherwise each of n sites begins with its own nth of the items, and then goes on to those of the
 next site. Either way, an epoch is as long as without thresher.
+
+A site that joins or resumes a job begins as far into that order as the job has got.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ class Turn(NamedTuple):
     sites: int
     # Whether the others may be anywhere in their epochs, as in an elastic job.
     unaligned: bool = False
+    # How many batches a site would have read if it had been in the job from its first step.
+    missed: int = 0
 
 
 class _Reordered:
@@ -41,8 +45,21 @@ class _Reordered:
         vars(self).update(_inner=inner, _turn=turn)
 
     def __iter__(self) -> Iterator[Any]:
+        """The items that the site has missed come last."""
+        turn = self._turn()
+        first, items = self._items_in(turn.missed), self._in_turn(turn)
+        if 0 < (length := _pass_over(items, first)) < first:
+            first, items = first % length, self._in_turn(turn)
+            _pass_over(items, first)
+        yield from items
+        yield from itertools.islice(self._in_turn(turn), first)
+
+    def _items_in(self, batches: int) -> int:
+        return batches
+
+    def _in_turn(self, turn: Turn) -> Iterator[Any]:
         """Goes through `inner` once for each site's items."""
-        site, sites, _ = self._turn()
+        site, sites, *_ = turn
         for owner in range(site, site + sites):
             # Each run of items is dealt from another site, so that no period in the data matters.
             dealer = random.Random(0)
@@ -64,25 +81,37 @@ class _Reordered:
 
 
 class _Stream(_Reordered, IterableDataset[Any]):
+    _batch_rows: int
+
+    def __init__(self, inner: Any, turn: Callable[[], Turn], batch_rows: int) -> None:
+        vars(self).update(_inner=inner, _turn=turn, _batch_rows=batch_rows)
+
+    def _items_in(self, batches: int) -> int:
+        worker = torch.utils.data.get_worker_info()
+        return batches * self._batch_rows // (1 if worker is None else worker.num_workers)
+
     def __getstate__(self) -> dict[str, Any]:
         """A loader's workers get the turn as it is when they start."""
         # With no arguments, `_replace` returns an equal turn. Unlike a lambda, it can be pickled.
-        return {"_inner": self._inner, "_turn": self._turn()._replace}
+        return vars(self) | {"_turn": self._turn()._replace}
 
 
 class _Indices(_Reordered):
     """For a sampler, which may shuffle anew on each pass and so is gone through once."""
 
     def __iter__(self) -> Iterator[Any]:
-        site, sites, unaligned = self._turn()
-        if sites == 1 or not has_length(self._inner):
+        site, sites, unaligned, missed = self._turn()
+        if (sites == 1 and missed == 0) or not has_length(self._inner):
             yield from super().__iter__()
             return
         items = list(self._inner)
         if unaligned and site > 0:
             random.Random(site).shuffle(items)
-        for first in range(site, site + sites):
-            yield from items[first % sites :: sites]
+        items = [
+            each for owner in range(site, site + sites) for each in items[owner % sites :: sites]
+        ]
+        first = missed % max(1, len(items))
+        yield from items[first:] + items[:first]
 
 
 class _Dealt(_Reordered):
@@ -105,9 +134,7 @@ def deal(loader: Any, replica: Replica, undo: contextlib.ExitStack) -> bool:
     if isinstance(own, _Dealt):
         return True
     batches = own.batch_sampler if type(own).__name__ == "BatchSamplerShard" else own
-    if type(batches) is not torch.utils.data.BatchSampler or type(loader).__name__.endswith(
-        "Dispatcher"
-    ):
+    if type(batches) is not torch.utils.data.BatchSampler or _dispatches(loader):
         return False
     rows: Any = batches.sampler
     if type(rows) is torch.utils.data.DistributedSampler:
@@ -162,15 +189,24 @@ def divided(
     inner = _unwrap(loader)
     if not isinstance(inner, DataLoader):
         return loader if isinstance(loader, _Reordered) else _Reordered(loader, turn_in_streams)
-    kind: type[_Reordered]
-    if isinstance(inner.dataset, IterableDataset):
-        name, kind, turn = "dataset", _Stream, turn_in_streams
-    else:
-        name, kind = "sampler" if inner.batch_sampler is None else "batch_sampler", _Indices
+    is_stream = isinstance(inner.dataset, IterableDataset)
+    name = "dataset" if is_stream else "sampler" if inner.batch_sampler is None else "batch_sampler"
     if not isinstance(own := getattr(inner, name), _Reordered):
-        _set(inner, name, kind(own, turn))
+        # With Accelerate's dispatcher, one rank reads the batches of all.
+        readers = loader.state.num_processes if _dispatches(loader) else 1
+        rows = (inner.batch_size or 1) * readers
+        _set(inner, name, _Stream(own, turn_in_streams, rows) if is_stream else _Indices(own, turn))
         undo.callback(_set, inner, name, own)
     return loader
+
+
+def _pass_over(items: Iterator[Any], count: int) -> int:
+    """Returns how many there were."""
+    return sum(1 for _ in itertools.islice(items, count))
+
+
+def _dispatches(loader: Any) -> bool:
+    return type(loader).__name__.endswith("Dispatcher")
 
 
 def _unwrap(loader: Any) -> Any:

@@ -79,6 +79,8 @@ class Run:
         self._unsynced = False  # Whether each rank is a replica of its own.
         self._final: dict[str, torch.Tensor] | None = None  # The model of a job that was over.
         self._losses: Losses | None = None
+        self._joined_at = 0  # The job's step, unless a checkpoint says where the data begins.
+        self._accumulation = 1
         self.exchange: Hook | Replica
         if uses_hook(model, options):
             given = {"optimizer": self._optimizers, "scaler": scaler, **options}
@@ -101,6 +103,7 @@ class Run:
             state = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
             options["state"] = state | dict(options.get("state") or {})
         self.exchange = thresher.torch.attach(model, list(optimizers), _resumes=resumes, **options)
+        self._joined_at = 0 if resumes else self.exchange.step
         if self.exchange._site.rank == 0:
             self._losses = Losses(self.exchange.log)
 
@@ -136,6 +139,7 @@ class Run:
 
     def set_samples(self, batch_size: int | None, accumulation: int) -> None:
         """From a rank's batch, unless the user has given them or its size is not known."""
+        self._accumulation = accumulation
         if (replica := self.replica) is not None and batch_size and not self._has_samples:
             replica.samples = batch_size * accumulation * replica._site.readers
 
@@ -169,7 +173,8 @@ class Run:
 
         def turn() -> _data.Turn:
             sites = max(replica.workers, replica.member + 1)
-            return _data.Turn(replica.member, sites, unaligned=self.steps_can_jump)
+            missed = self._joined_at * self._accumulation if replica.step == self._joined_at else 0
+            return _data.Turn(replica.member, sites, self.steps_can_jump, missed)
 
         return _data.divided(loader, turn, lambda: self._turn_in_streams or turn(), undo)
 
@@ -201,7 +206,7 @@ class Run:
             if self._final is not None:  # The others are not there to share a callback's change.
                 for name, part in self._parts().items():
                     part.copy_(self._final[name])
-                self._final = {}
+                self._final = {}  # Frees the copy, and leaves `is_late` true.
             replica._finish(_core.Merge.FIRST if takes_first else _core.Merge.MEAN)
             replica.close()
             self._ended_at = replica.step

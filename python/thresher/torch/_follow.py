@@ -142,8 +142,8 @@ class Follower:
 def _check_alike(forms: Sequence[_core.ModelTensor], own: dict[str, torch.Tensor]) -> None:
     theirs = {key: form for form in forms for key in form.keys}
     if odd := sorted(theirs.keys() ^ own.keys()):
-        holder, other = ("job's", "this") if odd[0] in theirs else ("this", "job's")
-        raise ValueError(f"{odd[0]!r} is in the {holder} model, and not in the {other} one")
+        holder = "the job's" if odd[0] in theirs else "this"
+        raise ValueError(f"{odd[0]!r} is only in {holder} model")
     for key, each in own.items():
         if theirs[key].dtype and list(each.shape) != theirs[key].shape:
             shapes = tuple(each.shape), tuple(theirs[key].shape)
