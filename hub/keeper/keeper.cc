@@ -95,15 +95,14 @@ class Keeper::Runner {
       job.Tick(MonotonicNow());
       if (forgotten_) break;
       link.Send(subscription);
-      uint32_t down = 0;
-      while (down < servers.size() && subscription.IsUp(down)) ++down;
-      if (down == servers.size()) reached_at = MonotonicNow();
-      if (MonotonicNow() < reached_at + kLongestUnreachable) {
+      const std::optional<uint32_t> down = subscription.FirstShardDown();
+      if (!down) reached_at = MonotonicNow();
+      if (!down || MonotonicNow() < reached_at + kLongestUnreachable) {
         Publish(job);
       } else {
         SetError(
             absl::StrCat(
-                "the keeper cannot reach shard ", servers[down].address.ToString(),
+                "the keeper cannot reach shard ", servers[*down].address.ToString(),
                 "; it needs the address that the workers have, and all shards need the same key"),
             log);
       }

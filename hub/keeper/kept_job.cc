@@ -66,9 +66,18 @@ void KeptJob::Handle(uint32_t shard, const Message& message, absl::Time now) {
   std::optional<Message> answer = Message();
   *answer->header.mutable_fetch() = question;
   answer->header.mutable_fetch()->set_verdict(wire::Fetch::VERDICT_GONE);
-  if (donor_ && (claim_.current() || goes_on))
+  const bool is_in_vain =
+      question.item() == wire::Fetch::ITEM_RECORDS && IsStuckAt(question.position().round());
+  if (donor_ && (claim_.current() || goes_on) && !is_in_vain)
     answer = donor_->Answer(message, now).value_or(answer);
   if (answer) subscription_.Post(shard, *std::move(answer));
+}
+
+bool KeptJob::IsStuckAt(uint64_t round) const {
+  const wire::FollowUpdate* update = subscription_.update();
+  return update != nullptr && round < update->head().round() && state_ && state_->staging &&
+         round >= state_->staging->log().head().round &&
+         (subscription_.donors().empty() || subscription_.FirstShardDown());
 }
 
 void KeptJob::Tick(absl::Time now) {

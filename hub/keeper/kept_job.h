@@ -68,6 +68,9 @@ class KeptJob {
     absl::Time started_at;  // When the snapshot began to arrive.
   };
 
+  // Whether the job has had that round, and the keeper cannot get its results for now. A newcomer
+  // must then ask the members.
+  bool IsStuckAt(uint64_t round) const;
   void Load();
   void Adopt(std::unique_ptr<KeptState> state);
   // For the spec of the workers that are there now.

@@ -498,7 +498,8 @@ wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& 
     const uint64_t donor = donors[(worker % donors.size() + i) % donors.size()];
     if (donor != worker) update.add_donors(donor);
   }
-  if (kept_.current() && kept_job() == view->job) update.set_keeper(keeper_);
+  const uint64_t job = running_ ? running_->job() : view->job;
+  if (kept_.current() && kept_job() == job) update.set_keeper(keeper_);
   update.set_mending(!running_ && (!view->awaited.empty() || view->unheard > 0));
   if (!running_) update.set_waiting(Obstacle(*view));
   return update;

@@ -14,7 +14,7 @@ import thresher.torch
 from hubs import PROGRAM, Trainer, Varied, eventually, pulled, start_hub
 from layouts import make
 from models import assert_same_bits
-from replicas import SPARSE, Mlp, adamw, attach, train, weights
+from replicas import SPARSE, Mlp, adamw, attach, batch, train, weights
 
 LOCKSTEP = {"every": 2, "delay": 0, **SPARSE}
 
@@ -72,13 +72,15 @@ def test_a_follower_has_the_shared_weights_for_the_price_of_the_results(hub, ser
     with thresher.torch.follow(model, job=kind, timeout=60, **access) as follower:
         for again in range(3):
             followed, trained = follower.received_bytes, workers[0].replica.received_bytes
+            first = follower.step
             step, shared = rest(workers)
             eventually(lambda step=step: has_reached(follower, step))
             assert_same_bits(weights(model), shared)
             assert not follower.refresh()
             if again:
                 results = workers[0].replica.received_bytes - trained
-                assert follower.received_bytes - followed < results
+                headers = 100 * (step - first) // 2  # A worker's count leaves those out.
+                assert follower.received_bytes - followed < results + headers
             go_on(workers)
     close(workers)
 
@@ -121,14 +123,13 @@ def test_any_fixed_job_can_be_followed_and_pulled(hub, options):
         eventually(lambda: follower.refresh() and follower.step > first + 50)
     tensors, _ = pulled(hub, name)
     close(workers)
-    trained = weights(workers[0].model)
     for copy in (tensors, weights(model.float())):
-        error, gap = (distance(each, trained) for each in (copy, weights(Mlp(0))))
-        assert error < 0.6 * gap
+        assert loss_of(copy) < 0.3 * loss_of(weights(Mlp(0)))
 
 
-def distance(first, second):
-    return sum((first[name] - second[name]).square().sum() for name in first).sqrt()
+def loss_of(tensors):
+    (model := Mlp()).load_state_dict(tensors)
+    return model(torch.cat([batch(9, step) for step in range(50)])).item()
 
 
 def test_a_paused_job_can_be_pulled_from_its_workers(servers, tmp_path):

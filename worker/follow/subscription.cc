@@ -23,6 +23,13 @@ void Subscription::Post(uint32_t shard, Message message) {
 
 bool Subscription::IsUp(uint32_t shard) const { return now_ - heard_at_[shard] <= kLongestSilence; }
 
+std::optional<uint32_t> Subscription::FirstShardDown() const {
+  for (uint32_t shard = 0; shard < target_.num_shards; ++shard) {
+    if (!IsUp(shard)) return shard;
+  }
+  return std::nullopt;
+}
+
 absl::Status Subscription::Handle(uint32_t shard, const Message& message, absl::Time now) {
   const wire::Header& header = message.header;
   if (header.has_refusal()) return RefusalError(header.refusal());

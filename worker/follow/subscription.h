@@ -35,6 +35,7 @@ class Subscription final : public Poster {
 
   void Post(uint32_t shard, Message message) override;
   bool IsUp(uint32_t shard) const override;
+  std::optional<uint32_t> FirstShardDown() const;
 
   // Takes anything but another's question. Fails if the shard refuses this follower.
   absl::Status Handle(uint32_t shard, const Message& message, absl::Time now);

@@ -355,7 +355,7 @@ class ReplicaMachine {  // NOLINT(clang-analyzer-optin.performance.Padding): gro
   std::optional<uint64_t> fetched_hash_;
   bool entered_ = false;
   std::optional<StateTransfer> transfer_;
-  std::optional<StateTransfer::Snapshots> fetched_;  // Kept until the next step.
+  std::optional<StateTransfer::Snapshots> fetched_;  // Until the next step, if there is one.
   bool jumping_ = false;  // Whether it has fetched the job's state since it stood by.
   bool late_ = false;     // The job has ended without this worker, which has fetched its end.
   uint64_t num_transfers_ = 0;

@@ -149,7 +149,7 @@ absl::Status ReplicaMachine::RunOffering() {
   if (!changed || (change == Change::kLoaded && !sends_gradients())) {
     return absl::OkStatus();
   }
-  if (fetched_ && fetched_->step.header.step() > 0) return Restore();
+  if (fetched_ && (late_ || fetched_->step.header.step() > 0)) return Restore();
   fetched_.reset();
   const uint64_t hash = Mix(Mix(fingerprint) ^ rest);
   Position position = Position::Loaded(0, hash);
@@ -277,7 +277,7 @@ absl::Status ReplicaMachine::Joined() {
   // A step with a gradient stays open, to get the result of the round that the job is in.
   sent_ = started_ = worker_.sealed();
   if (!entering) {
-    fetched_.reset();
+    if (!late_) fetched_.reset();
     return EndExchange(/*jumped=*/true);
   }
   THRESHER_ASSIGN_OR_RETURN(const uint64_t hash, HashOfProgramState());

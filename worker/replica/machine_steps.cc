@@ -166,7 +166,7 @@ void ReplicaMachine::CountStep() {
 
 void ReplicaMachine::BeginTraining() {
   state_ = resting_ = State::kTraining;
-  fetched_.reset();
+  if (!late_) fetched_.reset();
 }
 
 absl::Status ReplicaMachine::ResumeExchange() {

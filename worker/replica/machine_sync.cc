@@ -135,7 +135,8 @@ absl::Status ReplicaMachine::ConfirmSync() {
   THRESHER_RETURN_IF_ERROR(worker_.failure());
   if (sync_->interrupted) return RepeatSync();
   const bool last = IsLastSync();
-  if (late_ && last && !sends_gradients()) THRESHER_RETURN_IF_ERROR(weights_->Revert());
+  // The program may have changed its weights or buffers since it got the final ones.
+  if (late_ && last) THRESHER_RETURN_IF_ERROR(Restore());
   if (late_) return CloseSync(last);
   if (last && rosters_ != nullptr) THRESHER_RETURN_IF_ERROR(Enter(State::kEnding));
   if (last || joint_.asks_to_stop()) step_ = std::max(step_, joint_.steps());

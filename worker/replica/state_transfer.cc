@@ -39,13 +39,18 @@ absl::Status StateTransfer::Begin(bool with_bulk, bool asks_keeper) {
   }
   THRESHER_RETURN_IF_ERROR(weights_.CopyTo(staging_->weights().arrays()));
   staging_->StartFrom(own);
+  began_with_own_ = true;
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> StateTransfer::Advance(absl::Time now) {
   const wire::RosterUpdate* update = rosters_.update();
   if (staging_ && update != nullptr && state_ != State::kVerifying) {
-    if (staging_->stranded()) staging_->Restart();
+    if (staging_->stranded()) {
+      // No records lead on from the keeper's weights, if those are from before a sync.
+      asks_keeper_ &= std::exchange(began_with_own_, false);
+      staging_->Restart();
+    }
     // Members are at most a round apart.
     staging_->Advance(rosters_.fetcher(), {.keeper = asks_keeper_ ? update->keeper() : 0},
                       std::max<uint64_t>(1, update->head().step()) - 1);

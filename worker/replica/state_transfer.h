@@ -85,6 +85,7 @@ class StateTransfer {
   ProgressLog progress_;
   State state_ = State::kFetchingSnapshot;
   bool asks_keeper_ = true;
+  bool began_with_own_ = false;  // Whether `staging_` began as a copy of this worker's weights.
   std::optional<Staging> staging_;
   SnapshotFetch fetch_;
   std::optional<Snapshot> opened_;  // From the fetch.

@@ -1010,6 +1010,399 @@ data:
        },
        "id": 19,
        "panels": [],
+       "title": "Loss, and what the keeper holds",
+       "type": "row"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "What the workers give replica.log under a name with loss in it: a second's mean.",
+       "fieldConfig": {
+        "defaults": {
+         "custom": {},
+         "noValue": "not logged",
+         "unit": "none"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 8,
+        "w": 12,
+        "x": 0,
+        "y": 32
+       },
+       "id": 20,
+       "options": {
+        "legend": {
+         "calcs": [],
+         "displayMode": "list",
+         "placement": "bottom",
+         "showLegend": true
+        },
+        "tooltip": {
+         "mode": "multi",
+         "sort": "desc"
+        }
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max by (name) (thresher_job_logged{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\", name=~\".*loss.*\"})",
+         "instant": false,
+         "legendFormat": "{{name}}",
+         "range": true,
+         "refId": "A"
+        }
+       ],
+       "title": "Loss",
+       "transparent": false,
+       "type": "timeseries"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "Whatever else the workers give replica.log: a second's mean.",
+       "fieldConfig": {
+        "defaults": {
+         "custom": {},
+         "noValue": "none",
+         "unit": "none"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 8,
+        "w": 12,
+        "x": 12,
+        "y": 32
+       },
+       "id": 21,
+       "options": {
+        "legend": {
+         "calcs": [],
+         "displayMode": "list",
+         "placement": "bottom",
+         "showLegend": true
+        },
+        "tooltip": {
+         "mode": "multi",
+         "sort": "desc"
+        }
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max by (name) (thresher_job_logged{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\", name!~\".*loss.*\"})",
+         "instant": false,
+         "legendFormat": "{{name}}",
+         "range": true,
+         "refId": "A"
+        }
+       ],
+       "title": "Other logged numbers",
+       "transparent": false,
+       "type": "timeseries"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "Whether the keeper holds the job's final model. A worker resumes an unfinished job.",
+       "fieldConfig": {
+        "defaults": {
+         "mappings": [
+          {
+           "options": {
+            "0": {
+             "color": "text",
+             "text": "unfinished"
+            },
+            "1": {
+             "color": "green",
+             "text": "finished"
+            }
+           },
+           "type": "value"
+          }
+         ],
+         "noValue": "no keeper",
+         "thresholds": {
+          "mode": "absolute",
+          "steps": [
+           {
+            "color": "text",
+            "value": null
+           }
+          ]
+         },
+         "unit": "none"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 4,
+        "w": 6,
+        "x": 0,
+        "y": 40
+       },
+       "id": 22,
+       "options": {
+        "colorMode": "value",
+        "graphMode": "none",
+        "justifyMode": "auto",
+        "orientation": "auto",
+        "percentChangeColorMode": "standard",
+        "reduceOptions": {
+         "calcs": [
+          "lastNotNull"
+         ]
+        },
+        "showPercentChange": false,
+        "textMode": "value",
+        "wideLayout": true
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max(thresher_kept_finished{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": true,
+         "legendFormat": "",
+         "range": false,
+         "refId": "A"
+        }
+       ],
+       "title": "End",
+       "transparent": false,
+       "type": "stat"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "The step that is safe on disk. If all workers die, the job resumes from it.",
+       "fieldConfig": {
+        "defaults": {
+         "noValue": "no keeper",
+         "thresholds": {
+          "mode": "absolute",
+          "steps": [
+           {
+            "color": "text",
+            "value": null
+           }
+          ]
+         },
+         "unit": "locale"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 4,
+        "w": 6,
+        "x": 6,
+        "y": 40
+       },
+       "id": 23,
+       "options": {
+        "colorMode": "value",
+        "graphMode": "none",
+        "justifyMode": "auto",
+        "orientation": "auto",
+        "percentChangeColorMode": "standard",
+        "reduceOptions": {
+         "calcs": [
+          "lastNotNull"
+         ]
+        },
+        "showPercentChange": false,
+        "textMode": "value",
+        "wideLayout": true
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max(thresher_kept_step{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": true,
+         "legendFormat": "",
+         "range": false,
+         "refId": "A"
+        }
+       ],
+       "title": "Kept step",
+       "transparent": false,
+       "type": "stat"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "What the keeper's files of the job take.",
+       "fieldConfig": {
+        "defaults": {
+         "noValue": "no keeper",
+         "thresholds": {
+          "mode": "absolute",
+          "steps": [
+           {
+            "color": "text",
+            "value": null
+           }
+          ]
+         },
+         "unit": "decbytes"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 4,
+        "w": 6,
+        "x": 12,
+        "y": 40
+       },
+       "id": 24,
+       "options": {
+        "colorMode": "value",
+        "graphMode": "none",
+        "justifyMode": "auto",
+        "orientation": "auto",
+        "percentChangeColorMode": "standard",
+        "reduceOptions": {
+         "calcs": [
+          "lastNotNull"
+         ]
+        },
+        "showPercentChange": false,
+        "textMode": "value",
+        "wideLayout": true
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max(thresher_kept_bytes{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": true,
+         "legendFormat": "",
+         "range": false,
+         "refId": "A"
+        }
+       ],
+       "title": "Kept on disk",
+       "transparent": false,
+       "type": "stat"
+      },
+      {
+       "datasource": {
+        "type": "prometheus",
+        "uid": "${datasource}"
+       },
+       "description": "While the keeper cannot store the job, as with a full disk, the job trains on.",
+       "fieldConfig": {
+        "defaults": {
+         "mappings": [
+          {
+           "options": {
+            "0": {
+             "color": "green",
+             "text": "healthy"
+            },
+            "1": {
+             "color": "red",
+             "text": "failing"
+            }
+           },
+           "type": "value"
+          }
+         ],
+         "noValue": "no keeper",
+         "thresholds": {
+          "mode": "absolute",
+          "steps": [
+           {
+            "color": "text",
+            "value": null
+           }
+          ]
+         },
+         "unit": "none"
+        },
+        "overrides": []
+       },
+       "gridPos": {
+        "h": 4,
+        "w": 6,
+        "x": 18,
+        "y": 40
+       },
+       "id": 25,
+       "options": {
+        "colorMode": "value",
+        "graphMode": "none",
+        "justifyMode": "auto",
+        "orientation": "auto",
+        "percentChangeColorMode": "standard",
+        "reduceOptions": {
+         "calcs": [
+          "lastNotNull"
+         ]
+        },
+        "showPercentChange": false,
+        "textMode": "value",
+        "wideLayout": true
+       },
+       "repeatDirection": "h",
+       "targets": [
+        {
+         "datasource": {
+          "type": "prometheus",
+          "uid": "${datasource}"
+         },
+         "expr": "max(thresher_kept_failing{job_name=\"$job\", namespace=~\"$namespace\", client=~\"$client\"})",
+         "instant": true,
+         "legendFormat": "",
+         "range": false,
+         "refId": "A"
+        }
+       ],
+       "title": "Keeper",
+       "transparent": false,
+       "type": "stat"
+      },
+      {
+       "collapsed": false,
+       "gridPos": {
+        "h": 1,
+        "w": 24,
+        "x": 0,
+        "y": 44
+       },
+       "id": 26,
+       "panels": [],
        "title": "Unequal machines",
        "type": "row"
       },
@@ -1033,9 +1426,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 32
+        "y": 45
        },
-       "id": 20,
+       "id": 27,
        "options": {
         "legend": {
          "calcs": [],
@@ -1086,9 +1479,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 32
+        "y": 45
        },
-       "id": 21,
+       "id": 28,
        "options": {
         "legend": {
          "calcs": [],
@@ -1139,9 +1532,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 32
+        "y": 45
        },
-       "id": 22,
+       "id": 29,
        "options": {
         "legend": {
          "calcs": [],
@@ -1178,9 +1571,9 @@ data:
         "h": 1,
         "w": 24,
         "x": 0,
-        "y": 40
+        "y": 53
        },
-       "id": 23,
+       "id": 30,
        "panels": [],
        "title": "Elastic jobs",
        "type": "row"
@@ -1205,9 +1598,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 41
+        "y": 54
        },
-       "id": 24,
+       "id": 31,
        "options": {
         "legend": {
          "calcs": [],
@@ -1280,9 +1673,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 41
+        "y": 54
        },
-       "id": 25,
+       "id": 32,
        "options": {
         "legend": {
          "calcs": [],
@@ -1344,9 +1737,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 41
+        "y": 54
        },
-       "id": 26,
+       "id": 33,
        "options": {
         "legend": {
          "calcs": [],
@@ -1383,9 +1776,9 @@ data:
         "h": 1,
         "w": 24,
         "x": 0,
-        "y": 49
+        "y": 62
        },
-       "id": 27,
+       "id": 34,
        "panels": [],
        "title": "Training and selection",
        "type": "row"
@@ -1409,9 +1802,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 50
+        "y": 63
        },
-       "id": 28,
+       "id": 35,
        "options": {
         "legend": {
          "calcs": [],
@@ -1472,9 +1865,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 50
+        "y": 63
        },
-       "id": 29,
+       "id": 36,
        "options": {
         "legend": {
          "calcs": [],
@@ -1524,9 +1917,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 50
+        "y": 63
        },
-       "id": 30,
+       "id": 37,
        "options": {
         "legend": {
          "calcs": [],
@@ -1576,9 +1969,9 @@ data:
         "h": 8,
         "w": 12,
         "x": 0,
-        "y": 58
+        "y": 71
        },
-       "id": 31,
+       "id": 38,
        "options": {
         "legend": {
          "calcs": [],
@@ -1629,9 +2022,9 @@ data:
         "h": 8,
         "w": 12,
         "x": 12,
-        "y": 58
+        "y": 71
        },
-       "id": 32,
+       "id": 39,
        "options": {
         "legend": {
          "calcs": [],
@@ -1681,9 +2074,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 66
+        "y": 79
        },
-       "id": 33,
+       "id": 40,
        "options": {
         "legend": {
          "calcs": [],
@@ -1734,9 +2127,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 66
+        "y": 79
        },
-       "id": 34,
+       "id": 41,
        "options": {
         "legend": {
          "calcs": [],
@@ -1786,9 +2179,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 66
+        "y": 79
        },
-       "id": 35,
+       "id": 42,
        "options": {
         "legend": {
          "calcs": [],
@@ -1844,9 +2237,9 @@ data:
         "h": 4,
         "w": 24,
         "x": 0,
-        "y": 74
+        "y": 87
        },
-       "id": 36,
+       "id": 43,
        "options": {
         "colorMode": "value",
         "graphMode": "none",
@@ -1908,9 +2301,9 @@ data:
         "h": 1,
         "w": 24,
         "x": 0,
-        "y": 78
+        "y": 91
        },
-       "id": 37,
+       "id": 44,
        "panels": [],
        "title": "Shards",
        "type": "row"
@@ -1934,9 +2327,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 0,
-        "y": 79
+        "y": 92
        },
-       "id": 38,
+       "id": 45,
        "options": {
         "legend": {
          "calcs": [],
@@ -1986,9 +2379,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 8,
-        "y": 79
+        "y": 92
        },
-       "id": 39,
+       "id": 46,
        "options": {
         "legend": {
          "calcs": [],
@@ -2038,9 +2431,9 @@ data:
         "h": 8,
         "w": 8,
         "x": 16,
-        "y": 79
+        "y": 92
        },
-       "id": 40,
+       "id": 47,
        "options": {
         "legend": {
          "calcs": [],
@@ -2106,7 +2499,7 @@ data:
         "label": "Job",
         "multi": false,
         "name": "job",
-        "query": "label_values(thresher_job_workers, job_name)",
+        "query": "label_values({__name__=~\"thresher_job_workers|thresher_kept_step\"}, job_name)",
         "refresh": 2,
         "skipUrlSync": false,
         "sort": 7,
@@ -4036,7 +4429,6 @@ spec:
             summary: "Job {{ $labels.job_name }} keeps losing workers: {{ $labels.cause }}."
             runbook: docs/runbook.md#thresherworkersdropped
   
-        # The target is averaged over the same window as the density, since a warm-up moves it.
         - alert: ThresherBrokenWorker
           expr: |
             max by (namespace, client, job_name) (thresher_job_broken_rank)
@@ -4048,6 +4440,7 @@ spec:
             summary: Job {{ $labels.job_name }} has dropped a broken change of rank {{ $value }}.
             runbook: docs/runbook.md#thresherbrokenworker
   
+        # The target is averaged over the same window as the density, since a warm-up moves it.
         - alert: ThresherDensityOffTarget
           expr: |
             abs(
@@ -4095,6 +4488,16 @@ spec:
   
     - name: thresher-shards
       rules:
+        # The job trains on, so nothing else shows that it would be lost with its workers.
+        - alert: ThresherKeeperFailing
+          expr: max by (namespace, shard, client, job_name) (thresher_kept_failing) == 1
+          for: 2m
+          labels:
+            severity: critical
+          annotations:
+            summary: The keeper at {{ $labels.shard }} cannot store job {{ $labels.job_name }}.
+            runbook: docs/runbook.md#thresherkeeperfailing
+  
         # A pod that cannot be scheduled is no target at all, so this looks back for missing ones.
         - alert: ThresherShardDown
           expr: |
