@@ -12,29 +12,83 @@
 namespace thresher::cli {
 namespace {
 
-absl::Status WriteModel(Mirror& mirror, FILE* file) {
-  const Config& config = mirror.config();
-  std::vector<SavedTensor> tensors;
-  std::vector<uint8_t> room;
-  for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
-    tensors.push_back(
-        {&Trained(config, tensor), [&, tensor] { return mirror.Weights(tensor, room); }});
-  }
-  const std::map<uint32_t, Payload> untrained = mirror.TakeTensors();
-  for (uint32_t number = 0; number < NumUntrained(config); ++number) {
-    const wire::ModelTensor& form = Untrained(config, number);
-    if (const auto found = untrained.find(number); found != untrained.end()) {
-      tensors.push_back({&form, [found] { return found->second.bytes(); }});
-    } else if (!form.keys().empty()) {
-      Log(nullptr).Warn(absl::StrCat("the file lacks ", Quote(form.keys(0)),
-                                     ", which is of a kind that it cannot hold"));
+// Writes the weights while they arrive, so that the disk's time does not add to the link's.
+class ModelFile {
+ public:
+  // `config` and `file` outlive this.
+  static absl::StatusOr<ModelFile> Create(const Config& config, FILE* file) {
+    std::vector<const wire::ModelTensor*> forms;
+    for (size_t tensor = 0; tensor < config.layout.tensors().size(); ++tensor) {
+      forms.push_back(&Trained(config, tensor));
     }
+    for (uint32_t number = 0; number < NumUntrained(config); ++number) {
+      const wire::ModelTensor& form = Untrained(config, number);
+      if (!form.dtype().empty()) {
+        forms.push_back(&form);
+      } else if (!form.keys().empty()) {
+        Log(nullptr).Warn(absl::StrCat("the file lacks ", Quote(form.keys(0)),
+                                       ", which is of a kind that it cannot hold"));
+      }
+    }
+    // Hugging Face's loaders refuse a file without a format.
+    THRESHER_ASSIGN_OR_RETURN(
+        SafetensorsWriter writer,
+        SafetensorsWriter::Create(file, std::move(forms), {{"format", "pt"}, {"job", config.job}}));
+    return ModelFile(config, std::move(writer));
   }
-  // Hugging Face's loaders refuse a file without a format.
-  return WriteSafetensors(
-      file, std::move(tensors),
-      {{"format", "pt"}, {"job", config.job}, {"step", absl::StrCat(mirror.position().trained)}});
-}
+
+  absl::Status WriteWhatHasCome(const Mirror& mirror) {
+    const auto [transfer, bytes] = mirror.ArrivingWeights();
+    if (std::exchange(transfer_, transfer) != transfer) tensor_ = begin_ = written_ = 0;
+    while (tensor_ < config_->layout.tensors().size() && written_ < bytes.size()) {
+      const wire::ModelTensor& form = Trained(*config_, tensor_);
+      const uint64_t end = std::min<uint64_t>(bytes.size(), begin_ + form.size_bytes());
+      THRESHER_RETURN_IF_ERROR(
+          writer_.Write(form, bytes.subspan(begin_, end - begin_), written_ - begin_));
+      written_ = end;
+      if (end < begin_ + form.size_bytes()) break;
+      begin_ = end;
+      ++tensor_;
+    }
+    return absl::OkStatus();
+  }
+
+  // Once the mirror is ready.
+  absl::Status Finish(Mirror& mirror) {
+    const auto text = &wire::ModelTensor::SerializeAsString;
+    if (!std::ranges::equal(config_->spec.replication().model(),
+                            mirror.config().spec.replication().model(), {}, text, text)) {
+      return Precondition("it has begun anew with another model");
+    }
+    THRESHER_RETURN_IF_ERROR(WriteWhatHasCome(mirror));
+    for (std::vector<uint8_t> room; tensor_ < config_->layout.tensors().size(); ++tensor_) {
+      THRESHER_RETURN_IF_ERROR(
+          writer_.Write(Trained(*config_, tensor_), mirror.Weights(tensor_, room)));
+    }
+    for (const auto& [number, bytes] : mirror.TakeTensors()) {
+      const wire::ModelTensor& form = Untrained(*config_, number);
+      if (form.keys().empty() || form.dtype().empty()) continue;
+      if (bytes.size() != form.size_bytes()) {
+        return Precondition("tensor %s has changed its size since the job began",
+                            Quote(form.keys(0)));
+      }
+      THRESHER_RETURN_IF_ERROR(writer_.Write(form, bytes.bytes()));
+    }
+    return writer_.Finish(mirror.position().trained);
+  }
+
+ private:
+  ModelFile(const Config& config, SafetensorsWriter writer)
+      : config_(&config), writer_(std::move(writer)) {}
+
+  const Config* config_;
+  SafetensorsWriter writer_;
+  uint64_t transfer_ = 0;
+  // In that transfer's weights: the tensor that is arriving, where it begins, and what is written.
+  size_t tensor_ = 0;
+  uint64_t begin_ = 0;
+  uint64_t written_ = 0;
+};
 
 }  // namespace
 
@@ -57,11 +111,15 @@ absl::Status Pull(const PullSettings& settings) {
   uint64_t step = 0;
   // The file is opened first, so that a wrong path costs no transfer.
   const absl::Status status = ReplaceFile(settings.out, [&](FILE* file) {
-    follower->Start({.once = true});
-    THRESHER_ASSIGN_OR_RETURN(const bool has_model, follower->Refresh([&](Mirror& mirror) {
+    THRESHER_ASSIGN_OR_RETURN(ModelFile model, ModelFile::Create(follower->config(), file));
+    const auto finish = [&](Mirror& mirror) {
       step = mirror.position().trained;
-      return WriteModel(mirror, file);
-    }));
+      return model.Finish(mirror);
+    };
+    follower->Start({.once = true});
+    THRESHER_ASSIGN_OR_RETURN(
+        const bool has_model,
+        follower->Refresh(finish, std::bind_front(&ModelFile::WriteWhatHasCome, &model)));
     return has_model ? absl::OkStatus()
                      : absl::NotFoundError(absl::StrCat(
                            "job ", Quote(job), " has gone, and no keeper holds its model"));

@@ -1,8 +1,9 @@
 #include "cli/safetensors.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "common/status.h"
 #include "common/wire/sections.h"
@@ -10,6 +11,8 @@
 
 namespace thresher::cli {
 namespace {
+
+constexpr uint64_t kBytesBetweenFlushes = uint64_t{16} << 20;
 
 uint64_t BytesPerValue(const wire::ModelTensor& form) {
   uint64_t bytes = form.size_bytes();
@@ -35,45 +38,69 @@ std::vector<uint8_t> InRowOrder(const wire::ModelTensor& form, std::span<const u
   return rows;
 }
 
-absl::Status Write(FILE* file, const void* data, size_t size) {
-  return size == 0 || std::fwrite(data, 1, size, file) == size ? absl::OkStatus()
-                                                               : LastSystemError();
-}
-
 }  // namespace
 
-absl::Status WriteSafetensors(FILE* file, std::vector<SavedTensor> tensors,
-                              const std::map<std::string, std::string>& metadata) {
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(
+    FILE* file, std::vector<const wire::ModelTensor*> forms,
+    const std::map<std::string, std::string>& metadata) {
   // With the widest types first, every tensor is aligned in a file that is mapped.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const SavedTensor& each) { return BytesPerValue(*each.form); });
-  nlohmann::json header = {{"__metadata__", metadata}};
-  for (uint64_t offset = 0; const auto& [form, bytes] : tensors) {
+  std::ranges::stable_sort(forms, std::greater(),
+                           [](const wire::ModelTensor* form) { return BytesPerValue(*form); });
+  SafetensorsWriter writer;
+  writer.file_ = file;
+  writer.header_["__metadata__"] = metadata;
+  for (uint64_t offset = 0; const wire::ModelTensor* form : forms) {
+    writer.offsets_[form] = offset;
     for (const std::string& key : form->keys()) {
-      if (header.contains(key))
+      if (writer.header_.contains(key))
         return Precondition("its model has two tensors named %s", Quote(key));
-      header[key] = {{"dtype", form->dtype()},
-                     {"shape", std::vector(form->shape().begin(), form->shape().end())},
-                     {"data_offsets", {offset, offset + form->size_bytes()}}};
+      writer.header_[key] = {{"dtype", form->dtype()},
+                             {"shape", std::vector(form->shape().begin(), form->shape().end())},
+                             {"data_offsets", {offset, offset + form->size_bytes()}}};
       offset += form->size_bytes();
     }
   }
-  std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  const uint64_t size = Padded(text.size());
-  text.resize(size, ' ');
-  THRESHER_RETURN_IF_ERROR(Write(file, &size, sizeof(size)));
-  THRESHER_RETURN_IF_ERROR(Write(file, text.data(), text.size()));
-  for (const auto& [form, read] : tensors) {
-    if (form->keys().empty()) continue;
-    std::span<const uint8_t> bytes = read();
-    if (bytes.size() != form->size_bytes()) {
-      return Precondition("tensor %s has changed its size since the job began",
-                          Quote(form->keys(0)));
-    }
-    std::vector<uint8_t> rows;
-    if (!form->strides().empty()) bytes = rows = InRowOrder(*form, bytes);
-    for (int copy = 0; copy < form->keys_size(); ++copy)
-      THRESHER_RETURN_IF_ERROR(Write(file, bytes.data(), bytes.size()));
+  writer.header_bytes_ = Padded(writer.HeaderFor(UINT64_MAX).size());
+  return writer;
+}
+
+absl::Status SafetensorsWriter::Write(const wire::ModelTensor& form, std::span<const uint8_t> bytes,
+                                      uint64_t num_known) {
+  std::vector<uint8_t> rows;
+  if (!form.strides().empty()) {
+    if (bytes.size() < form.size_bytes()) return absl::OkStatus();
+    bytes = rows = InRowOrder(form, bytes);
+    num_known = 0;
+  }
+  uint64_t offset = sizeof(header_bytes_) + header_bytes_ + offsets_.at(&form);
+  for (int copy = 0; copy < form.keys_size(); ++copy, offset += form.size_bytes()) {
+    THRESHER_RETURN_IF_ERROR(WriteAt(offset + num_known, bytes.subspan(num_known)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SafetensorsWriter::Finish(uint64_t step) {
+  std::string text = HeaderFor(step);
+  text.resize(header_bytes_, ' ');
+  text.insert(0, reinterpret_cast<const char*>(&header_bytes_), sizeof(header_bytes_));
+  return WriteAt(0, {reinterpret_cast<const uint8_t*>(text.data()), text.size()});
+}
+
+std::string SafetensorsWriter::HeaderFor(uint64_t step) {
+  header_["__metadata__"]["step"] = absl::StrCat(step);
+  return header_.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+absl::Status SafetensorsWriter::WriteAt(uint64_t offset, std::span<const uint8_t> bytes) {
+  if (bytes.empty()) return absl::OkStatus();
+  if (fseeko(file_, static_cast<off_t>(offset), SEEK_SET) != 0 ||
+      std::fwrite(bytes.data(), 1, bytes.size(), file_) != bytes.size()) {
+    return LastSystemError();
+  }
+  // Has the disk begin now, so that the last fsync finds little to do. That one reports any error.
+  if ((unflushed_bytes_ += bytes.size()) >= kBytesBetweenFlushes) {
+    sync_file_range(fileno(file_), 0, 0, SYNC_FILE_RANGE_WRITE);
+    unflushed_bytes_ = 0;
   }
   return absl::OkStatus();
 }

@@ -3,25 +3,43 @@
 
 #include <cstdint>
 #include <cstdio>
-#include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "proto/wire.pb.h"
 
 namespace thresher::cli {
 
-struct SavedTensor {
-  const wire::ModelTensor* form = nullptr;
-  // In the order of its strides. They need be valid only until the next tensor's are asked for.
-  std::function<std::span<const uint8_t>()> bytes;
-};
+// Tensors can be written in any order, and again. A tensor is written once for each of its keys,
+// since the format has no ties.
+class SafetensorsWriter {
+ public:
+  // `file` and the forms outlive this. Only `step` is left for Finish to add to the metadata.
+  static absl::StatusOr<SafetensorsWriter> Create(
+      FILE* file, std::vector<const wire::ModelTensor*> forms,
+      const std::map<std::string, std::string>& metadata);
 
-// A tensor is written once for each of its keys, since the format has no ties.
-absl::Status WriteSafetensors(FILE* file, std::vector<SavedTensor> tensors,
-                              const std::map<std::string, std::string>& metadata);
+  // `bytes` are the first of the tensor's, in the order of its strides. An earlier call has had
+  // `num_known` of them.
+  absl::Status Write(const wire::ModelTensor& form, std::span<const uint8_t> bytes,
+                     uint64_t num_known = 0);
+  absl::Status Finish(uint64_t step);
+
+ private:
+  SafetensorsWriter() = default;
+
+  std::string HeaderFor(uint64_t step);
+  absl::Status WriteAt(uint64_t offset, std::span<const uint8_t> bytes);
+
+  FILE* file_ = nullptr;
+  nlohmann::json header_;
+  uint64_t header_bytes_ = 0;
+  std::map<const wire::ModelTensor*, uint64_t> offsets_;  // After the header.
+  uint64_t unflushed_bytes_ = 0;
+};
 
 }  // namespace thresher::cli

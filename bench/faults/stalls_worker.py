@@ -1,6 +1,7 @@
 """A worker of stalls.py, under thresher or torchft."""
 
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -126,6 +127,7 @@ def lighthouse(job: Job, host: Host) -> None:
 def follow(job: Job, host: Host, count: int, steps: Connection) -> None:
     """Runs that many followers. Sends the step of the last of them, again and again."""
     launch.enter(host)
+    os.nice(19)  # They stand for other machines, and so should not take the workers' cores.
     torch.set_num_threads(1)
     model = Model(job)
     followers = [thresher.torch.follow(model, job="stalls", url=job.server) for _ in range(count)]

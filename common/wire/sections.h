@@ -2,6 +2,7 @@
 // and each section. All are filled up with zeros to a multiple of 8.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -58,6 +59,15 @@ class SectionReader {
     std::memcpy(&size, length->bytes().data(), sizeof(size));
     const std::optional<Payload> coded = Next(size);
     return coded && Parse(*coded, header);
+  }
+
+  // For bytes that are still arriving: what has come of the sections.
+  static std::span<const uint8_t> AfterHeader(std::span<const uint8_t> first) {
+    uint64_t size = 0;
+    if (first.size() < sizeof(size)) return {};
+    std::memcpy(&size, first.data(), sizeof(size));
+    const uint64_t offset = sizeof(size) + Padded(std::min<uint64_t>(size, first.size()));
+    return first.subspan(std::min<uint64_t>(offset, first.size()));
   }
 
   // Nothing if the bytes end too soon.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/job/limits.h"
 #include "common/status.h"
 
 namespace thresher {
@@ -415,7 +416,8 @@ bool KeptJob::AwaitsFresher(absl::Time now) {
   const absl::Time deadline = came_at + kLongestPullWait;
   const bool can_come =
       !subscription_.donors().empty() && claim_.current() && claim_.final_weights() == 0;
-  if (can_come && committed_at_ < came_at && std::max(now, step_allowed_) < deadline) {
+  const bool is_small = TrainedBytes(state_->config) <= kSnapshotTensorBytes;
+  if (can_come && is_small && committed_at_ < came_at && std::max(now, step_allowed_) < deadline) {
     step_due_ = std::min(step_due_, step_allowed_);
     return true;
   }

@@ -90,7 +90,8 @@ class KeptJob {
   void Commit(const wire::FollowUpdate& update, absl::Time now);
   void Write();
   void Serve(absl::Time now);
-  // Whether a pull should wait for the next snapshot, which it then asks for.
+  // Whether a pull should wait for the next snapshot, which it then asks for. A large model's does
+  // not, since the job moves on anyway while that is fetched.
   bool AwaitsFresher(absl::Time now);
   void Warn(const std::string& text);
 

@@ -155,6 +155,18 @@ def test_frozen_weights_that_are_equal_are_not_fetched(hub):
     assert_same_bits(pulled(hub, "frozen")[0], final)
 
 
+def test_a_model_that_arrives_in_many_parts_is_pulled_whole(hub):
+    model = Varied()
+    image = torch.randn(300, 20, 30, 40).contiguous(memory_format=torch.channels_last)
+    model.wide, model.large_image = nn.Parameter(torch.randn(8_000_001)), nn.Parameter(image)
+    model.wide_again = model.wide
+    model.wide_narrow = nn.Parameter(torch.randn(5_000_001).bfloat16())
+    worker = Trainer(model, url=hub.url, job="large", elastic=True)
+    worker.until = 5
+    final = worker.attached().end().ended()
+    assert_same_bits(pulled(hub, "large")[0], final)
+
+
 def trains_as_site(rank, kind, url, directory):
     model = Mlp()
     model.layers[0].requires_grad_(False)

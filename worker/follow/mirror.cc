@@ -91,6 +91,12 @@ uint64_t Mirror::size_bytes() const {
   return bytes;
 }
 
+Mirror::Arrival Mirror::ArrivingWeights() const {
+  if (whole_) return {whole_transfer_, whole_->weights.bytes()};
+  if (copy_ || fetch_.download() == nullptr) return {};
+  return {fetch_.key(), SectionReader::AfterHeader(fetch_.download()->bytes())};
+}
+
 const Position& Mirror::position() const {
   return copy_ ? copy_->log().applied() : whole_position_;
 }
@@ -165,6 +171,7 @@ void Mirror::TakeSnapshot(absl::Time now) {
   std::erase_if(notes_, [&](const auto& entry) { return entry.second.first < position.round; });
   if (!brings_weights) return;
   moved_ |= position.history != whole_position_.history;
+  whole_transfer_ = fetch_.key();
   whole_position_ = position;
   whole_position_.trained = snapshot->header.step();
   whole_ = std::move(snapshot);

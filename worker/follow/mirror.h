@@ -43,6 +43,14 @@ class Mirror {
   uint64_t done_bytes() const;
   uint64_t size_bytes() const;  // As far as it knows yet.
 
+  // If the weights come in one snapshot, these are its first bytes, with the tensors end to end.
+  // Another `transfer` has other weights.
+  struct Arrival {
+    uint64_t transfer = 0;
+    std::span<const uint8_t> bytes = {};
+  };
+  Arrival ArrivingWeights() const;
+
   // ---- While it is ready.
 
   const Position& position() const;
@@ -68,6 +76,7 @@ class Mirror {
   absl::Time next_ask_ = absl::InfinitePast();
   std::optional<Snapshot> whole_;  // The last that had the weights.
   Position whole_position_;
+  uint64_t whole_transfer_ = 0;
   std::vector<uint64_t> offsets_;  // Of each tensor in those.
   std::set<uint32_t> wanted_;      // Untrained tensors.
   std::map<uint32_t, Payload> tensors_;

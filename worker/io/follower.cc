@@ -138,7 +138,8 @@ void Follower::Start(Mirror::Options options) {
   spec_hash_ = 0;
 }
 
-absl::StatusOr<bool> Follower::Refresh(absl::FunctionRef<absl::Status(Mirror&)> read) {
+absl::StatusOr<bool> Follower::Refresh(absl::FunctionRef<absl::Status(Mirror&)> read,
+                                       const std::function<absl::Status(const Mirror&)>& watch) {
   const std::string context = absl::StrCat("job ", Quote(config().job));
   ProgressLog progress(log_, context + ": getting the model");
   const absl::Time began = MonotonicNow();
@@ -154,7 +155,10 @@ absl::StatusOr<bool> Follower::Refresh(absl::FunctionRef<absl::Status(Mirror&)> 
     if (mirror_ && is_fresh && !std::exchange(has_asked, true)) mirror_->AskForNewer();
     if (!mirror_ || !mirror_->ready()) {
       if (mirror_) progress.Report(mirror_->done_bytes(), mirror_->size_bytes(), now);
-      return now > present_at + kLongestAbsence;
+      if (const absl::Status status = mirror_ && watch ? watch(*mirror_) : absl::OkStatus();
+          !status.ok())
+        outcome = status;
+      return outcome || now > present_at + kLongestAbsence;
     }
     const bool is_level = is_fresh && (!mirror_->cursor() || mirror_->up_to_date() ||
                                        (subscription_.donors().empty() && !update->kept()));

@@ -33,8 +33,10 @@ class Follower {
 
   // Waits until the copy is whole, and for a moment more if that brings it up to date. Then calls
   // `read`, while the copy holds still. Returns false, without that call, if the job has gone while
-  // the copy was not whole. `timeout` counts only the time in which nothing comes.
-  absl::StatusOr<bool> Refresh(absl::FunctionRef<absl::Status(Mirror&)> read);
+  // the copy was not whole. `timeout` counts only the time in which nothing comes. `watch`
+  // is called again and again until the copy is whole.
+  absl::StatusOr<bool> Refresh(absl::FunctionRef<absl::Status(Mirror&)> read,
+                               const std::function<absl::Status(const Mirror&)>& watch = nullptr);
   // Whether the last call has read the weights that the job has ended with.
   bool finished() const { return finished_; }
   uint64_t received_bytes() const;

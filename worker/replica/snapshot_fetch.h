@@ -32,6 +32,7 @@ class SnapshotFetch {
   absl::Time next_tick() const { return wake_at_; }
   // Null while no donor is being asked.
   const Download* download() const { return download_ ? &*download_ : nullptr; }
+  uint64_t key() const { return key_; }  // Of the latest download.
   bool whole() const { return download_ && download_->whole(); }
   uint64_t num_failures() const { return num_failures_; }  // Since Begin.
 
