@@ -19,14 +19,14 @@ constexpr double kBackwardShare = 2.0 / 3;
 constexpr double kMagnitudeBytes = 1;
 constexpr double kLeanMagnitudeBytes = 0.75;
 
-// Fitted to runs on one core; see docs/planning.md.
+// Fitted to runs on one core; see docs/reference/planning.md.
 constexpr double kSecondsPerGrain = 12e-9;  // A worker decodes, gathers and settles it.
 constexpr double kSecondsPerValue = 4e-9;
 constexpr double kSecondsPerCandidate = 20e-9;  // Its owner collects and codes it.
 constexpr double kShardSecondsPerCandidate = 10e-9;
 constexpr double kSecondsPerByte = 2e-9;  // Sent or received, with encryption.
 
-// Fitted to the study; see docs/planning.md.
+// Fitted to the study; see docs/reference/planning.md.
 constexpr double kExtraStepsAtOnePercent = 0.3;
 constexpr double kExtraStepsOfLateness = 0.1;  // For each doubling of every + delay beyond 2.
 constexpr double kExtraStepsPower = 0.7;

@@ -1,4 +1,4 @@
-// How long a step takes with `trim`, and with a ring all-reduce. See docs/planning.md.
+// How long a step takes with `trim`, and with a ring all-reduce. See docs/reference/planning.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-# Prometheus rules. Each has an entry in docs/runbook.md and a test in tests/dashboards.
+# Prometheus rules. Each has an entry in docs/reference/runbook.md and a test in tests/dashboards.
 # A job is known by its namespace, client and name, of which the first two may be absent.
 groups:
   - name: thresher-jobs
@@ -14,7 +14,7 @@ groups:
           severity: warning
         annotations:
           summary: Job {{ $labels.job_name }} is running but commits no steps.
-          runbook: docs/runbook.md#thresherjobstalled
+          runbook: docs/reference/runbook.md#thresherjobstalled
 
       # In time to act before the workers' default timeout of 300 s ends the job.
       - alert: ThresherJobWaitingForRank
@@ -25,7 +25,7 @@ groups:
           summary: >-
             Job {{ $labels.job_name }} has been waiting for rank {{ $labels.rank }}
             for {{ $value | humanizeDuration }}.
-          runbook: docs/runbook.md#thresherjobwaitingforrank
+          runbook: docs/reference/runbook.md#thresherjobwaitingforrank
 
       - alert: ThresherTooFewWorkers
         expr: |
@@ -36,7 +36,7 @@ groups:
           severity: critical
         annotations:
           summary: Job {{ $labels.job_name }} has {{ $value }} members, and is waiting for more.
-          runbook: docs/runbook.md#threshertoofewworkers
+          runbook: docs/reference/runbook.md#threshertoofewworkers
 
       - alert: ThresherWorkersDropped
         expr: |
@@ -46,7 +46,7 @@ groups:
           severity: warning
         annotations:
           summary: "Job {{ $labels.job_name }} keeps losing workers: {{ $labels.cause }}."
-          runbook: docs/runbook.md#thresherworkersdropped
+          runbook: docs/reference/runbook.md#thresherworkersdropped
 
       - alert: ThresherBrokenWorker
         expr: |
@@ -57,7 +57,7 @@ groups:
           severity: warning
         annotations:
           summary: Job {{ $labels.job_name }} has dropped a broken change of rank {{ $value }}.
-          runbook: docs/runbook.md#thresherbrokenworker
+          runbook: docs/reference/runbook.md#thresherbrokenworker
 
       # The target is averaged over the same window as the density, since a warm-up moves it.
       - alert: ThresherDensityOffTarget
@@ -73,7 +73,7 @@ groups:
           severity: warning
         annotations:
           summary: The density of job {{ $labels.job_name }} is more than 25% off its target.
-          runbook: docs/runbook.md#thresherdensityofftarget
+          runbook: docs/reference/runbook.md#thresherdensityofftarget
 
       - alert: ThresherStraggler
         expr: |
@@ -86,7 +86,7 @@ groups:
           summary: >-
             Job {{ $labels.job_name }} loses {{ $value | humanizePercentage }} of its time
             to rank {{ $labels.rank }}.
-          runbook: docs/runbook.md#thresherstraggler
+          runbook: docs/reference/runbook.md#thresherstraggler
 
       # A healthy residual grows too: during a warm-up, and until each value has had a few turns,
       # which come about every 1 / density steps.
@@ -103,7 +103,7 @@ groups:
           severity: warning
         annotations:
           summary: The residual of job {{ $labels.job_name }} keeps growing.
-          runbook: docs/runbook.md#thresherresidualgrowing
+          runbook: docs/reference/runbook.md#thresherresidualgrowing
 
   - name: thresher-shards
     rules:
@@ -115,7 +115,7 @@ groups:
           severity: critical
         annotations:
           summary: The keeper at {{ $labels.shard }} cannot store job {{ $labels.job_name }}.
-          runbook: docs/runbook.md#thresherkeeperfailing
+          runbook: docs/reference/runbook.md#thresherkeeperfailing
 
       # A pod that cannot be scheduled is no target at all, so this looks back for missing ones.
       - alert: ThresherShardDown
@@ -128,7 +128,7 @@ groups:
           severity: critical
         annotations:
           summary: Shard {{ $labels.shard }} is down, and its jobs are waiting for it.
-          runbook: docs/runbook.md#threshersharddown
+          runbook: docs/reference/runbook.md#threshersharddown
 
       # The subquery follows a shard from pod to pod, whose series differ in other labels.
       - alert: ThresherShardRestarting
@@ -139,4 +139,4 @@ groups:
           severity: warning
         annotations:
           summary: Shard {{ $labels.shard }} has restarted {{ $value }} times in 30 minutes.
-          runbook: docs/runbook.md#threshershardrestarting
+          runbook: docs/reference/runbook.md#threshershardrestarting

@@ -1,4 +1,4 @@
-"""Writes the Grafana dashboards as JSON. See docs/monitoring.md."""
+"""Writes the Grafana dashboards as JSON. See docs/reference/monitoring.md."""
 
 import argparse
 from pathlib import Path

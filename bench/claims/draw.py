@@ -1,4 +1,7 @@
-"""Draws each paper's claim from training runs of the demo's perceptron. See docs/methods.md."""
+"""Draws each paper's claim from training runs of the demo's perceptron.
+
+See docs/results/claims.md.
+"""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""How well an exchange hides behind computing. Needs root. See docs/performance.md."""
+"""How well an exchange hides behind computing. Needs root. See docs/results/speed.md."""
 
 import argparse
 import statistics

@@ -1,4 +1,4 @@
-"""Times exchanges and whole training steps through real DDP hooks. See docs/performance.md.
+"""Times exchanges and whole training steps through real DDP hooks. See docs/results/speed.md.
 
 As root, it makes its own hosts and shapes their links. Under torchrun it measures the links that
 are there; set GLOO_SOCKET_IFNAME to their interface.

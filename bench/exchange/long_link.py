@@ -1,6 +1,6 @@
 """How much of a long, fast link one worker uses, with Linux's default buffers. Needs root.
 
-See docs/performance.md.
+See docs/results/speed.md.
 """
 
 import argparse

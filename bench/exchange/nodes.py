@@ -1,4 +1,4 @@
-"""Checks nodes as workers, clipping and portable checkpoints. See docs/clusters.md.
+"""Checks nodes as workers, clipping and portable checkpoints. See docs/results/speed.md.
 
 Each node is a network namespace, so it needs root. It fails if a claim does not hold.
 """

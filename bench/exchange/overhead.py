@@ -1,6 +1,6 @@
 """How long an exchange holds up the optimizers of two replicas, and how much memory they take.
 
-See docs/performance.md.
+See docs/results/speed.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How a step grows with its values, workers and shards. See docs/performance.md.
+"""How a step grows with its values, workers and shards. See docs/results/speed.md.
 
 `shards` makes network namespaces, and so needs root.
 """

@@ -1,6 +1,6 @@
 """What a keeper, its newcomers and its followers cost, and how long a pull takes. Needs root.
 
-See docs/hub.md.
+See docs/results/fleets.md.
 """
 
 import argparse

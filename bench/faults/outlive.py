@@ -1,6 +1,6 @@
 """Kills the hub, all workers or both all through one run, and compares it with an undisturbed one.
 
-See docs/hub.md.
+See docs/results/fleets.md.
 """
 
 import argparse

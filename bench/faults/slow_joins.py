@@ -1,4 +1,7 @@
-"""What newcomers on slow links receive, and what they cost the members. See docs/elastic.md."""
+"""What newcomers on slow links receive, and what they cost the members.
+
+See docs/results/fleets.md.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,7 @@
-"""Jobs come and go on encrypted shards, through partitions and kills. See docs/reliability.md."""
+"""Jobs come and go on encrypted shards, through partitions and kills.
+
+See docs/internals/testing.md.
+"""
 
 import argparse
 import collections

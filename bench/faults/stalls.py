@@ -1,6 +1,6 @@
 """What a kill, a join and a freeze cost the surviving workers, beside torchft. Needs root.
 
-See docs/elastic.md.
+See docs/results/fleets.md.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Compares thresher with DiLoCo, SparseLoCo, DeMo and PowerSGD, and its formats with each other.
 
-See docs/quality.md. Needs root, for network namespaces. Each run's result is kept, so an
+See docs/results/quality.md. Needs root, for network namespaces. Each run's result is kept, so an
 interrupted study goes on from where it stopped. The parts `times` and `free` need an otherwise idle
 machine.
 """

@@ -1,6 +1,6 @@
 """The runs that try `register` at given densities and formats, on the examples' models.
 
-Their rates and momenta are fixed. docs/quality.md says how they were found.
+Their rates and momenta are fixed. docs/results/quality.md says how they were found.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Trains on fleets of unequal machines, each at its own pace. See docs/pace.md.
+"""Trains on fleets of unequal machines, each at its own pace. See docs/results/fleets.md.
 
 Steps are padded to fixed durations, so that the cores of this machine do not decide the speeds. It
 needs root, for network namespaces, and an otherwise idle machine.

@@ -21,7 +21,8 @@ namespace thresher {
 
 using Frames = std::vector<zmq::message_t>;
 
-// The first frame of all that travels in a bundle. docs/protocol.md has the order of the kinds.
+// The first frame of all that travels in a bundle. docs/internals/protocol.md has the order of the
+// kinds.
 struct Envelope {
   enum class Kind : uint8_t { kOpen, kJoin, kPart, kLastPart, kClosed };
 

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the choices. After a change here, run scripts/render-deploy.
+# docs/reference/kubernetes.md explains the choices. After a change here, run scripts/render-deploy.
 
 # Shards are named RELEASE-0, RELEASE-1 and so on. A running job keeps the list that it began with.
 shards: 4

@@ -1,4 +1,4 @@
-# Two shards, Prometheus and Grafana, for trying thresher on one machine. See docs/monitoring.md.
+# Two shards, Prometheus and Grafana, for trying thresher on one machine. See docs/reference/monitoring.md.
 # The shards have no keys and Grafana no login, so every port is published on loopback only.
 name: thresher
 

@@ -1,6 +1,6 @@
 """Fine-tunes all of distilgpt2 under Hugging Face's Trainer, at sites that share only a server.
 
-One line adds thresher. Start a hub and set each site's variables as docs/trainers.md says:
+One line adds thresher. Start a hub, and set the variables that docs/reference/trainers.md names:
 
 python examples/pytorch/trainer_sites.py --out DIRECTORY
 

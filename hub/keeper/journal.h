@@ -1,4 +1,4 @@
-// The file in which a keeper has one job. docs/state.md gives its layout.
+// The file in which a keeper has one job. docs/internals/files.md gives its layout.
 #pragma once
 
 #include <cstdint>

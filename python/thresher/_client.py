@@ -23,7 +23,7 @@ class Client:
     """Averages this rank's gradients with those of the other ranks, sending only the largest.
 
     `tensors` maps each name to its element count, in vector order. The constructor does not wait
-    for the shards or for other ranks. docs/client.md describes the options.
+    for the shards or for other ranks. docs/reference/client.md describes the options.
 
     Arrays are anything with DLPack, on the CPU or on CUDA, and are changed in place. A call that
     raises ValueError or TypeError has changed nothing. After an exchange has failed or has been

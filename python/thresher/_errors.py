@@ -11,7 +11,7 @@ class Error(RuntimeError):
     """A failure of thresher other than a bad argument.
 
     Attributes:
-        cause: What failed, such as "rank_lost". docs/client.md lists the causes.
+        cause: What failed, such as "rank_lost". docs/reference/client.md lists the causes.
         rank: The rank at fault, or None. Beside `shard`, the rank in which that shard runs.
         shard: The place in `servers` of the shard at fault, or None.
     """

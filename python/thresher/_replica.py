@@ -47,9 +47,9 @@ class Replica:
     """Keeps `weights` close to the other workers', while any optimizer trains them in place.
 
     Call `after_step` after each step, and `finish` at the end. The constructor waits for the other
-    workers, and if their weights differ, all get rank 0's. docs/replicas.md describes the options,
-    which include those of `Client`. `url`, `servers`, `job`, `run`, `rank`, `world_size` and the
-    keys default to the environment's.
+    workers, and if their weights differ, all get rank 0's. docs/reference/attach.md describes the
+    options, which include those of `Client`. `url`, `servers`, `job`, `run`, `rank`, `world_size`
+    and the keys default to the environment's.
 
     With `elastic=True` it may instead get the weights of a job that is under way. `state` names
     objects with `state_dict` and `load_state_dict` that it then gets too, as they were within step

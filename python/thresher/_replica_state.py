@@ -1,4 +1,4 @@
-"""A replica's state as a dict. docs/state.md gives the format."""
+"""A replica's state as a dict. docs/internals/files.md gives the format."""
 
 from __future__ import annotations
 

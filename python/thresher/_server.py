@@ -15,7 +15,7 @@ class Server:
 
     `listen` and `metrics_listen` are host:port, and port 0 picks a free one. Metrics are off with
     `metrics_listen=None`. Listening for workers on any address but loopback needs `key` and
-    `allowed_keys`, or else `insecure=True`. docs/server.md describes the options.
+    `allowed_keys`, or else `insecure=True`. docs/reference/servers.md describes the options.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ find_micromamba() {
 need_conda() {
   local prefix=$cache/$1 packages=("${@:2}") micromamba
   [[ $(uname -sm) == "Linux x86_64" ]] ||
-    die "conda-forge is used only on x86-64 Linux; install the libraries in docs/install.md, and set THRESHER_DEPS=system"
+    die "conda-forge is used only on x86-64 Linux; install the libraries in docs/reference/install.md, and set THRESHER_DEPS=system"
   mkdir -p "$cache"
   (
     flock 9 || true # Some shared file systems have no locks.

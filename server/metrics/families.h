@@ -1,4 +1,4 @@
-// Every metric that a shard exports. docs/metrics.md describes them.
+// Every metric that a shard exports. docs/reference/metrics.md describes them.
 #pragma once
 
 #include <prometheus/counter.h>

@@ -13,7 +13,8 @@ namespace thresher {
 // Each as a share of the largest. One that is 0 or makes no sense counts as the largest.
 std::vector<double> RelativeSamples(std::vector<double> samples);
 
-// Every shard gets the same headers, and so weighs alike. docs/pace.md has the rule.
+// Every shard gets the same headers, and so weighs alike. docs/internals/arithmetic.md has the
+// rule.
 class Senders {
  public:
   // `shape` outlives this.

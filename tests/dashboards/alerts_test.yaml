@@ -21,11 +21,11 @@ tests:
           - exp_labels: {severity: warning, job_name: stuck}
             exp_annotations:
               summary: Job stuck is running but commits no steps.
-              runbook: docs/runbook.md#thresherjobstalled
+              runbook: docs/reference/runbook.md#thresherjobstalled
           - exp_labels: {severity: warning, job_name: new}
             exp_annotations:
               summary: Job new is running but commits no steps.
-              runbook: docs/runbook.md#thresherjobstalled
+              runbook: docs/reference/runbook.md#thresherjobstalled
 
   - name: two shards wait for one rank, which then arrives
     interval: 1m
@@ -40,7 +40,7 @@ tests:
           - exp_labels: {severity: critical, job_name: a, rank: "3"}
             exp_annotations:
               summary: Job a has been waiting for rank 3 for 2m 30s.
-              runbook: docs/runbook.md#thresherjobwaitingforrank
+              runbook: docs/reference/runbook.md#thresherjobwaitingforrank
       - {alertname: ThresherJobWaitingForRank, eval_time: 3m}
 
   - name: densities too high and too low, while one job has uneven shards and one is idle
@@ -68,11 +68,11 @@ tests:
           - exp_labels: {severity: warning, job_name: high}
             exp_annotations:
               summary: The density of job high is more than 25% off its target.
-              runbook: docs/runbook.md#thresherdensityofftarget
+              runbook: docs/reference/runbook.md#thresherdensityofftarget
           - exp_labels: {severity: warning, job_name: low}
             exp_annotations:
               summary: The density of job low is more than 25% off its target.
-              runbook: docs/runbook.md#thresherdensityofftarget
+              runbook: docs/reference/runbook.md#thresherdensityofftarget
 
   - name: one rank lags from minute 10 on, one a little, and one once for a checkpoint
     interval: 1m
@@ -89,7 +89,7 @@ tests:
           - exp_labels: {severity: warning, job_name: a, rank: "2"}
             exp_annotations:
               summary: Job a loses 50% of its time to rank 2.
-              runbook: docs/runbook.md#thresherstraggler
+              runbook: docs/reference/runbook.md#thresherstraggler
 
   - name: a residual grows without end, while others level off, are young or are warming up
     interval: 1m
@@ -114,7 +114,7 @@ tests:
           - exp_labels: {severity: warning, job_name: grows}
             exp_annotations:
               summary: The residual of job grows keeps growing.
-              runbook: docs/runbook.md#thresherresidualgrowing
+              runbook: docs/reference/runbook.md#thresherresidualgrowing
 
   - name: a shard stops answering and one vanishes, while one moves and an embedded one ends
     interval: 1m
@@ -133,11 +133,11 @@ tests:
             exp_labels: {severity: critical, shard: mute}
             exp_annotations:
               summary: Shard mute is down, and its jobs are waiting for it.
-              runbook: docs/runbook.md#threshersharddown
+              runbook: docs/reference/runbook.md#threshersharddown
           - exp_labels: {severity: critical, shard: gone}
             exp_annotations:
               summary: Shard gone is down, and its jobs are waiting for it.
-              runbook: docs/runbook.md#threshersharddown
+              runbook: docs/reference/runbook.md#threshersharddown
       # By now a shard that was removed on purpose is forgotten.
       - {alertname: ThresherShardDown, eval_time: 40m, exp_alerts: [*mute]}
 
@@ -156,7 +156,7 @@ tests:
           - exp_labels: {severity: warning, shard: "0"}
             exp_annotations:
               summary: Shard 0 has restarted 3 times in 30 minutes.
-              runbook: docs/runbook.md#threshershardrestarting
+              runbook: docs/reference/runbook.md#threshershardrestarting
       - {alertname: ThresherShardRestarting, eval_time: 40m}
 
   - name: an elastic job falls below min_workers, and another is scaled down and loses late workers
@@ -175,7 +175,7 @@ tests:
           - exp_labels: {severity: critical, job_name: few}
             exp_annotations:
               summary: Job few has 1 members, and is waiting for more.
-              runbook: docs/runbook.md#threshertoofewworkers
+              runbook: docs/reference/runbook.md#threshertoofewworkers
       - {alertname: ThresherWorkersDropped, eval_time: 13m}
       - alertname: ThresherWorkersDropped
         eval_time: 18m
@@ -183,7 +183,7 @@ tests:
           - exp_labels: {severity: warning, job_name: many, cause: late}
             exp_annotations:
               summary: "Job many keeps losing workers: late."
-              runbook: docs/runbook.md#thresherworkersdropped
+              runbook: docs/reference/runbook.md#thresherworkersdropped
 
   - name: one change of a worker is dropped
     interval: 1m
@@ -199,7 +199,7 @@ tests:
           - exp_labels: {severity: warning, job_name: flip}
             exp_annotations:
               summary: Job flip has dropped a broken change of rank 2.
-              runbook: docs/runbook.md#thresherbrokenworker
+              runbook: docs/reference/runbook.md#thresherbrokenworker
       - {alertname: ThresherBrokenWorker, eval_time: 30m}
 
   - name: a keeper fails for long to store one job, for a moment another, and never a third
@@ -216,5 +216,5 @@ tests:
           - exp_labels: {severity: critical, job_name: full, shard: hub}
             exp_annotations:
               summary: The keeper at hub cannot store job full.
-              runbook: docs/runbook.md#thresherkeeperfailing
+              runbook: docs/reference/runbook.md#thresherkeeperfailing
       - {alertname: ThresherKeeperFailing, eval_time: 16m}

@@ -59,9 +59,13 @@ def test_each_alert_is_tested_both_ways_and_has_a_runbook_entry():
     cases = [case for test in load(ALERT_TESTS)["tests"] for case in test["alert_rule_test"]]
     tested = {(case["alertname"], "exp_alerts" in case) for case in cases}
     assert tested == {(name, fires) for name in names for fires in (False, True)}
-    assert re.findall(r"^## (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.M) == names
+    assert (
+        re.findall(r"^## (\w+)$", (ROOT / "docs/reference/runbook.md").read_text(), re.M) == names
+    )
     for rule in rules:
-        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}"
+        assert (
+            rule["annotations"]["runbook"] == f"docs/reference/runbook.md#{rule['alert'].lower()}"
+        )
 
 
 def test_compose_uses_files_that_exist_and_publishes_on_loopback():

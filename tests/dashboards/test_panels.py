@@ -95,7 +95,7 @@ def test_alerts_use_metrics_that_exist(run):
 
 
 def test_the_manual_lists_every_metric_and_its_queries_work(run):
-    tables, _, rest = (boards.ROOT / "docs/metrics.md").read_text().partition("```promql")
+    tables, _, rest = (boards.ROOT / "docs/reference/metrics.md").read_text().partition("```promql")
     names = [n for n in run.prometheus.get("label/__name__/values") if n.startswith("thresher_")]
     families = {re.sub(r"_(bucket|count|sum)$", "", name) for name in names}
     assert set(re.findall(r"thresher_\w+", tables)) == families

@@ -21,7 +21,7 @@ def require(condition, reason):
 
 def need(*programs):
     missing = [program for program in programs if shutil.which(program) is None]
-    require(not missing, f"not on the PATH: {', '.join(missing)}; see docs/kubernetes.md")
+    require(not missing, f"not on the PATH: {', '.join(missing)}; see docs/reference/kubernetes.md")
 
 
 def run(*command, **options):
@@ -32,7 +32,7 @@ def run(*command, **options):
     return result.stdout
 
 
-def run_documented(words, directory, page="kubernetes.md"):
+def run_documented(words, directory, page="reference/kubernetes.md"):
     """Runs the one shell block of the manual that has these words."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     (block,) = (block for block in blocks if words in block)

@@ -49,8 +49,8 @@ def test_the_commands_for_two_sites_are_accepted(tmp_path, monkeypatch):
     for name in ("shard.key", "shard.pub", "worker.key", "worker.pub"):
         (tmp_path / name).write_text(name)
     monkeypatch.setenv("HUB", "192.0.2.1")
-    run_documented("helm install", tmp_path, "sites.md")
-    run_documented("thresher-site", tmp_path, "sites.md")
+    run_documented("helm install", tmp_path, "guide/deploy.md")
+    run_documented("thresher-site", tmp_path, "guide/deploy.md")
     pods = wait_for_pods(3)
     (hub,) = (each for each in get("services") if name_of(each) == "thresher-0-external")
     assert [shard_of(pod) for pod in selected(hub["spec"]["selector"], pods)] == ["thresher-0"]

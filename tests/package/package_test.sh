@@ -13,7 +13,7 @@ build() {
 }
 
 # snippet LANGUAGE
-snippet() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`/!p}" "$here/../../docs/client.md"; }
+snippet() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`/!p}" "$here/../../docs/reference/client.md"; }
 
 cmake --install "$1" --prefix "$work/staged" >/dev/null
 mv "$work/staged" "$work/prefix"

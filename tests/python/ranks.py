@@ -69,3 +69,13 @@ def running_ranks(script, *arguments, world_size=2):
             processes.append(cleanup.enter_context(subprocess.Popen(command, env=environment)))
             cleanup.callback(processes[-1].kill)
         yield processes
+
+
+def with_commands(directory):
+    """An environment in which a shell finds the commands of an installed thresher and PyTorch."""
+    (programs := directory / "bin").mkdir()
+    modules = {"python": "", "thresher": "-m thresher", "torchrun": "-m torch.distributed.run"}
+    for name, module in modules.items():
+        (programs / name).write_text(f'#!/bin/sh\nexec {sys.executable} {module} "$@"\n')
+        (programs / name).chmod(0o755)
+    return os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}

@@ -14,7 +14,8 @@ import thresher.torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
-    path: path.read_text() for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+    path: path.read_text()
+    for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 }
 
 
@@ -27,6 +28,7 @@ def snippets(language):
         )
         for path, text in PAGES.items()
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M))
+        if not re.match(r"# \w+\.py", code)  # test_guide.py runs the whole scripts.
     ]
     assert found, f"no page has a snippet of {language}"  # pytest would skip the test.
     return found
@@ -34,7 +36,7 @@ def snippets(language):
 
 def attached(code, names):
     """The count of shared weights that training has moved."""
-    module, optimizer = names["module"], names["optimizer"]
+    module, optimizer = names["model"], names["optimizer"]
     start = module.weight.detach().clone()
     exec(code, names)
     for _ in range(names["replica"].step, 20):
@@ -48,7 +50,7 @@ def run_snippet(rank, code, path):
     """Supplies what a snippet takes for granted, and trains with the model that it leaves."""
     module = torch.nn.Linear(100, 100)
     optimizer = torch.optim.AdamW(module.parameters())
-    names = {"thresher": thresher, "torch": torch, "module": module, "optimizer": optimizer}
+    names = {"thresher": thresher, "torch": torch, "model": module, "optimizer": optimizer}
     names |= {"DistributedDataParallel": DistributedDataParallel, "path": path}
     names |= {"scaler": torch.amp.GradScaler("cpu"), "weights": module.state_dict(), "moments": {}}
     if "attach(" in code:
@@ -121,6 +123,8 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[ROOT / "README.md"]
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+def test_the_index_lists_every_page():
+    index = PAGES[ROOT / "docs/README.md"]
+    pages = [page.relative_to(ROOT / "docs") for page in ROOT.glob("docs/*/*.md")]
+    assert pages
+    assert [page for page in pages if f"({page})" not in index] == []

@@ -55,7 +55,7 @@ def test_an_error_can_be_made_and_sent_to_another_process():
 
 def test_the_docs_list_every_cause():
     names = re.findall(r'case Cause::\w+: return "(\w+)"', (ROOT / "common/faults.cc").read_text())
-    page = (ROOT / "docs/client.md").read_text()
+    page = (ROOT / "docs/reference/client.md").read_text()
     assert "rank_lost" in names
     assert [name for name in names if f"\n| `{name}` |" not in page] == []
 

@@ -1,4 +1,4 @@
-"""The commands of docs/sites.md for plain hosts, as they are written."""
+"""The commands of docs/guide/machines.md, as they are written."""
 
 import contextlib
 import json
@@ -6,18 +6,17 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 
-from ranks import need_namespaces
+from ranks import need_namespaces, with_commands
 from testbed.hosts import hosts
 from transformer import Transformer
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/sites.md").read_text().split("## Plain hosts")[1].split("\n## ")[0]
+PAGE = (ROOT / "docs/guide/machines.md").read_text()
 
 
 @pytest.mark.slow
@@ -29,11 +28,7 @@ def test_sites_that_only_connect_outwards_train_at_a_hub(tmp_path):
         "b0": f"NODE=0 FIRST=b0\n{on_two}",
         "b1": f"NODE=1 FIRST=b0\n{on_two}",
     }
-    (programs := tmp_path / "bin").mkdir()
-    for name, module in (("thresher", "thresher"), ("torchrun", "torch.distributed.run")):
-        (programs / name).write_text(f'#!/bin/sh\nexec {sys.executable} -m {module} "$@"\n')
-        (programs / name).chmod(0o755)
-    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    environment = with_commands(tmp_path)
 
     def start(name, commands):
         # `ip netns exec` gives the command mounts of its own.

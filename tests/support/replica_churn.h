@@ -10,7 +10,7 @@
 namespace thresher::test {
 
 // Runs a fixed or an elastic job to its end. Fails with the first invariant that is broken, of
-// those that docs/elastic.md lists. Writes each event to `trace`, if that is given.
+// those that docs/internals/testing.md lists. Writes each event to `trace`, if that is given.
 absl::Status RunReplicaChurn(uint64_t seed, Pace pace = Pace::kLockstep,
                              std::ostream* trace = nullptr);
 

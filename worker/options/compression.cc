@@ -18,7 +18,8 @@ struct Format {
   WireType wire;
 };
 
-// The best for the bytes, by the sweep in docs/quality.md. Where one of kDense fits, it is better.
+// The best for the bytes, by the sweep in docs/results/quality.md. Where one of kDense fits, it is
+// better.
 constexpr std::array kSparse = {
     Format{50, 4, WireType::kInt4},
     Format{INFINITY, 4, WireType::kInt2},

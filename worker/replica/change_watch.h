@@ -12,7 +12,7 @@
 namespace thresher {
 
 // It goes by one number for each exchange: the largest magnitude of the weights' change. That is
-// the same on every back end. docs/replicas.md has the rules.
+// the same on every back end. docs/reference/attach.md has the rules.
 class ChangeWatch {
  public:
   enum class Verdict : uint8_t { kHealthy, kEdited, kBroken };

@@ -1,4 +1,5 @@
-// A replica's whole protocol, as a state machine. docs/architecture.md has a drawing of it.
+// A replica's whole protocol, as a state machine. docs/internals/architecture.md has a drawing of
+// it.
 #pragma once
 
 #include <cstdint>

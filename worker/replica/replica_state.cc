@@ -1,4 +1,4 @@
-// ReplicaState as a file, and merged with others. docs/state.md gives the layout.
+// ReplicaState as a file, and merged with others. docs/internals/files.md gives the layout.
 #include "thresher/replica_state.h"
 
 #include "common/faults.h"

@@ -1,4 +1,4 @@
-// ClientState as a file. docs/state.md gives the layout.
+// ClientState as a file. docs/internals/files.md gives the layout.
 #include "common/status.h"
 #include "thresher/state.h"
 #include "worker/state/array_file.h"

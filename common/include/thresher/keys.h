@@ -1,4 +1,4 @@
-// Keys for encrypted connections. docs/security.md says how they are used.
+// Keys for encrypted connections. docs/reference/security.md says how they are used.
 #pragma once
 
 #include <string>

@@ -1,1 +1,4 @@
-"""Callbacks for trainers, each in a module that imports its library. See docs/trainers.md."""
+"""Callbacks for trainers, each in a module that imports its library.
+
+See docs/reference/trainers.md.
+"""

@@ -1,4 +1,4 @@
-"""Each rank's files, beside a trainer's checkpoint. docs/state.md has the format."""
+"""Each rank's files, beside a trainer's checkpoint. docs/internals/files.md has the format."""
 
 from __future__ import annotations
 

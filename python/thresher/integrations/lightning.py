@@ -34,8 +34,9 @@ class ThresherCallback(Callback):
 
     Args:
         **options: Those of `thresher.torch.register` or of `thresher.torch.attach`, but for the
-            model, the optimizers and the scaler. docs/trainers.md says which of the two is used.
-            With `divide_data=False`, a site reads its data in the order that its loader gives.
+            model, the optimizers and the scaler. docs/reference/trainers.md says which of the two
+            is used. With `divide_data=False`, a site reads its data in the order that its loader
+            gives.
     """
 
     def __init__(self, **options: Any) -> None:

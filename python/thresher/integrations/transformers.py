@@ -28,8 +28,9 @@ class ThresherCallback(TrainerCallback):
 
     Args:
         **options: Those of `thresher.torch.register` or of `thresher.torch.attach`, but for the
-            model, the optimizer and the scaler. docs/trainers.md says which of the two is used.
-            With `divide_data=False`, a site reads its data in the order that the Trainer gives.
+            model, the optimizer and the scaler. docs/reference/trainers.md says which of the two is
+            used. With `divide_data=False`, a site reads its data in the order that the Trainer
+            gives.
     """
 
     def __init__(self, **options: Any) -> None:

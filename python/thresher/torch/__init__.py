@@ -1,4 +1,7 @@
-"""thresher for PyTorch. See docs/replicas.md for `attach`, and docs/pytorch.md for `register`."""
+"""thresher for PyTorch.
+
+See docs/reference/attach.md for `attach`, and docs/reference/register.md for `register`.
+"""
 
 from thresher.torch import _version  # noqa: F401  # It checks PyTorch's version, so it is first.
 from thresher.torch._attach import attach

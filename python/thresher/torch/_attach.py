@@ -82,8 +82,8 @@ def attach(
         advertise: See `interface`.
         port: See `interface`.
         metrics_port: See `interface`.
-        elastic: Lets workers come and go; see docs/elastic.md. If the job is under way, this one
-            gets its weights, and its loop begins at `replica.step`.
+        elastic: Lets workers come and go; see docs/reference/elastic.md. If the job is under way,
+            this one gets its weights, and its loop begins at `replica.step`.
         state: The objects whose state a newcomer gets too, such as a scheduler. At the workers'
             own pace, those that count the steps keep up with `replica.step`.
         **options: Those of `thresher.Replica`, such as `pace`, `samples`, `compression`, `servers`

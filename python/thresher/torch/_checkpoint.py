@@ -1,4 +1,7 @@
-"""What the hook's checkpoints and a replica's have in common. docs/state.md gives the formats."""
+"""What the hook's checkpoints and a replica's have in common.
+
+docs/internals/files.md gives the formats.
+"""
 
 from __future__ import annotations
 

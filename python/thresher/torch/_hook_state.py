@@ -1,4 +1,4 @@
-"""The hook's state, exact or portable. docs/state.md gives the formats."""
+"""The hook's state, exact or portable. docs/internals/files.md gives the formats."""
 
 from __future__ import annotations
 

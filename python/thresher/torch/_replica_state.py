@@ -1,4 +1,4 @@
-"""A replica's state, exact or portable, with tensors. docs/state.md gives the formats."""
+"""A replica's state, exact or portable, with tensors. docs/internals/files.md gives the formats."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ class SaveWatch:
                 "the optimizer's state was taken after the last step and the hook's was not, so a "
                 "checkpoint from there lacks the gradients that the hook holds back; save "
                 "hook.state_dict() with it. Hugging Face's Trainer ignores "
-                "register_for_checkpointing, and needs a callback: see docs/trainers.md",
+                "register_for_checkpointing, and needs a callback: see docs/reference/trainers.md",
                 stacklevel=1,  # The caller is autograd.
             )
         self._trained, self._optimizer_saved, self._hook_saved = True, False, False

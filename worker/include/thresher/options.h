@@ -54,7 +54,8 @@ struct ClientOptions {
 
   // The fraction of the values sent in a step, above 0 and at most 1. See also `compression`.
   Option<double> density = Option<double>::Default(0.01);
-  // trim, exdyna, micro, deft, importance, spardl, topk, threshold or dense. See docs/methods.md.
+  // trim, exdyna, micro, deft, importance, spardl, topk, threshold or dense. See
+  // docs/reference/methods.md.
   std::string method = "trim";
   std::map<std::string, std::string> method_options;
   Topology topology = Topology::kServers;
@@ -99,9 +100,10 @@ struct ClientOptions {
   // Unless 0, picks density, grain and wire, which must not be given. A worker's bytes are
   // then at least this many times fewer than 8 for each value and step.
   Option<double> compression = Option<double>::Default(0);
-  // Workers may come and go: see docs/elastic.md. The job's first round waits for `world_size`
-  // workers, which need not agree on that, and later ones for `min_workers`. `rank` then only says
-  // whose weights the job begins with: the lowest rank's, and among equals the earliest worker's.
+  // Workers may come and go: see docs/reference/elastic.md. The job's first round waits for
+  // `world_size` workers, which need not agree on that, and later ones for `min_workers`. `rank`
+  // then only says whose weights the job begins with: the lowest rank's, and among equals the
+  // earliest worker's.
   bool elastic = false;
   int min_workers = 1;
   // With `elastic`: a worker that is later than half of the others by more than this is dropped.

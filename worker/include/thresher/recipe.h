@@ -1,4 +1,4 @@
-// The optimizer settings that suit sparse averaging. See docs/training.md.
+// The optimizer settings that suit sparse averaging. See docs/reference/register.md.
 //
 // What a worker holds back arrives late, and momentum makes it later still. These functions take
 // the settings that work for dense training, and cut that delay. Apply them to what your schedule

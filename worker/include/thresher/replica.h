@@ -52,8 +52,8 @@ struct SyncOptions {
   bool asks_to_stop = false;
 };
 
-// Call AfterStep after each step of the optimizer, and Finish at the end. docs/replicas.md gives
-// the arithmetic.
+// Call AfterStep after each step of the optimizer, and Finish at the end.
+// docs/internals/arithmetic.md gives the arithmetic.
 //
 // The weights are all in host memory or all on one CUDA device, and stay valid until Close. They
 // are read and written only within calls, in the order of their buffers' streams.

@@ -24,7 +24,7 @@ enum class Send : uint8_t {
 
 enum class Pace : uint8_t {
   kLockstep,  // All workers take the same steps, and a run can be repeated bit for bit.
-  kOwn,       // No worker waits for another, or for the link. See docs/pace.md.
+  kOwn,       // No worker waits for another, or for the link. See docs/reference/pace.md.
 };
 
 // As `compression` for updates: the lead shard sets the density that the links afford. It is the
@@ -63,9 +63,9 @@ struct ReplicaOptions : ClientOptions {
   // the default rises with the density, and reaches 1 where every value is sent.
   Option<double> look_ahead = Option<double>::Default(0.65);
 
-  // The outer step is automatic, and suits any optimizer and density: see docs/replicas.md. Giving
-  // any of the next three turns that off. The shared weights then follow the mean change by SGD,
-  // with this rate and Nesterov's momentum.
+  // The outer step is automatic, and suits any optimizer and density: see
+  // docs/internals/arithmetic.md. Giving any of the next three turns that off. The shared weights
+  // then follow the mean change by SGD, with this rate and Nesterov's momentum.
   Option<double> outer_lr = Option<double>::Default(1);
   Option<double> outer_momentum = Option<double>::Default(0);
   // In place of `outer_momentum`: the shared weights also move by this many times their mean step
