@@ -326,7 +326,7 @@ def test_a_checkpoint_that_joining_has_partly_replaced_is_refused(team):
 def test_a_running_job_takes_no_checkpoint_of_another_run(team):
     weights, options = drawn(9), team.options | {"state": {"counter": Counter()}}
     with thresher.Replica(weights, **options | {"world_size": 1}) as replica:
-        for _ in range(4):
+        while replica.stats is None:  # The job has its id from its first result on.
             descend(replica, weights)
         earlier = replica.state_dict()
     assert earlier["job"] == "test"
