@@ -8,7 +8,7 @@ machine.
 import argparse
 from pathlib import Path
 
-from bench.rivals import plots, tables
+from bench.rivals import finetuning, plots, tables
 from bench.rivals.methods import METHODS
 from bench.rivals.runner import NotRunError, Runner
 
@@ -22,6 +22,7 @@ PARTS = {
     "times": (tables.times, plots.times),
     "free": (tables.free, None),
     "defaults": (tables.defaults, None),
+    "finetuning": (finetuning.table, None),
     "densities": (tables.densities, None),
     "formats": (tables.sweep, None),
 }

@@ -35,8 +35,6 @@ DENSITIES = [
     _run("cnn", OWN_SHARD, 0.16, 0.7, density=0.018),
     _run("cnn", OWN_SHARD, 0.16, 0.7, density=0.014, warmup_steps=50),
     _run("cnn", OWN_SHARD, 0.16, 0.7, compression=130),
-    _run("distilgpt2", "dense", 0.0002, 0),
-    _run("distilgpt2", EMBEDDED, 0.0001, 0.9, density=0.02, adapt_optimizer=True),
 ]
 
 
@@ -59,5 +57,4 @@ SWEEP = {
 
 
 def with_seeds(run: Run) -> list[Run]:
-    seeds = 1 if run.task == "distilgpt2" else 3  # Its dense steps take far longer.
-    return [replace(run, seed=seed) for seed in range(seeds)]
+    return [replace(run, seed=seed) for seed in range(3)]

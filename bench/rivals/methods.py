@@ -7,7 +7,7 @@ from functools import partial
 from bench.rivals.ddp import Dense, Free, PowerSgd
 from bench.rivals.diloco import DiLoCo
 from bench.rivals.method import Method, Setup
-from bench.rivals.ours import Attached, Registered
+from bench.rivals.ours import Attached, Defaults, Registered
 from bench.rivals.sparse import DeMo, SparseLoCo
 
 # The values that a knob can take. The rate instead moves by factors of √2.
@@ -57,4 +57,5 @@ METHODS = {
     "attach": Entry(Attached, _ATTACH, own_shard=True),
     "attach-embedded": Entry(Attached, follows="attach"),
     "attach-unchanged": Entry(Attached, follows="dense", own_shard=True),
+    "attach-defaults": Entry(Defaults, follows="dense", budgets=()),
 }

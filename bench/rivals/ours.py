@@ -51,6 +51,19 @@ class Attached(Method):
         self.replica.close()
 
 
+class Defaults(Method):
+    """The one line and `finish()`, with no budget. Any further knobs are options of `attach`."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        options = {**_options(setup), **setup.access}
+        self.replica = thresher.torch.attach(self.model, self.optimizers, **options)
+
+    def finish(self, steps: int) -> None:
+        self.replica.finish()
+        self.replica.close()
+
+
 def _options(setup: Setup) -> dict[str, Any]:
     return {name: value for name, value in setup.knobs.items() if name not in ("rate", "momentum")}
 

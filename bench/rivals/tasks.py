@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PRETRAINED = "distilbert/distilgpt2"
+_RESNET = "resnet18.a1_in1k"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,23 +162,50 @@ class Cnn(Example):
         return self.scores(model, rows)["loss"]
 
     def scores(self, model: nn.Module, rows: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits, labels = model(rows[:, :-1].contiguous().view(-1, 1, 28, 28)), rows[:, -1].long()
-        right = logits.argmax(1) == labels
-        return {"loss": cross_entropy(logits, labels), "accuracy": right.float().mean()}
+        return _classify(model, rows)
 
 
-class Finetune(Example):
-    """All of distilgpt2, on the start of the Bible."""
-
-    def load(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return _pretrained_rows(read_text(None)[:500_000], context=31, held=32)
+class Finetune(Lora):
+    """All weights of distilgpt2, on the Bible."""
 
     def make_model(self) -> nn.Module:
         return _pretrained_model()
 
+
+@dataclass(frozen=True, kw_only=True)
+class ResNet(Task):
+    """All weights of ResNet-18, as trained on ImageNet by Wightman, Touvron and Jégou (2021).
+
+    It learns Fashion-MNIST, from rows like those of `Cnn`.
+    """
+
+    sgd: bool = False
+    max_grad_norm: float | None = None
+    autocast: bool = False
+
+    def load(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self.make_model(offline=False)  # Into the cache, for the workers.
+        training, held_out = Cnn(rate=0).load()
+        return training, held_out[:4000]
+
+    def make_model(self, offline: bool = True) -> nn.Module:
+        if offline:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # A worker's host reaches no hub.
+        import timm
+
+        model: nn.Module = timm.create_model(_RESNET, pretrained=True, in_chans=1, num_classes=10)
+        return model
+
+    def make_optimizers(self, model: nn.Module, rate: float, momentum: float) -> list[Optimizer]:
+        if self.sgd:
+            return [torch.optim.SGD(model.parameters(), rate, momentum, fused=True)]
+        return [_adamw(trained(model), rate, momentum, weight_decay=0.01)]
+
     def loss(self, model: nn.Module, rows: torch.Tensor) -> torch.Tensor:
-        loss: torch.Tensor = model(rows, labels=rows).loss
-        return loss
+        return self.scores(model, rows)["loss"]
+
+    def scores(self, model: nn.Module, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        return _classify(model, rows)
 
 
 def trained(model: nn.Module) -> list[nn.Parameter]:
@@ -189,6 +217,12 @@ def _adamw(
 ) -> Optimizer:
     betas = (momentum, 0.99)
     return torch.optim.AdamW(parameters, rate, betas, weight_decay=weight_decay, fused=True)
+
+
+def _classify(model: nn.Module, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+    logits, labels = model(rows[:, :-1].contiguous().view(-1, 1, 28, 28)), rows[:, -1].long()
+    right = logits.argmax(1) == labels
+    return {"loss": cross_entropy(logits, labels), "accuracy": right.float().mean()}
 
 
 def _evenly(rows: torch.Tensor, count: int) -> torch.Tensor:
@@ -224,13 +258,15 @@ TASKS: dict[str, Task] = {
     "lora": Lora(rate=0.002, batch_size=1, steps=300),
     "transformer": Transformer(rate=0.01, steps=1000),
     "cnn": Cnn(rate=0.08, batch_size=16, steps=800),
-    "distilgpt2": Finetune(rate=0.0002, workers=2, batch_size=1, steps=24),
+    "distilgpt2": Finetune(rate=0.0001, batch_size=1, steps=150),
+    "resnet-adamw": ResNet(rate=0.001, batch_size=16, steps=150),
+    "resnet-sgd": ResNet(rate=0.02, batch_size=16, steps=150, sgd=True),
     "gpu": Code(width=576, depth=8, context=128, rate=0.001, batch_size=16, steps=600),
     "trial": Code(width=96, depth=2, rate=0.004, steps=200),  # Where a CPU stands in for the GPU.
 }
 # The same with fewer workers, each with the same batch size.
 TASKS |= {
     f"{task}-{workers}": replace(TASKS[task], workers=workers)
-    for task in ("usual", "cnn")
+    for task in ("usual", "cnn", "lora", "distilgpt2", "resnet-adamw", "resnet-sgd")
     for workers in (1, 2)
 }

@@ -255,7 +255,6 @@ def test_a_density_is_reported_over_its_seeds_and_beside_its_tasks_dense_run():
     assert cells["transformer", "density=0.05"] == ["100", "1.100 ± 0.100", ""]
     assert cells["cnn", "density=0.05"] == ["50", "1.100 ± 0.100", "81.00% ± 1.00%"]
     assert cells["cnn", "density=0.01"] == ["50", "diverged", "diverged"]
-    assert cells["distilgpt2", "adapt_optimizer=1"] == ["7", "1.000", ""]
     first = list(tables.sweep(Seeded(None), METHODS))[1]
     assert first == ["50", "10.0%", "int4", "4", "0.0", "1.100 ± 0.100"]
 
