@@ -1,4 +1,4 @@
-"""Times exchanges and whole training steps through real DDP hooks. See docs/results/speed.md.
+"""Times exchanges through real DDP hooks. See docs/results/speed.md.
 
 As root, it makes its own hosts and shapes their links. Under torchrun it measures the links that
 are there; set GLOO_SOCKET_IFNAME to their interface.
@@ -29,10 +29,10 @@ from testbed.hosts import Host, hosts
 
 Row = dict[str, Any]
 
-# thresher's threshold and partitions take some steps to follow the change from real gradients.
+# thresher's threshold and partitions take some steps to settle.
 WARMUP_STEPS, WARMUP_SECONDS = 40, 3
 
-HEADING = "model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  step(ms)  wrong"
+HEADING = "model     method           Mbit/s rtt(ms) exchange(ms)  wire(MB)  wrong"
 HEADING += "  plan(ms)"
 
 
@@ -57,9 +57,6 @@ def measure(rank: int, args: argparse.Namespace, case: Row, made: Sequence[Host]
     wrong = subject.count_wrong()
     for row in rows:
         row["wrong"] = wrong
-        if row["megabits"] in args.training_links:
-            shape(row["megabits"])
-            row["step"] = vars(repeat(subject.training_step, args.seconds, interface))
     subject.peer.close()
     for row in rows if rank == 0 else []:
         if isinstance(subject.peer, Thresher) and row["megabits"]:
@@ -75,12 +72,11 @@ def expect(row: Row, peer: Thresher) -> float:
 
 
 def show(row: Row) -> None:
-    step = f"{row['step']['milliseconds']:9.0f}" if "step" in row else f"{'-':>9}"
     expected = f"{row['forecast_ms']:9.0f}" if "forecast_ms" in row else ""
     print(
         f"{row['model']:9} {row['method']:14} {row['megabits'] or 'unshaped':>8} "
         f"{row['round_trip_ms']:7g} {row['exchange']['milliseconds']:12.1f} "
-        f"{row['exchange']['megabytes']:9.3f} {step} {row['wrong']:6} {expected}",
+        f"{row['exchange']['megabytes']:9.3f} {row['wrong']:6} {expected}",
         flush=True,
     )
 
@@ -108,9 +104,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--methods", nargs="+", choices=PEERS, default=list(PEERS), metavar="METHOD")
     add("--ranks", type=int, default=2)
     add("--links", nargs="+", type=int, default=[0, 10000, 1000, 100], help="Mbit/s; 0 is unshaped")
-    add(
-        "--training-links", nargs="*", type=int, default=[0, 1000], help="those for whole steps too"
-    )
     add("--round-trips", nargs="+", type=float, default=[0], help="in ms, such as 0 2 30")
     add(
         "--pause", type=float, default=0, help="seconds for which the links idle before an exchange"

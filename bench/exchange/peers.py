@@ -34,6 +34,10 @@ class Peer:
         """What this rank has kept back, laid out as each bucket is."""
         return [torch.zeros(1).expand(len(bucket.buffer())) for bucket in buckets]
 
+    def forget(self) -> None:
+        """Drops what this rank has kept back. Only a peer with `narrow_rounding` needs it."""
+        raise NotImplementedError
+
     def close(self) -> None:
         pass
 
@@ -127,6 +131,12 @@ class Thresher(Peer):
             torch.cat([residuals[self.names[each]].flatten() for each in bucket.parameters()])
             for bucket in buckets
         ]
+
+    def forget(self) -> None:
+        state = self.hook.state_dict()
+        for residual in state["residuals"].values():
+            residual.zero_()
+        self.hook.load_state_dict(state)
 
     def close(self) -> None:
         self.hook.close()

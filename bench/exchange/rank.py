@@ -1,5 +1,6 @@
 """One rank's part in compare.py: times one hook on one model, and checks its results."""
 
+import math
 import random
 import statistics
 import time
@@ -17,6 +18,7 @@ from testbed.hosts import interface_bytes
 # Results are checked at every so many values, a prime.
 STRIDE = 97
 SLACK = 1 << 20
+ALIKE_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Timing:
 
 
 @cache
-def noise(size: int) -> torch.Tensor:
-    return torch.randn(size + SLACK, generator=torch.Generator().manual_seed(dist.get_rank()))
+def noise(size: int, seed: int) -> torch.Tensor:
+    return torch.randn(size + SLACK, generator=torch.Generator().manual_seed(seed))
 
 
 def repeat(step: Callable[[], float], seconds: float, interface: str, most: int = 60) -> Timing:
@@ -49,23 +51,14 @@ class Subject:
         torch.manual_seed(0)
         self.ddp, self.peer = peers.wrap(MODELS[model](), method)
         torch.manual_seed(dist.get_rank())
-        self.optimizer = torch.optim.SGD(self.ddp.parameters(), lr=1e-4)
         for _ in range(2):  # DDP lays its buckets out anew after the first.
-            self.training_step()
+            self.ddp().backward()
         self.buckets = self.ddp.reducer._get_zeros_like_grad_buckets()
         self.gradients = [view.view(-1) for each in self.buckets for view in each.gradients()]
         layers = random.Random(0)
         self.scales = [10 ** layers.uniform(-3, -1) for _ in self.gradients]
-        self.noise = noise(sum(map(len, self.gradients)))
+        self.noise = noise(sum(map(len, self.gradients)), dist.get_rank())
         self.open_books()
-
-    def training_step(self) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        self.optimizer.zero_grad(set_to_none=False)
-        self.ddp().backward()
-        self.optimizer.step()
-        return time.perf_counter() - start
 
     def exchange(self, pause: float = 0) -> float:
         """From dense gradients in DDP's buckets to their mean there, through the model's hook."""
@@ -95,16 +88,31 @@ class Subject:
 
     def count_wrong(self) -> int:
         """Since open_books: values that differ between ranks, or were neither applied nor kept."""
+        if not self.peer.narrow_rounding:
+            return self._count_beyond(self.peer.rounding)
+        # The rounding of a narrow mean is lost, and only its norm has a useful bound.
+        bound = self.peer.narrow_rounding * dist.get_world_size() * self.squares.sqrt()
+        wrong = self._count_beyond(math.inf) + int(self._balance().norm() >= bound)
+        # But ranks that send the same values get them back unrounded. Then each value must balance.
+        self.peer.forget()
+        self.noise = noise(sum(map(len, self.gradients)), 0)
+        torch.manual_seed(0)
+        self.open_books()
+        for _ in range(ALIKE_STEPS):
+            self.exchange()
+        return wrong + self._count_beyond(self.peer.rounding)
+
+    def _balance(self) -> torch.Tensor:
         balance = self.owed - self._sample(self.peer.held(self.buckets))
-        mass, first = self.mass.clone(), self.applied.clone()
         dist.all_reduce(balance)
+        return balance
+
+    def _count_beyond(self, rounding: float) -> int:
+        mass, first = self.mass.clone(), self.applied.clone()
         dist.all_reduce(mass)
         dist.broadcast(first, 0)
         # The last term is for fp16's smallest steps.
-        right = balance.abs() <= self.peer.rounding * (mass + 1e-3 + mass.median())
-        right |= (
-            balance.norm() < self.peer.narrow_rounding * dist.get_world_size() * self.squares.sqrt()
-        )
+        right = self._balance().abs() <= rounding * (mass + 1e-3 + mass.median())
         wrong = (~right | (first != self.applied)).sum()
         dist.all_reduce(wrong, dist.ReduceOp.MAX)
         return int(wrong)
