@@ -52,6 +52,8 @@ class Job {
   void Describe(wire::ShardStatus::Job& status) const;
   // Tells the observer whom the open round is waiting for, and for how long.
   void Report(absl::Time now);
+  // What the workers have logged since then.
+  const LoggedMeans& unreported() const { return status_.unreported(); }
 
   // When the rank was last heard, or the infinite past if a ping shows that it is not connected.
   absl::Time Probe(uint32_t rank);

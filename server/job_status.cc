@@ -73,13 +73,6 @@ void JobStatus::NotePhaseTotals(uint32_t rank, const wire::PhaseTotals& totals) 
   observer_.OnPhaseTimes(id_, *times);
 }
 
-void JobStatus::NoteLogged(const wire::Heartbeat& heartbeat) {
-  for (const wire::Logged& each : heartbeat.logged()) {
-    const absl::string_view name = absl::string_view(each.name()).substr(0, kMaxLoggedNameBytes);
-    logged_.Add(CleanReason(name), each.mean(), each.count());
-  }
-}
-
 void JobStatus::Report(JobReport report, absl::Time now) {
   // A second is long enough to have all workers in each mean.
   report.logged = logged_.Take(now, absl::Seconds(1));

@@ -26,7 +26,8 @@ class JobStatus {
   void NoteSent(const Message& message);
   void NoteRound(uint64_t number, RoundSummary summary);
   void NotePhaseTotals(uint32_t rank, const wire::PhaseTotals& totals);
-  void NoteLogged(const wire::Heartbeat& heartbeat);
+  void NoteLogged(const wire::Heartbeat& heartbeat) { logged_.AddAll(heartbeat.logged()); }
+  const LoggedMeans& unreported() const { return logged_; }
 
   // Fills in the run's figures. The caller adds whom it is waiting for.
   void Describe(wire::ShardStatus::Job& status) const { status.MergeFrom(status_); }

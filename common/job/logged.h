@@ -9,6 +9,7 @@
 
 #include "absl/time/time.h"
 #include "common/job/limits.h"
+#include "common/wire/message.h"
 #include "proto/wire.pb.h"
 
 namespace thresher {
@@ -25,6 +26,13 @@ class LoggedMeans {
     Sum& sum = sums_[name];
     sum.total += mean * count;
     sum.count += count;
+  }
+
+  // Adds what a peer has sent, whose names may be any bytes.
+  void AddAll(const google::protobuf::RepeatedPtrField<wire::Logged>& means) {
+    for (const wire::Logged& each : means) {
+      Add(CleanReason(each.name().substr(0, kMaxLoggedNameBytes)), each.mean(), each.count());
+    }
   }
 
   // Those that have had a value since they were last taken, if that was at least `interval` ago.

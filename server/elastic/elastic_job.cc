@@ -60,6 +60,10 @@ bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time n
   members_.TakeMessage(worker, now);
   if (header.has_ping()) return true;
   if (header.has_bye()) {
+    // The roster ends before its next report, and a job's last numbers are often its final scores.
+    LoggedMeans last = rounds_.job() != nullptr ? rounds_.job()->unreported() : LoggedMeans();
+    last.AddAll(header.bye().logged());
+    UpdateLogged(last.Take(now), memory_->logged);
     Remove(worker, header.bye().error().empty() ? wire::DROP_LEFT : wire::DROP_FAILED);
   } else if (header.has_fetch()) {
     PassOn(worker, message);

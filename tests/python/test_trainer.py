@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
@@ -495,10 +496,12 @@ class Hub(NamedTuple):
     def check_last_means(self, logged):
         """At its end a job shows, for each name, the mean of the values of its last moments."""
         self.wait_for(lambda: self.kept()["finished"])
-        shown = self.job()["logged"]
         for name, values in logged.items():
             means = [statistics.mean(values[first:]) for first in range(len(values))]
-            assert pytest.approx(shown[name], rel=1e-5) in means, name
+            self.wait_for(lambda n=name, m=means: self.last_mean(n) in m)
+
+    def last_mean(self, name):
+        return pytest.approx(self.job()["logged"].get(name, math.nan), rel=1e-5)
 
     def die_once_kept(self, step):
         """Call it in each step."""

@@ -277,7 +277,12 @@ bool Driver::Receive() {
 }
 
 void Driver::Flush() {
-  for (const Outgoing& out : worker_->outbox()) transport_.Send(out.shard, out.message);
+  for (Outgoing& out : worker_->outbox()) {
+    if (out.message.header.has_bye() && out.shard == worker_->config().shape.lead_shard()) {
+      UpdateLogged(heartbeat_.TakeLogged(), *out.message.header.mutable_bye()->mutable_logged());
+    }
+    transport_.Send(out.shard, out.message);
+  }
   worker_->outbox().clear();
   ended_ = worker_->ended();
   snapshot_wanted_ = worker_->donor().NextWanted() != 0;

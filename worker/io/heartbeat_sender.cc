@@ -63,6 +63,11 @@ bool HeartbeatSender::AddLogged(const std::string& name, double value) {
   return logged_.HasRoomFor(name);
 }
 
+std::vector<wire::Logged> HeartbeatSender::TakeLogged() {
+  const MutexLock lock(mutex_);
+  return logged_.Take();
+}
+
 std::vector<LinkNews> HeartbeatSender::TakeNews() {
   if (!has_news_.exchange(false)) return {};
   const MutexLock lock(mutex_);

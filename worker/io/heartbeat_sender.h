@@ -15,7 +15,7 @@
 namespace thresher {
 
 // The sockets and lookups around each shard's LinkMonitor.
-// Any thread may call TakeNews, Tell and AddLogged. All other calls come from one thread.
+// Any thread may call TakeNews, Tell, AddLogged and TakeLogged. Other calls come from one thread.
 class HeartbeatSender {
  public:
   // `context` and `config` outlive this. Throws zmq::error_t, as Beat does.
@@ -36,6 +36,8 @@ class HeartbeatSender {
   void Tell(uint64_t round, const wire::PhaseTotals& phase_totals);
   // For the next heartbeat to the lead shard. Returns false if there are too many names.
   bool AddLogged(const std::string& name, double value);
+  // What no heartbeat has carried yet.
+  std::vector<wire::Logged> TakeLogged();
 
   // Each shard's news, or an empty list if nothing has happened since the last call.
   std::vector<LinkNews> TakeNews();
