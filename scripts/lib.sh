@@ -93,6 +93,11 @@ build() {
   cmake --build "$1" --parallel "$(nproc)" --target "${targets[@]:-all}" >&2
 }
 
+# Two files at a time, since most tests spend much of their time waiting for other processes.
+pytest_in_parallel() {
+  PYTHONPATH=$PWD/build/python "$python" -m pytest --numprocesses 2 --dist loadfile "$@"
+}
+
 # With the shell's own kill, since a bare system has no program of that name.
 end_jobs() {
   local job

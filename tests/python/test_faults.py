@@ -275,6 +275,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_under_its_name(cleanup, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text(TRAIN)
     shard = cleanup.enter_context(thresher.Server())

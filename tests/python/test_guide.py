@@ -45,7 +45,7 @@ def test_a_job_is_trained_watched_pulled_and_resumed(tmp_path):
         assert "Beginning at step 0" in trained
 
         [status] = follow("watch.md", tmp_path, environment)
-        assert re.search(r"fit.*finished", status)
+        assert re.search(r"fit .* 1000 .*loss .*finished", status, re.S)
 
         pulled, followed = follow("model.md", tmp_path, environment)
         assert losses(pulled)[0] < 1

@@ -12,6 +12,7 @@ import ranks
 import thresher
 from models import Net, batch, hooked
 
+pytestmark = pytest.mark.slow
 PATIENCE = 120
 # The rank that is named raises when told to, which is once the other is known to be waiting.
 TRAIN = """

@@ -29,6 +29,7 @@ from models import (
 )
 from thresher.torch import _network
 
+pytestmark = pytest.mark.slow
 DATA = Path(__file__).parents[1] / "data"
 
 

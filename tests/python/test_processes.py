@@ -20,6 +20,7 @@ import ranks
 import thresher
 from models import Net, batch, hooked
 
+pytestmark = pytest.mark.slow
 PATIENCE = 60
 
 
