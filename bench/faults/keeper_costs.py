@@ -107,6 +107,21 @@ def train_large(url: str, host: Host, parameters: int) -> None:
             replica.after_step()
 
 
+def time_pull(hub: Hub, puller: Host, megabits: int) -> str:
+    puller.shape(megabits)
+    out = hub.directory.with_suffix(".safetensors")
+    command = [*puller.prefix, str(BIN / "thresher"), "pull", "large", f"--out={out}"]
+    began = time.monotonic()
+    environment = os.environ | {"THRESHER_URL": hub.url}
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    seconds, least = time.monotonic() - began, out.stat().st_size * 8e-6 / megabits
+    out.unlink()
+    return (
+        f"a pull at {megabits} Mbit/s takes {seconds:.1f} s, which is {seconds / least:.3f} times"
+        " the link's time for the file's bytes"
+    )
+
+
 def measure_size(args: argparse.Namespace) -> None:
     parameters = round(args.large_parameters)
     with hosts(3) as (place, puller, host), hub_on(host) as hub:
@@ -116,23 +131,13 @@ def measure_size(args: argparse.Namespace) -> None:
             while kept_step(hub, "large") < 20 and worker.is_alive():
                 time.sleep(1)
             for megabits in args.pull_megabits:
-                puller.shape(megabits)
-                out = hub.directory.with_suffix(".safetensors")
-                command = [*puller.prefix, str(BIN / "thresher"), "pull", "large", f"--out={out}"]
-                began = time.monotonic()
-                environment = os.environ | {"THRESHER_URL": hub.url}
-                subprocess.run(command, env=environment, check=True, capture_output=True)
-                seconds, least = time.monotonic() - began, out.stat().st_size * 8e-6 / megabits
-                out.unlink()
-                print(
-                    f"A pull at {megabits} Mbit/s takes {seconds:.1f} s, which is"
-                    f" {seconds / least:.3f} times the link's time for the file's bytes",
-                    flush=True,
-                )
-            peak = status_megabytes("VmHWM", hub.process.pid) * 1e6 / parameters
-            print(f"The hub has taken at most {peak:.2f} bytes of memory a parameter")
+                print("While it trains,", time_pull(hub, puller, megabits), flush=True)
         finally:
             worker.kill()
+        for megabits in args.pull_megabits:
+            print("Without workers,", time_pull(hub, puller, megabits), flush=True)
+        peak = status_megabytes("VmHWM", hub.process.pid) * 1e6 / parameters
+        print(f"The hub has taken at most {peak:.2f} bytes of memory a parameter")
 
 
 def main() -> None:

@@ -10,8 +10,6 @@ namespace {
 
 constexpr double kLeastWindow = 3;
 constexpr double kMostWindow = 512;
-// How long answers may queue on their way.
-constexpr absl::Duration kQueueing = absl::Milliseconds(100);
 constexpr absl::Duration kPause = absl::Milliseconds(25);
 constexpr absl::Duration kLeastPatience = absl::Seconds(2);
 
@@ -152,7 +150,7 @@ absl::Duration Fetcher::Patience() const { return std::max(kLeastPatience, 4 * u
 void Fetcher::NoteDelay(absl::Duration delay) {
   least_delay_ = std::min(least_delay_, delay);
   usual_delay_ += (delay - usual_delay_) / 8;
-  window_ += delay <= least_delay_ + kQueueing ? 1 : -0.25;
+  window_ += delay <= least_delay_ + queueing_ ? 1 : -0.25;
   window_ = std::clamp(window_, kLeastWindow, kMostWindow);
 }
 

@@ -35,6 +35,8 @@ class Fetcher {
   // For the question's `worker`, or any donor if that is 0. It is forgotten with the last pointer.
   std::shared_ptr<const Request> Ask(wire::Fetch question, Payload note = {});
   bool HasRoom() const { return static_cast<double>(open_.size()) < window_; }
+  // How long answers may queue on their way. Whatever else the asker receives is as much later.
+  void set_queueing(absl::Duration queueing) { queueing_ = queueing; }
   // Sends a message that has no answer, once.
   void Tell(wire::Fetch message);
 
@@ -77,6 +79,7 @@ class Fetcher {
   uint64_t last_ticket_ = 0;
   uint32_t last_shard_ = 0;
   double window_ = 4;
+  absl::Duration queueing_ = absl::Milliseconds(100);
   absl::Duration least_delay_ = absl::InfiniteDuration();
   absl::Duration usual_delay_;
   absl::Time given_at_ = absl::InfinitePast();  // When the last bytes came.

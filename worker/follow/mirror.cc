@@ -25,6 +25,8 @@ Mirror::Mirror(Config config, Subscription& subscription, Options options)
     offsets_.push_back(offsets_.back() + Trained(config_, tensor).size_bytes());
   }
   WantAllTensors();
+  // A keeper answers nothing while it stores a step. A longer queue keeps the link busy meanwhile.
+  if (options_.once) subscription.fetcher().set_queueing(absl::Milliseconds(600));
 }
 
 void Mirror::Advance(absl::Time now) {
