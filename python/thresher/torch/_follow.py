@@ -154,7 +154,8 @@ def _check_alike(forms: Sequence[_core.ModelTensor], own: dict[str, torch.Tensor
 
 def _frozen_and_alike(form: _core.ModelTensor, own: dict[str, torch.Tensor]) -> torch.Tensor | None:
     """The model's own tensor, if its fingerprint can spare fetching the job's."""
-    each, *others = {own[key] for key in form.keys} or {None}
-    if not isinstance(each, nn.Parameter) or others or _shards.is_sharded(each):
+    tensors = {own[key] for key in form.keys}
+    each = tensors.pop() if len(tensors) == 1 else None
+    if not isinstance(each, nn.Parameter) or _shards.is_sharded(each):
         return None
     return _shards.local(each) if each.dtype == _TYPES.get(form.dtype) else None

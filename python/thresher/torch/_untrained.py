@@ -76,7 +76,9 @@ class Untrained:
         self._forms = [
             _core.ModelTensor(
                 # A rank's own tensor has the rank in its name, as its trained ones have.
-                keys.pop(each.tensor, []) if each.owner is None else [name],
+                [name]
+                if each.tensor is None or each.owner is not None
+                else keys.pop(each.tensor, []),
                 list(each.shape),
                 dtype=TYPE_NAMES.get(each.dtype, ""),
                 size_bytes=each.nbytes,
