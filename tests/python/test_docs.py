@@ -51,7 +51,7 @@ def run_snippet(rank, code, path):
     module = torch.nn.Linear(100, 100)
     optimizer = torch.optim.AdamW(module.parameters())
     names = {"thresher": thresher, "torch": torch, "model": module, "optimizer": optimizer}
-    names |= {"DistributedDataParallel": DistributedDataParallel, "path": path}
+    names |= {"DistributedDataParallel": DistributedDataParallel, "path": path, "directory": path}
     names |= {"scaler": torch.amp.GradScaler("cpu"), "weights": module.state_dict(), "moments": {}}
     if "attach(" in code:
         with thresher.Server(metrics_listen=None) as shard:
