@@ -215,7 +215,7 @@ void AddCommand(CLI::App& app, const char* name, const char* summary,
                 absl::Status (*run)(const Settings&), Invocation& call) {
   const auto settings = std::make_shared<Settings>();
   CLI::App& command = *app.add_subcommand(name, summary);
-  command.callback([=, &command, &call] {
+  command.callback([&, settings, run] {
     if constexpr (requires { settings->access; }) {
       call.status = TakeUrl(command, call.argv, settings->access);
     } else if constexpr (requires { settings->check; }) {

@@ -46,8 +46,7 @@ absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(
   // With the widest types first, every tensor is aligned in a file that is mapped.
   std::ranges::stable_sort(forms, std::greater(),
                            [](const wire::ModelTensor* form) { return BytesPerValue(*form); });
-  SafetensorsWriter writer;
-  writer.file_ = file;
+  SafetensorsWriter writer(file);
   writer.header_["__metadata__"] = metadata;
   for (uint64_t offset = 0; const wire::ModelTensor* form : forms) {
     writer.offsets_[form] = offset;

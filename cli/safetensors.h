@@ -30,7 +30,7 @@ class SafetensorsWriter {
   absl::Status Finish(uint64_t step);
 
  private:
-  SafetensorsWriter() = default;
+  explicit SafetensorsWriter(FILE* file) : file_(file) {}
 
   std::string HeaderFor(uint64_t step);
   absl::Status WriteAt(uint64_t offset, std::span<const uint8_t> bytes);

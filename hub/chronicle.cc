@@ -126,24 +126,25 @@ void Chronicle::NoteStatus(const wire::ShardStatus& status, absl::Time now) {
       next = jobs_.erase(next);
       continue;
     }
-    const bool was_finished = std::ranges::any_of(job.history.events(), [](const Event& event) {
-      return event.kind() == Event::KIND_FINISHED;
-    });
-    if (has_workers || job.has_workers) {
-      const auto [first, last] = events_.equal_range(key.first);
-      for (auto event = first; event != last && !was_finished; ++event)
-        AddEvent(job.history, event->second);
-      events_.erase(first, last);
-    }
-    if (job.has_workers && !has_workers) NoteStop(job, now);
-    if (job.history.status().finished() && !was_finished && (has_workers || job.has_workers)) {
-      AddEvent(job.history, EventAt(now, Event::KIND_FINISHED));
-    }
+    if (has_workers || job.has_workers) TakeEvents(key.first, job, has_workers, now);
     job.has_workers = has_workers;
     ++next;
   }
   events_.clear();
   DropOldest();
+}
+
+void Chronicle::TakeEvents(const std::string& name, Job& job, bool has_workers, absl::Time now) {
+  const bool was_finished = std::ranges::any_of(job.history.events(), [](const Event& event) {
+    return event.kind() == Event::KIND_FINISHED;
+  });
+  const auto [first, last] = events_.equal_range(name);
+  for (auto event = first; event != last && !was_finished; ++event)
+    AddEvent(job.history, event->second);
+  events_.erase(first, last);
+  if (!has_workers) NoteStop(job, now);
+  if (job.history.status().finished() && !was_finished)
+    AddEvent(job.history, EventAt(now, Event::KIND_FINISHED));
 }
 
 void Chronicle::NoteMember(const std::string& job, uint32_t member, wire::Drop why,

@@ -46,6 +46,8 @@ class Chronicle {
   static void Update(Job& job, const wire::ShardStatus::Job& status, absl::Time now);
   static void AddPoint(Job& job, absl::Time now);
   static void NoteStop(Job& job, absl::Time now);
+  // For a job that has workers, or has just lost its last.
+  void TakeEvents(const std::string& name, Job& job, bool has_workers, absl::Time now);
   void DropOldest();
   std::string PathOf(const Key& key) const;
 

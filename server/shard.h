@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "server/elastic/elastic_job.h"
 #include "server/fixed_job.h"
@@ -84,6 +85,8 @@ class Shard {
   void AnswerInquiry(const std::string& client, const PeerId& peer, const wire::Inquiry& inquiry);
   // Lets the name of a finished job be used again. Returns whether there was one.
   absl::StatusOr<bool> Forget(const std::string& client, const wire::Inquiry& inquiry);
+  // Describes each run in an entry of its own, which `add` makes.
+  static void DescribeRuns(const Runs& runs, absl::FunctionRef<wire::ShardStatus::Job&()> add);
   // Tells the keeper that the job is wanted, if it is.
   void AttendToArchive(const Key& key, const Runs& runs) const;
   // Hands the message to the peer's job or lobby. Returns false if the peer must say Hello again.

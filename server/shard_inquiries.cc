@@ -29,6 +29,12 @@ void Shard::AnswerInquiry(const std::string& client, const PeerId& peer,
   events_.outbox->Send(peer, report);
 }
 
+void Shard::DescribeRuns(const Runs& runs, absl::FunctionRef<wire::ShardStatus::Job&()> add) {
+  for (const FixedJob& job : runs.jobs) job.rounds().Describe(add());
+  if (!runs.lobby.empty()) runs.lobby.Describe(add());
+  if (runs.elastic) runs.elastic->Describe(add());
+}
+
 wire::ShardStatus Shard::Describe(const std::string& client) const {
   wire::ShardStatus status;
   status.set_release(kVersion);
@@ -53,9 +59,7 @@ wire::ShardStatus Shard::Describe(const std::string& client) const {
   };
   for (const auto& [key, runs] : names_) {
     if (key.first.client != client) continue;
-    for (const FixedJob& job : runs.jobs) job.rounds().Describe(add(key));
-    if (!runs.lobby.empty()) runs.lobby.Describe(add(key));
-    if (runs.elastic) runs.elastic->Describe(add(key));
+    DescribeRuns(runs, std::bind_front(add, key));
   }
   size_t num_ends = 0;
   for (auto key = remembered_.rbegin(); key != remembered_.rend() && num_ends < kMostListedEnds;

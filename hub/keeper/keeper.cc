@@ -40,8 +40,8 @@ std::string FileStemOf(const JobId& job, const std::string& run) {
 class Keeper::Runner {
  public:
   Runner(const wire::KeptJobHeader& job, std::vector<Endpoint> servers, const std::string& path,
-         const wire::KeptFigures& figures, Room& room, const Log& log)
-      : figures_(figures),
+         wire::KeptFigures figures, Room& room, const Log& log)
+      : figures_(std::move(figures)),
         job_(job),
         path_(path),
         disk_(Journal(path, job), room),

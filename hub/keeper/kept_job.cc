@@ -89,18 +89,7 @@ void KeptJob::Tick(absl::Time now) {
   const wire::FollowUpdate* update = subscription_.update();
   const wire::JobSpec* spec = subscription_.spec();
   if (update != nullptr && !writing_ && !disk_.busy()) {
-    const bool is_needed =
-        update->spec() == 0 || update->head().history() == claim_.position().history();
-    if (!claim_.current() && claim_.position().job() != 0 && is_needed) Load();
-    if (std::exchange(seen_spec_, spec != nullptr ? update->spec() : 0) != seen_spec_) {
-      claim_.clear_refusal();
-      if (spec != nullptr) TakeSpec(*spec);
-    }
-    const bool is_other = claim_.position().job() != 0 && update->job() != claim_.position().job();
-    if (spec != nullptr && update->running() && update->job() != 0 &&
-        (is_other || !claim_.refusal().empty())) {
-      MakeWayForLiveJob(*spec);
-    }
+    TakeUpdate(*update, spec);
     if (unsaved() && now >= retry_at_) Write();
   }
   if (spec != nullptr && seen_spec_ == update->spec() && state_ && claim_.refusal().empty() &&
@@ -125,6 +114,21 @@ void KeptJob::Tick(absl::Time now) {
     return claim_.current() ? Serialise(state_->config.spec) : Payload();
   };
   subscription_.Tick(std::move(own), kept_spec, now);
+}
+
+void KeptJob::TakeUpdate(const wire::FollowUpdate& update, const wire::JobSpec* spec) {
+  const bool is_needed =
+      update.spec() == 0 || update.head().history() == claim_.position().history();
+  if (!claim_.current() && claim_.position().job() != 0 && is_needed) Load();
+  if (std::exchange(seen_spec_, spec != nullptr ? update.spec() : 0) != seen_spec_) {
+    claim_.clear_refusal();
+    if (spec != nullptr) TakeSpec(*spec);
+  }
+  const bool is_other = claim_.position().job() != 0 && update.job() != claim_.position().job();
+  if (spec != nullptr && update.running() && update.job() != 0 &&
+      (is_other || !claim_.refusal().empty())) {
+    MakeWayForLiveJob(*spec);
+  }
 }
 
 wire::KeptFigures KeptJob::figures() const {
@@ -327,28 +331,36 @@ void KeptJob::TakeStep(absl::Time now) {
     next_ = std::move(snapshot);
 }
 
+bool KeptJob::BringWeightsTo(const Position& target, const wire::FollowUpdate& update) {
+  Staging& staging = *state_->staging;
+  const ResultLog& log = staging.log();
+  if (!staging.whole() || staging.IsPast(target) || target.round < log.applied().round) {
+    next_.reset();
+    return false;
+  }
+  if (!staging.HasRecordsUpTo(target)) {
+    // The worker that was there has died, and the job has not gone on from its results.
+    if (!update.running() || update.final_weights() != 0) next_.reset();
+    return false;
+  }
+  const Record* at_target = log.Find(target.round);
+  if ((at_target != nullptr ? at_target->before : log.head()) != target) {
+    GoBack();
+    return false;
+  }
+  for (uint64_t round = log.applied().round; round < target.round && !changes_.all; ++round) {
+    changes_.records.push_back(*log.Find(round));
+  }
+  if (staging.BringTo(target, next_->header.fingerprint())) return true;
+  Warn("the keeper's weights differ from the workers', so it fetches them anew");
+  rewound_ = true;
+  GoBack();
+  return false;
+}
+
 void KeptJob::Commit(const wire::FollowUpdate& update, absl::Time now) {
   const Position target = FromWire(next_->header.position());
-  if (std::optional<Staging>& staging = state_->staging) {
-    const ResultLog& log = staging->log();
-    if (!staging->whole() || staging->IsPast(target) || target.round < log.applied().round)
-      return next_.reset();
-    if (!staging->HasRecordsUpTo(target)) {
-      // The worker that was there has died, and the job has not gone on from its results.
-      if (!update.running() || update.final_weights() != 0) next_.reset();
-      return;
-    }
-    const Record* at_target = log.Find(target.round);
-    if ((at_target != nullptr ? at_target->before : log.head()) != target) return GoBack();
-    for (uint64_t round = log.applied().round; round < target.round && !changes_.all; ++round) {
-      changes_.records.push_back(*log.Find(round));
-    }
-    if (!staging->BringTo(target, next_->header.fingerprint())) {
-      Warn("the keeper's weights differ from the workers', so it fetches them anew");
-      rewound_ = true;
-      return GoBack();
-    }
-  }
+  if (state_->staging && !BringWeightsTo(target, update)) return;
   Snapshot snapshot = *std::exchange(next_, std::nullopt);
   KeptState& state = *state_;
   auto prints = state.header.tensors();
@@ -425,31 +437,35 @@ bool KeptJob::AwaitsFresher(absl::Time now) {
   return false;
 }
 
+std::optional<ByteSource> KeptJob::SnapshotFor(const Donor::Want& want) {
+  const KeptState& state = *state_;
+  Snapshot snapshot = {
+      state.header, want.request.weights() ? state.weights : Payload(), state.tensors, {}};
+  snapshot.header.clear_tensors();
+  if (want.request.program())
+    snapshot.program = want.item == wire::Fetch::ITEM_BULK ? state.bulk : state.program;
+  std::vector<uint64_t> fingerprints;
+  for (const wire::TensorPrint& each : state.header.tensors())
+    fingerprints.push_back(each.fingerprint());
+  Snapshot::ChooseTensors(state.config, want.request, fingerprints,
+                          std::bind_front(&KeptState::Has, &state), snapshot.header);
+  const bool suffices = want.request.limited() ||
+                        std::ranges::all_of(snapshot.header.tensors(), &wire::TensorPrint::given);
+  if (!suffices)
+    Warn("a newcomer has other frozen weights than the job, and the keeper has yet to get those");
+  ByteSource::Reader weights;
+  const bool needs_copy = want.request.weights() && state.staging;
+  if (needs_copy && claim_.current()) weights = disk_.CopyWeights(state);
+  snapshot.header.set_weights_bytes(needs_copy ? TrainedBytes(state.config) : 0);
+  const bool can_give = claim_.current() && suffices && (weights || !needs_copy);
+  return can_give ? std::optional(snapshot.Lay(std::move(weights))) : std::nullopt;
+}
+
 void KeptJob::Serve(absl::Time now) {
   for (uint64_t key = 0; donor_ && (key = donor_->NextWanted()) != 0;) {
     const Donor::Want& want = *donor_->FindWant(key);
     if (want.request.weights() && !want.request.program() && AwaitsFresher(now)) return;
-    const KeptState& state = *state_;
-    Snapshot snapshot = {
-        state.header, want.request.weights() ? state.weights : Payload(), state.tensors, {}};
-    snapshot.header.clear_tensors();
-    if (want.request.program())
-      snapshot.program = want.item == wire::Fetch::ITEM_BULK ? state.bulk : state.program;
-    std::vector<uint64_t> fingerprints;
-    for (const wire::TensorPrint& each : state.header.tensors())
-      fingerprints.push_back(each.fingerprint());
-    Snapshot::ChooseTensors(state.config, want.request, fingerprints,
-                            std::bind_front(&KeptState::Has, &state), snapshot.header);
-    const bool suffices = want.request.limited() ||
-                          std::ranges::all_of(snapshot.header.tensors(), &wire::TensorPrint::given);
-    if (!suffices)
-      Warn("a newcomer has other frozen weights than the job, and the keeper has yet to get those");
-    ByteSource::Reader weights;
-    const bool needs_copy = want.request.weights() && state.staging;
-    if (needs_copy && claim_.current()) weights = disk_.CopyWeights(state);
-    snapshot.header.set_weights_bytes(needs_copy ? TrainedBytes(state.config) : 0);
-    const bool can_give = claim_.current() && suffices && (weights || !needs_copy);
-    donor_->Offer(key, can_give ? std::optional(snapshot.Lay(std::move(weights))) : std::nullopt);
+    donor_->Offer(key, SnapshotFor(want));
   }
 }
 

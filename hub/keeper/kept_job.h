@@ -73,6 +73,8 @@ class KeptJob {
   bool IsStuckAt(uint64_t round) const;
   void Load();
   void Adopt(std::unique_ptr<KeptState> state);
+  // Loads the job, or makes way for another, as the lead shard's update calls for.
+  void TakeUpdate(const wire::FollowUpdate& update, const wire::JobSpec* spec);
   // For the spec of the workers that are there now.
   void TakeSpec(const wire::JobSpec& spec);
   void MakeWayForLiveJob(const wire::JobSpec& spec);
@@ -86,9 +88,13 @@ class KeptJob {
   // Lists the untrained tensors, with those first that it wants most.
   void ListTensors(wire::SnapshotRequest& request) const;
   void TakeStep(absl::Time now);
+  // Applies the results up to the position of `next_`. Returns false if it cannot, or not yet.
+  bool BringWeightsTo(const Position& target, const wire::FollowUpdate& update);
   // Makes `next_` the state, if its results are here.
   void Commit(const wire::FollowUpdate& update, absl::Time now);
   void Write();
+  // Nothing if the asker must turn to the workers.
+  std::optional<ByteSource> SnapshotFor(const Donor::Want& want);
   void Serve(absl::Time now);
   // Whether a pull should wait for the next snapshot, which it then asks for. A large model's does
   // not, since the job moves on anyway while that is fetched.

@@ -169,14 +169,25 @@ Coordinator::View Coordinator::Look() const {
       view.awaited.push_back(worker);
     }
   }
-  if (view.donors.empty() && kept_job() != 0 && FromWire(kept_.position()) == view.head) {
-    view.donors.push_back(keeper_);
-  }
+  FallBackOnKeeper(view);
   if (last_roster_ == 0 && age_ < silence_limit_) view.unheard = CountUnheard();
   // Those who only want to finish need no help.
   view.needed = all_syncing && !view.ready.empty() ? 1 : min_workers_;
   if (view.founding) view.needed = std::max(min_workers_, founders);
   return view;
+}
+
+void Coordinator::FallBackOnKeeper(View& view) const {
+  if (view.donors.empty() && kept_job() != 0 && FromWire(kept_.position()) == view.head) {
+    view.donors.push_back(keeper_);
+  }
+}
+
+bool Coordinator::IsAnotherFetching(uint64_t worker) const {
+  return std::ranges::any_of(members_, [&](uint64_t other) {
+    const auto found = candidates_.find(other);
+    return other != worker && found != candidates_.end() && found->second.status.fetching();
+  });
 }
 
 size_t Coordinator::CountUnheard() const {
@@ -481,11 +492,7 @@ wire::RosterUpdate Coordinator::UpdateFor(uint64_t worker, std::optional<View>& 
     update.set_fetching(AreAllDone(*view) && EndAwaitsKeeper(*view));
   }
   if (candidate.status.state() == kInRoster) {
-    update.set_fetching(update.fetching() || std::ranges::any_of(members_, [&](uint64_t other) {
-                          const auto found = candidates_.find(other);
-                          return other != worker && found != candidates_.end() &&
-                                 found->second.status.fetching();
-                        }));
+    update.set_fetching(update.fetching() || IsAnotherFetching(worker));
     return update;
   }
   if (!view) view = Look();

@@ -89,6 +89,9 @@ class Coordinator {
 
   View Look() const;
   View LookAtHead() const;  // Leaves the lists empty.
+  // Makes the keeper the donor, if it is at the head and no worker is.
+  void FallBackOnKeeper(View& view) const;
+  bool IsAnotherFetching(uint64_t worker) const;
   size_t CountUnheard() const;
   // The id of the job that this name stands for now.
   uint64_t ChooseJob() const;

@@ -78,18 +78,7 @@ void Followers::Answer(const wire::Header& follow, const std::optional<FollowedJ
       if (keeper_ && !is_fixed && keeper_->status.refusal().empty()) kept_spec_ = {};
     }
   }
-  if (keeper_ && !to_keeper && !is_fixed) {
-    const wire::KeeperStatus& kept = keeper_->status;
-    update.set_kept(true);
-    update.clear_donors();
-    const bool has_spec = spec == &kept_spec_ || spec_seen_by_keeper_ == spec->hash;
-    if (kept.current() && has_spec) update.add_donors(keeper_->id);
-    if (!update.running() && kept.position().round() >= update.head().round()) {
-      *update.mutable_head() = kept.position();
-      update.set_job(kept.position().job());
-    }
-    update.set_final_weights(kept.final_weights());
-  }
+  if (keeper_ && !to_keeper && !is_fixed) PointToKeeper(*spec, update);
   update.set_serial(follow.follow().serial());
   update.set_wants_spec(to_keeper && !job && kept_spec_.hash == 0);
   if (spec != nullptr) update.set_spec(spec->hash);
@@ -99,6 +88,19 @@ void Followers::Answer(const wire::Header& follow, const std::optional<FollowedJ
     if (charge.ok()) reply.SetPayload(spec->bytes.Holding(*charge));
   }
   Send(follow.follower(), reply, nullptr);
+}
+
+void Followers::PointToKeeper(const Spec& spec, wire::FollowUpdate& update) const {
+  const wire::KeeperStatus& kept = keeper_->status;
+  update.set_kept(true);
+  update.clear_donors();
+  const bool has_spec = &spec == &kept_spec_ || spec_seen_by_keeper_ == spec.hash;
+  if (kept.current() && has_spec) update.add_donors(keeper_->id);
+  if (!update.running() && kept.position().round() >= update.head().round()) {
+    *update.mutable_head() = kept.position();
+    update.set_job(kept.position().job());
+  }
+  update.set_final_weights(kept.final_weights());
 }
 
 void Followers::Remove(uint64_t follower) {

@@ -61,6 +61,8 @@ class Followers {
   };
 
   const Spec& SpecOf(const std::shared_ptr<const wire::JobSpec>& spec);
+  // Makes the keeper the only donor in an update that describes a job with `spec`.
+  void PointToKeeper(const Spec& spec, wire::FollowUpdate& update) const;
   bool Send(uint64_t receiver, const Message& message, Membership* workers);
 
   Outbox& outbox_;

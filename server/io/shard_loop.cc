@@ -179,7 +179,8 @@ void ShardLoop::Receive(std::span<zmq::message_t> frames) {
   if (!envelope) return Dispatch(*sender, peer, frames.subspan(1));
   if (envelope->kind == Envelope::Kind::kJoin) SuitToLongLink(frames[1], port_);
   // Keys that share jobs may differ in their rights, and so must not share a bundle.
-  const std::string owner = absl::StrCat(sender->rights.train, sender->rights.keep, sender->client);
+  const std::string owner = absl::StrCat(sender->rights.train ? "t" : "-",
+                                         sender->rights.keep ? "k" : "-", sender->client);
   bundles_.Take(owner, peer, *envelope, frames.subspan(2),
                 [&](const PeerId& opener, Frames& message) { Dispatch(*sender, opener, message); });
 }

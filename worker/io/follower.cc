@@ -30,24 +30,39 @@ absl::Status CheckInterrupt(const std::function<bool()>& interrupted) {
   return interrupted && interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
+bool HasModel(const wire::ShardStatus::Job& job) { return !job.deserted() || job.has_kept(); }
+
+// Whether waiting would bring the mirror no further.
+bool IsLevel(const Mirror& mirror, const Subscription& subscription) {
+  return !mirror.cursor() || mirror.up_to_date() ||
+         (subscription.donors().empty() && !subscription.update()->kept());
+}
+
+std::string ListOthers(std::span<const wire::ShardStatus> shards, const std::string& job) {
+  std::set<std::string> others;
+  for (const wire::ShardStatus& shard : shards) {
+    for (const wire::ShardStatus::Job& each : shard.jobs()) {
+      if (each.name() != job && HasModel(each) && others.size() < kMaxListedRanks)
+        others.insert(Quote(each.name()));
+    }
+  }
+  return others.empty() ? "there is no job here" : "there are only " + absl::StrJoin(others, ", ");
+}
+
 // Returns the run of the job that the options stand for.
 absl::StatusOr<std::string> ChooseRun(std::span<const wire::ShardStatus> shards,
                                       const std::string& job, const std::string& run) {
-  std::set<std::string> others;
   std::set<std::string> live;
   std::set<std::string> all;
   bool has_finished = false;
   for (const wire::ShardStatus& shard : shards) {
     for (const wire::ShardStatus::Job& each : shard.jobs()) {
-      const bool has_model = !each.deserted() || each.has_kept();
-      if (each.name() != job && has_model && others.size() < kMaxListedRanks)
-        others.insert(Quote(each.name()));
       if (each.name() != job || (!run.empty() && each.run() != run)) continue;
       if (each.deserted() && !each.kept().error().empty() && each.kept().step() == 0) {
         return absl::DataLossError(CleanReason(each.kept().error()));
       }
       has_finished |= each.finished();
-      if (has_model) all.insert(each.run());
+      if (HasModel(each)) all.insert(each.run());
       if (!each.deserted()) live.insert(each.run());
     }
   }
@@ -57,9 +72,7 @@ absl::StatusOr<std::string> ChooseRun(std::span<const wire::ShardStatus> shards,
   if (!all.empty())
     return Invalid("it has the runs %s; give one as run", absl::StrJoin(all, ", ", quoted));
   if (has_finished) return NoSuchJob("it has finished, and no keeper holds its model");
-  return NoSuchJob(absl::StrCat("it does not exist; there ",
-                                others.empty() ? "is no job here" : "are only ",
-                                absl::StrJoin(others, ", ")));
+  return NoSuchJob(absl::StrCat("it does not exist; ", ListOthers(shards, job)));
 }
 
 absl::StatusOr<std::string> FindRun(std::span<const Endpoint> servers,
@@ -139,7 +152,7 @@ void Follower::Start(Mirror::Options options) {
 }
 
 absl::StatusOr<bool> Follower::Refresh(absl::FunctionRef<absl::Status(Mirror&)> read,
-                                       const std::function<absl::Status(const Mirror&)>& watch) {
+                                       absl::FunctionRef<absl::Status(const Mirror&)> watch) {
   const std::string context = absl::StrCat("job ", Quote(config().job));
   ProgressLog progress(log_, context + ": getting the model");
   const absl::Time began = MonotonicNow();
@@ -153,15 +166,13 @@ absl::StatusOr<bool> Follower::Refresh(absl::FunctionRef<absl::Status(Mirror&)> 
     const bool is_fresh = update != nullptr && update->serial() >= *serial;
     if (update == nullptr || update->spec() != 0) present_at = now;
     if (mirror_ && is_fresh && !std::exchange(has_asked, true)) mirror_->AskForNewer();
-    if (!mirror_ || !mirror_->ready()) {
-      if (mirror_) progress.Report(mirror_->done_bytes(), mirror_->size_bytes(), now);
-      if (const absl::Status status = mirror_ && watch ? watch(*mirror_) : absl::OkStatus();
-          !status.ok())
-        outcome = status;
+    if (!mirror_) return now > present_at + kLongestAbsence;
+    if (!mirror_->ready()) {
+      progress.Report(mirror_->done_bytes(), mirror_->size_bytes(), now);
+      if (const absl::Status status = watch(*mirror_); !status.ok()) outcome = status;
       return outcome || now > present_at + kLongestAbsence;
     }
-    const bool is_level = is_fresh && (!mirror_->cursor() || mirror_->up_to_date() ||
-                                       (subscription_.donors().empty() && !update->kept()));
+    const bool is_level = is_fresh && IsLevel(*mirror_, subscription_);
     if (!is_level && now < began + kLongestCatchUp && !options_->once) return false;
     finished_ = is_fresh && update->final_weights() != 0 && mirror_->up_to_date();
     outcome = read(*mirror_);

@@ -23,7 +23,7 @@ class Follower {
   // Finds the job, or says that there is none. Of the options it takes the shards and the keys,
   // `job`, `run`, `timeout`, `interrupted` and `logger`. Without a `run`, any will do if there is
   // only one.
-  static absl::StatusOr<std::unique_ptr<Follower>> Connect(const ClientOptions& options);
+  static absl::StatusOr<std::unique_ptr<Follower>> Connect(const ClientOptions& given);
   ~Follower();
 
   // As it was at first. Only its options can change, and never its model.
@@ -35,8 +35,11 @@ class Follower {
   // `read`, while the copy holds still. Returns false, without that call, if the job has gone while
   // the copy was not whole. `timeout` counts only the time in which nothing comes. `watch`
   // is called again and again until the copy is whole.
-  absl::StatusOr<bool> Refresh(absl::FunctionRef<absl::Status(Mirror&)> read,
-                               const std::function<absl::Status(const Mirror&)>& watch = nullptr);
+  absl::StatusOr<bool> Refresh(
+      absl::FunctionRef<absl::Status(Mirror&)> read,
+      absl::FunctionRef<absl::Status(const Mirror&)> watch = [](const Mirror&) {
+        return absl::OkStatus();
+      });
   // Whether the last call has read the weights that the job has ended with.
   bool finished() const { return finished_; }
   uint64_t received_bytes() const;

@@ -33,7 +33,7 @@ void ReplicaMachine::Save() {
 absl::Status ReplicaMachine::OfferSnapshot() {
   const uint64_t key = std::exchange(serving_, 0);
   absl::StatusOr<Snapshot> snapshot = std::exchange(saved_, Snapshot());
-  const absl::Status status = snapshot.ok() ? CompleteSnapshot(*snapshot) : snapshot.status();
+  absl::Status status = snapshot.ok() ? CompleteSnapshot(*snapshot) : snapshot.status();
   if (absl::IsCancelled(status)) return status;
   // A keeper asks again and again.
   if (!status.ok() && std::exchange(last_refusal_, status) != status) {
