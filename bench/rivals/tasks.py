@@ -259,8 +259,8 @@ TASKS: dict[str, Task] = {
     "transformer": Transformer(rate=0.01, steps=1000),
     "cnn": Cnn(rate=0.08, batch_size=16, steps=800),
     "distilgpt2": Finetune(rate=0.0001, batch_size=1, steps=150),
-    "resnet-adamw": ResNet(rate=0.001, batch_size=16, steps=150),
-    "resnet-sgd": ResNet(rate=0.02, batch_size=16, steps=150, sgd=True),
+    "resnet-adamw": ResNet(rate=0.004, batch_size=16, steps=150),
+    "resnet-sgd": ResNet(rate=0.08, batch_size=16, steps=150, sgd=True),
     "gpu": Code(width=576, depth=8, context=128, rate=0.001, batch_size=16, steps=600),
     "trial": Code(width=96, depth=2, rate=0.004, steps=200),  # Where a CPU stands in for the GPU.
 }
