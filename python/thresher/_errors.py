@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
 import traceback
@@ -31,12 +32,17 @@ class Error(RuntimeError):
         self.shard = shard
 
 
-def failure_under_way() -> str:
-    """The exception that this thread is handling, or that has ended the script; or else ""."""
+def failure_under_way(*, elastic: bool = False) -> str:
+    """The exception that this thread is handling, or that has ended the script; or else "".
+
+    An elastic worker may be told to stop at any time, so its exit for SIGTERM is no failure.
+    """
     error = sys.exc_info()[1]
     if error is None and not threading.main_thread().is_alive():
         error = getattr(sys, "last_value", None)
-    orderly = isinstance(error, SystemExit) and not error.code
+    orderly = isinstance(error, SystemExit) and (
+        not error.code or (elastic and error.code == 128 + signal.SIGTERM)
+    )
     if error is None or orderly or isinstance(error, GeneratorExit | StopIteration):
         return ""
     text = " ".join("".join(traceback.format_exception_only(error)).split())

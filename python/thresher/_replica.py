@@ -139,7 +139,8 @@ class Replica:
         self._finished = False
         self._format = self._native.format()
         self._progress = _Progress(*self._native.progress())
-        weakref.finalize(self, _close, self._native)
+        self._elastic = bool(options.get("elastic"))
+        weakref.finalize(self, _close, self._native, self._elastic)
 
     @property
     def step(self) -> int:
@@ -293,7 +294,7 @@ class Replica:
 
     def close(self) -> None:
         """Leaves the job, and frees the memory. See `Client.close`."""
-        _close(self._native)
+        _close(self._native, self._elastic)
 
     def __enter__(self) -> Replica:
         return self
@@ -471,5 +472,5 @@ def _by_name(arrays: Arrays) -> Mapping[str, Any]:
     return {"0": arrays}
 
 
-def _close(native: _core.Replica) -> None:
-    native.close(_errors.failure_under_way())
+def _close(native: _core.Replica, elastic: bool) -> None:
+    native.close(_errors.failure_under_way(elastic=elastic))
