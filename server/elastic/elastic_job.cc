@@ -7,6 +7,15 @@
 #include "common/status.h"
 
 namespace thresher {
+namespace {
+
+// A signal that tells a worker to stop interrupts the call that it happens to be in.
+wire::Drop DropFor(const wire::Bye& bye) {
+  const bool has_left = bye.error().empty() || FromWire(bye.fault()).cause == Cause::kInterrupted;
+  return has_left ? wire::DROP_LEFT : wire::DROP_FAILED;
+}
+
+}  // namespace
 
 ElasticJob::ElasticJob(JobId id, const Applicant& first, const Budget& budget, ShardEvents events,
                        std::shared_ptr<JobMemory> memory, absl::Duration uptime,
@@ -64,7 +73,7 @@ bool ElasticJob::Handle(const PeerId& peer, const Message& message, absl::Time n
     LoggedMeans last = rounds_.job() != nullptr ? rounds_.job()->unreported() : LoggedMeans();
     last.AddAll(header.bye().logged());
     UpdateLogged(last.Take(now), memory_->logged);
-    Remove(worker, header.bye().error().empty() ? wire::DROP_LEFT : wire::DROP_FAILED);
+    Remove(worker, DropFor(header.bye()));
   } else if (header.has_fetch()) {
     PassOn(worker, message);
   } else if (header.has_rows()) {
