@@ -62,12 +62,12 @@ TEST(Limits, WorkerThatStopsReadingCannotFillTheShard) {
   constexpr uint64_t kSize = 1'000'000;
   constexpr uint64_t kLimit = 16 * kSize * sizeof(float);
   Cluster cluster = LimitedCluster({.metrics_listen = kAnyPort, .max_buffered_bytes = kLimit});
-  const auto await = [&](const std::string& metric, uint64_t most_bytes, auto condition) {
+  const auto await = [&](const std::string& metric, uint64_t bound, auto condition) {
     const absl::Time deadline = absl::Now() + absl::Seconds(60);
     std::map<std::string, double> samples;
     do {
       samples = Scrape(cluster.shards[0].metrics_address());
-      ASSERT_LE(samples["thresher_buffered_bytes"], most_bytes);
+      ASSERT_LE(samples["thresher_buffered_bytes"], bound);
       ASSERT_LT(absl::Now(), deadline) << metric;
     } while (!condition(samples[metric]));
   };
@@ -92,14 +92,16 @@ TEST(Limits, WorkerThatStopsReadingCannotFillTheShard) {
     message.header.set_round(round);
     send(message, zeros);
   }
-  await("thresher_refusals_total", kLimit / 2, [](double refusals) { return refusals > 0; });
+  // A job's description counts 32-fold, and beside its half of the limit.
+  const uint64_t most_bytes = kLimit / 2 + 32 * config.spec.ByteSizeLong();
+  await("thresher_refusals_total", most_bytes, [](double refusals) { return refusals > 0; });
   {
     Client other = cluster.Connect(0, {{"v", kSize}});
     EXPECT_OK(Step(other));
   }
   deaf.close();
   // The other job's values and means may not have gone yet.
-  await("thresher_buffered_bytes", kLimit / 2 + 2 * zeros.size(),
+  await("thresher_buffered_bytes", most_bytes + 2 * zeros.size(),
         [](double bytes) { return bytes == 0; });
 }
 
