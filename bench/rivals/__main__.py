@@ -32,7 +32,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    trained = [name for name in METHODS if name != "free"]
+    # These two have no budget, and run only in the parts that are about them.
+    trained = [name for name in METHODS if name not in ("free", finetuning.METHOD)]
     add("--methods", nargs="+", choices=trained, default=trained)
     add("--report", action="store_true", help="runs nothing, and reports what has been run")
     add("--results", type=Path, help="the file of results; by default, one in --out")

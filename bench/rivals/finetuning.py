@@ -22,7 +22,7 @@ LENGTHS = {
 
 def table(runner: Runner, methods: Sequence[str]) -> Table:
     yield ["Task", "Steps", "Workers", "Alone", "DDP", "attach", "Of DDP's gain", "Fewer bytes"]
-    for task, lengths in LENGTHS.items() if METHOD in methods else ():
+    for task, lengths in LENGTHS.items() if "attach" in methods else ():
         for steps in lengths:
             for workers in (2, 4):
                 try:
@@ -44,8 +44,8 @@ def runs(runner: Runner, task: str, steps: int, workers: int) -> tuple[Run, Run,
 
 
 def _compare(runner: Runner, task: str, steps: int, workers: int) -> list[str]:
-    three = runs(runner, task, steps, workers)
-    alone, ddp, attached = map(runner.loss, three)
-    fewer = runner.result(three[1])["bytes"] / runner.result(three[2])["bytes"]
+    single, dense, ours = runs(runner, task, steps, workers)
+    alone, ddp, attached = map(runner.loss, (single, dense, ours))
+    fewer = runner.result(dense)["bytes"] / runner.result(ours)["bytes"]
     gain = f"{(alone - attached) / (alone - ddp):.0%}" if ddp < alone else "DDP gains nothing"
     return [f"{alone:.3f}", f"{ddp:.3f}", f"{attached:.3f}", gain, f"{fewer:.0f}"]
