@@ -55,6 +55,8 @@ class ModelFile {
 
   // Once the mirror is ready.
   absl::Status Finish(Mirror& mirror) {
+    // The file is laid out already. The follower's own check would let a frozen tensor's shape, or
+    // any tensor's type, change.
     const auto text = &wire::ModelTensor::SerializeAsString;
     if (!std::ranges::equal(config_->spec.replication().model(),
                             mirror.config().spec.replication().model(), {}, text, text)) {

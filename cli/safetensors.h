@@ -14,8 +14,8 @@
 
 namespace thresher::cli {
 
-// Tensors can be written in any order, and again. A tensor is written once for each of its keys,
-// since the format has no ties.
+// Tensors can be written in any order, and overwritten. A tensor is stored once for each of its
+// keys, since the format has no ties.
 class SafetensorsWriter {
  public:
   // `file` and the forms outlive this. Only `step` is left for Finish to add to the metadata.
@@ -23,8 +23,8 @@ class SafetensorsWriter {
       FILE* file, std::vector<const wire::ModelTensor*> forms,
       const std::map<std::string, std::string>& metadata);
 
-  // `bytes` are the first of the tensor's, in the order of its strides. An earlier call has had
-  // `num_known` of them.
+  // `bytes` is as much of the tensor as has arrived, in the order of its strides. Earlier calls
+  // have already been given its first `num_known` bytes.
   absl::Status Write(const wire::ModelTensor& form, std::span<const uint8_t> bytes,
                      uint64_t num_known = 0);
   absl::Status Finish(uint64_t step);

@@ -92,7 +92,8 @@ class Subject:
             return self._count_beyond(self.peer.rounding)
         # The rounding of a narrow mean is lost, and only its norm has a useful bound.
         bound = self.peer.narrow_rounding * dist.get_world_size() * self.squares.sqrt()
-        wrong = self._count_beyond(math.inf) + int(self._balance().norm() >= bound)
+        differing = self._count_beyond(math.inf)  # With no limit, only the ranks are compared.
+        wrong = differing + int(self._balance().norm() >= bound)
         # But ranks that send the same values get them back unrounded. Then each value must balance.
         self.peer.forget()
         self.noise = noise(sum(map(len, self.gradients)), 0)

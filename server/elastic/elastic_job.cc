@@ -9,7 +9,8 @@
 namespace thresher {
 namespace {
 
-// A signal that tells a worker to stop interrupts the call that it happens to be in.
+// A signal to stop may arrive within one of the worker's calls, which then ends as interrupted.
+// That worker has left, and has not failed.
 wire::Drop DropFor(const wire::Bye& bye) {
   const bool has_left = bye.error().empty() || FromWire(bye.fault()).cause == Cause::kInterrupted;
   return has_left ? wire::DROP_LEFT : wire::DROP_FAILED;

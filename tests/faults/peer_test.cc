@@ -92,7 +92,7 @@ TEST(Limits, WorkerThatStopsReadingCannotFillTheShard) {
     message.header.set_round(round);
     send(message, zeros);
   }
-  // A job's description counts 32-fold, and beside its half of the limit.
+  // The gauge also has the job's description, which is charged at 32 times its bytes.
   const uint64_t most_bytes = kLimit / 2 + 32 * config.spec.ByteSizeLong();
   await("thresher_refusals_total", most_bytes, [](double refusals) { return refusals > 0; });
   {

@@ -35,7 +35,7 @@ class Fetcher {
   // For the question's `worker`, or any donor if that is 0. It is forgotten with the last pointer.
   std::shared_ptr<const Request> Ask(wire::Fetch question, Payload note = {});
   bool HasRoom() const { return static_cast<double>(open_.size()) < window_; }
-  // How long answers may queue on their way. Whatever else the asker receives is as much later.
+  // How long answers may queue on their way. That also delays all else that the asker receives.
   void set_queueing(absl::Duration queueing) { queueing_ = queueing; }
   // Sends a message that has no answer, once.
   void Tell(wire::Fetch message);
